@@ -1,0 +1,160 @@
+"""A connection that lives on an event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import socket
+from typing import Protocol, cast
+
+from wire.decoder import FrameDecoder, Receiver
+from wire.dtypes import Array
+from wire.outbox import Frame, Outbox
+
+QUEUED_BYTES_MAX = 8 << 20  # With more than this waiting to go out, reading pauses.
+_TURN_BYTES = 4 << 20  # One fast reader must not keep the loop to itself.
+_DRAIN_BYTES = 64 << 10
+
+
+class Handler(Receiver, Protocol):
+    def connected(self) -> None: ...
+
+    def after_read(self) -> None:
+        """Called once the bytes of a read are handled: the moment to flush replies."""
+
+    def failed(self, error: Exception) -> None:
+        """The peer's bytes could not be handled. Nothing more will be delivered."""
+
+    def disconnected(self) -> None: ...
+
+
+class Connection(asyncio.BufferedProtocol):
+    """Receives tensors in place and sends them uncopied. Queue on `outbox`, then `flush()`.
+
+    It writes to the socket itself. A transport would keep the unsent part of a frame out of
+    reach, and then neither could `detach()` protect it nor an urgent message overtake.
+    """
+
+    def __init__(self, handler: Handler) -> None:
+        self.outbox = Outbox()
+        self.decoder = FrameDecoder(handler)
+        self.bytes_sent = 0
+        self.bytes_received = 0
+        self.peer = "a peer"
+        self._handler = handler
+        self._loop = asyncio.get_running_loop()
+        self._transport: asyncio.Transport
+        self._socket: socket.socket | None = None
+        self._frame: Frame | None = None
+        self._awaiting_room = False
+        self._reading_paused = False
+        self._close_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        try:
+            # A loop refuses to watch a descriptor that a transport owns, so use a duplicate.
+            self._socket = socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno()))
+            self._socket.setblocking(False)
+            self.peer = "{}:{}".format(*self._socket.getpeername())
+        except OSError:  # Out of descriptors, or the peer has already gone.
+            self.abort()
+            return
+        self._handler.connected()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if self._close_timer is not None:
+            return memoryview(bytearray(_DRAIN_BYTES))
+        return self.decoder.free_space()
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.bytes_received += nbytes
+        if self._close_timer is not None:
+            return
+        try:
+            self.decoder.advance(nbytes)
+        except Exception as error:  # The loop would swallow it.
+            self._handler.failed(error)
+        self._handler.after_read()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._release_socket()
+        if self._close_timer is not None:
+            self._close_timer.cancel()
+        self._handler.disconnected()
+
+    def detach(self, memory: Array) -> None:
+        """Call before changing `memory`: a half-written frame must end as it began."""
+        if self._frame is not None:
+            self._frame.detach(memory)
+
+    def flush(self) -> None:
+        if not self._awaiting_room:
+            self._write()
+        self._apply_back_pressure()
+
+    def close(self, within_seconds: float) -> None:
+        """Sends what is queued, then closes. Input is read and dropped until the peer closes too,
+        because closing with unread input resets the connection and loses the last words."""
+        if self._close_timer is None and self._socket is not None:
+            self._close_timer = self._loop.call_later(within_seconds, self.abort)
+            self.flush()
+
+    def abort(self) -> None:
+        self._release_socket()
+        self._transport.abort()
+
+    def _write(self) -> None:
+        written = 0
+        while self._socket is not None and written < _TURN_BYTES:
+            if self._frame is None:
+                self._frame = self.outbox.next_frame() if self.outbox else None
+                if self._frame is None:
+                    self._await_room(False)
+                    if self._close_timer is not None:
+                        with contextlib.suppress(OSError):
+                            self._socket.shutdown(socket.SHUT_WR)
+                    return
+            try:
+                nbytes = self._socket.sendmsg(self._frame.views)
+            except BlockingIOError:
+                break
+            except OSError:
+                self.abort()
+                return
+            written += nbytes
+            self.bytes_sent += nbytes
+            if not self._frame.advance(nbytes):
+                break
+            self._frame = None
+        self._await_room(True)
+
+    def _on_room(self) -> None:
+        self._write()
+        self._apply_back_pressure()
+
+    def _await_room(self, wanted: bool) -> None:
+        if wanted != self._awaiting_room and self._socket is not None:
+            self._awaiting_room = wanted
+            if wanted:
+                self._loop.add_writer(self._socket.fileno(), self._on_room)
+            else:
+                self._loop.remove_writer(self._socket.fileno())
+
+    def _apply_back_pressure(self) -> None:
+        full = self.outbox.queued_bytes > QUEUED_BYTES_MAX and self._close_timer is None
+        if full != self._reading_paused and not self._transport.is_closing():
+            self._reading_paused = full
+            if full:
+                self._transport.pause_reading()
+            else:
+                self._transport.resume_reading()
+
+    def _release_socket(self) -> None:
+        self._await_room(False)
+        self.outbox.clear()
+        self._frame = None
+        if self._socket is not None:
+            self._socket.close()
+            self._socket = None

@@ -1,0 +1,139 @@
+"""Turns bytes into messages, without doing any I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import Protocol, TypeAlias
+
+from wire import frames
+from wire.dtypes import Array, byte_view
+from wire.frames import PREFIX, Descriptor, Message, WireError
+
+_SKIP_BYTES = 256 << 10
+_Sections: TypeAlias = Generator[None, None, None]
+
+
+class Receiver(Protocol):
+    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array] | None:
+        """Flat arrays for the message's tensors to land in, or None to skip the message."""
+
+    def deliver(self, message: Message) -> None:
+        """Takes a complete message."""
+
+
+class FrameDecoder:
+    """Lends out the memory that the next bytes belong in, so tensors are received in place.
+
+    Write into `free_space()`, then call `advance()`. After an error it accepts nothing more.
+    """
+
+    def __init__(self, receiver: Receiver) -> None:
+        self.frame_bytes_max: int | None = None  # A tighter limit, for a peer not yet known.
+        self.in_tensor = False
+        self._receiver = receiver
+        self._prefix = memoryview(bytearray(PREFIX.size))
+        self._scratch = memoryview(bytearray())
+        self._section = self._prefix
+        self._filled = 0
+        self._needed = PREFIX.size
+        self._skipping = False
+        self._sections = self._read_frames()
+
+    def free_space(self) -> memoryview:
+        return self._section[self._filled :]
+
+    def advance(self, nbytes: int) -> None:
+        self._filled += nbytes
+        while self._filled >= self._needed:
+            try:
+                next(self._sections)
+            except StopIteration:
+                raise WireError("the stream has already failed") from None
+        if self._section is self._prefix and self._filled:
+            frames.check_magic(bytes(self._prefix[: self._filled]))
+
+    def skip_message(self) -> None:
+        """Stops writing to the destinations of the message in progress, and never delivers it."""
+        if self.in_tensor and not self._skipping:
+            self._skipping = True
+            self._section = memoryview(bytearray(self._needed))
+
+    def _expect(self, section: memoryview, needed: int, filled: int = 0) -> None:
+        self._section, self._needed, self._filled = section, needed, filled
+
+    def _scratch_of(self, nbytes: int) -> memoryview:
+        if nbytes > len(self._scratch):
+            fresh = memoryview(bytearray(nbytes))
+            if nbytes > 2 * frames.PACKED_BYTES_MAX:  # Rare, so not worth keeping.
+                return fresh
+            self._scratch = fresh
+        return self._scratch[:nbytes]
+
+    def _read_frames(self) -> _Sections:
+        """Resumed each time the section that it asked for is full."""
+        while True:
+            packed, header_bytes, payload_bytes = frames.unpack_prefix(self._prefix)
+            size = header_bytes + payload_bytes
+            if self.frame_bytes_max is not None and size > self.frame_bytes_max:
+                raise WireError(f"a frame of {size} bytes: the limit is {self.frame_bytes_max}")
+            if packed:
+                # Reading ahead saves a system call, and a prefix is never part of a tensor.
+                self._expect(body := self._scratch_of(size + PREFIX.size), size)
+                yield
+                ahead = self._filled - size
+                self._prefix[:ahead] = body[size : size + ahead]
+                self._unpack_whole(body[:header_bytes], body[header_bytes:size])
+            else:
+                self._expect(header := self._scratch_of(header_bytes), header_bytes)
+                yield
+                for message, wanted in frames.unpack_header(header, payload_bytes):
+                    yield from self._read_in_place(message, wanted)
+                ahead = 0
+            self._expect(self._prefix, PREFIX.size, ahead)
+            yield
+
+    def _unpack_whole(self, header: memoryview, payload: memoryview) -> None:
+        offset = 0
+        for message, wanted in frames.unpack_header(header, len(payload)):
+            if wanted and not self._find_destinations(message, wanted):
+                offset += _bytes_of(wanted)
+                continue
+            for tensor in message.tensors:
+                start, offset = offset, offset + tensor.nbytes
+                byte_view(tensor)[:] = payload[start:offset]
+            self._receiver.deliver(message)
+
+    def _read_in_place(self, message: Message, wanted: list[Descriptor]) -> _Sections:
+        if wanted and not self._find_destinations(message, wanted):
+            yield from self._skip(_bytes_of(wanted))
+            return
+        self.in_tensor = True
+        for tensor in message.tensors:
+            if self._skipping:
+                yield from self._skip(tensor.nbytes)
+            else:
+                self._expect(byte_view(tensor), tensor.nbytes)
+                yield
+        skipped, self._skipping, self.in_tensor = self._skipping, False, False
+        if not skipped:
+            self._receiver.deliver(message)
+
+    def _skip(self, nbytes: int) -> _Sections:
+        for start in range(0, nbytes, _SKIP_BYTES):
+            piece = min(nbytes - start, _SKIP_BYTES)
+            self._expect(self._scratch_of(piece), piece)
+            yield
+
+    def _find_destinations(self, message: Message, wanted: list[Descriptor]) -> bool:
+        tensors = self._receiver.destinations(message, wanted)
+        if tensors is None:
+            return False
+        found = [(tensor.dtype, tensor.size) for tensor in tensors]
+        if found != wanted:
+            raise WireError(f"{message.op!r} takes tensors {found}, got {wanted}")
+        message.tensors = tensors
+        return True
+
+
+def _bytes_of(descriptors: list[Descriptor]) -> int:
+    return sum(dtype.itemsize * count for dtype, count in descriptors)

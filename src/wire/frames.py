@@ -1,0 +1,158 @@
+"""The frame format: a fixed prefix, a msgpack header that lists messages, then raw tensors."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import msgpack
+
+from wire.dtypes import CODES, DTYPES, Array, DType
+
+# The newline makes a line-based server (HTTP, Redis, SMTP) answer at once instead of waiting.
+MAGIC = b"TWF\n"
+VERSION = 1
+PREFIX = struct.Struct("<4sHHII")  # magic, version, flags, header bytes, payload bytes
+PACKED = 1  # Flag: the frame is small, so the receiver may read it whole and copy tensors out.
+
+HEADER_BYTES_MAX = 4 << 20
+PAYLOAD_BYTES_MAX = 16 << 20
+PACKED_BYTES_MAX = 256 << 10
+MESSAGES_MAX = 1024
+TENSORS_MAX = 8
+LIST_LENGTH_MAX = 65536
+MAP_LENGTH_MAX = 256
+_UNCHECKED_HEADER_BYTES = 1024
+
+Descriptor: TypeAlias = tuple[DType, int]
+T = TypeVar("T")
+
+
+class WireError(Exception):
+    """The peer sent bytes that break the protocol. The connection cannot be used again."""
+
+
+class Message:
+    """An operation with its fields and its flat, contiguous tensors."""
+
+    __slots__ = ("fields", "op", "request", "tag", "tensors")
+
+    def __init__(
+        self,
+        op: str,
+        request: int,
+        fields: dict[str, Any],
+        tensors: Sequence[Array] = (),
+        tag: object = None,
+    ) -> None:
+        self.op = op
+        self.request = request
+        self.fields = fields
+        self.tensors = tensors
+        self.tag = tag  # Never sent: it lets the sender take the message back from its queue.
+
+    def get(self, key: str, kind: type[T]) -> T:
+        return field(self.fields, key, kind)
+
+
+def field(fields: dict[str, Any], key: str, kind: type[T]) -> T:
+    """A field that the peer sent, checked to be of exactly this type."""
+    value = fields.get(key)
+    if type(value) is not kind:
+        raise WireError(f"field {key!r} must be {kind.__name__}, got {type(value).__name__}")
+    return value
+
+
+def items(fields: dict[str, Any], key: str, kind: type[T]) -> list[T]:
+    """A list that the peer sent, checked to hold exactly this type."""
+    values: list[T] = field(fields, key, list)
+    if any(type(value) is not kind for value in values):
+        raise WireError(f"field {key!r} must be a list of {kind.__name__}")
+    return values
+
+
+def pack_entry(packer: msgpack.Packer, message: Message) -> bytes:
+    descriptors = [(CODES[tensor.dtype], tensor.size) for tensor in message.tensors]
+    entry: bytes = packer.pack((message.op, message.request, message.fields, descriptors))
+    return entry
+
+
+def pack_head(entries: list[bytes], payload_bytes: int, flags: int) -> bytes:
+    """The prefix and header of a frame that holds these entries."""
+    header = b"".join([b"\xdc", len(entries).to_bytes(2), *entries])  # msgpack's array 16
+    return PREFIX.pack(MAGIC, VERSION, flags, len(header), payload_bytes) + header
+
+
+def check_magic(start: bytes) -> None:
+    if not MAGIC.startswith(start[: len(MAGIC)]):
+        raise WireError(f"expected a frame that starts with {MAGIC!r}, got {start!r}")
+
+
+def unpack_prefix(prefix: memoryview) -> tuple[bool, int, int]:
+    """Whether the frame is packed, and the sizes of its header and payload."""
+    magic, version, flags, header_bytes, payload_bytes = PREFIX.unpack(prefix)
+    if magic != MAGIC:
+        check_magic(bytes(prefix))
+    if version != VERSION:
+        raise WireError(f"the peer uses frame version {version}, this side version {VERSION}")
+    if flags > PACKED:
+        raise WireError(f"unknown frame flags {flags:#x}")
+    if not 0 < header_bytes <= HEADER_BYTES_MAX:
+        raise WireError(f"a header of {header_bytes} bytes: the limit is 1 to {HEADER_BYTES_MAX}")
+    if payload_bytes > PAYLOAD_BYTES_MAX:
+        raise WireError(f"a payload of {payload_bytes} bytes: the limit is {PAYLOAD_BYTES_MAX}")
+    if flags and header_bytes + payload_bytes > PACKED_BYTES_MAX:
+        size = header_bytes + payload_bytes
+        raise WireError(f"a packed frame of {size} bytes: the limit is {PACKED_BYTES_MAX}")
+    return bool(flags), header_bytes, payload_bytes
+
+
+def unpack_header(header: memoryview, payload_bytes: int) -> list[tuple[Message, list[Descriptor]]]:
+    """The messages of a frame, each with the tensors that it announces."""
+    entries = _unpack(header)
+    if type(entries) is not list or not 0 < len(entries) <= MESSAGES_MAX:
+        raise WireError(f"a header must be a list of 1 to {MESSAGES_MAX} messages")
+    messages = []
+    described_bytes = 0
+    for entry in entries:
+        if type(entry) is not list or len(entry) != 4:
+            raise WireError("a message must be [operation, request, fields, tensors]")
+        op, request, fields, tensors = entry
+        if type(op) is not str or type(request) is not int or type(fields) is not dict:
+            raise WireError("a message needs a string, an integer and a map, in this order")
+        if type(tensors) is not list or len(tensors) > TENSORS_MAX:
+            raise WireError(f"a message may list at most {TENSORS_MAX} tensors")
+        descriptors = []
+        for tensor in tensors:
+            dtype, count = descriptor = _unpack_descriptor(tensor)
+            described_bytes += dtype.itemsize * count
+            descriptors.append(descriptor)
+        messages.append((Message(op, request, fields), descriptors))
+    if described_bytes != payload_bytes:
+        raise WireError(f"tensors of {described_bytes} bytes in a payload of {payload_bytes}")
+    return messages
+
+
+def _unpack_descriptor(tensor: object) -> Descriptor:
+    if type(tensor) is list and len(tensor) == 2:
+        code, count = tensor
+        if type(code) is str and code in DTYPES and type(count) is int and count >= 0:
+            return DTYPES[code], count
+    raise WireError("a tensor must be described as [known dtype code, element count]")
+
+
+def _unpack(header: memoryview) -> object:
+    try:
+        if len(header) > _UNCHECKED_HEADER_BYTES:
+            # Nested lists reserve the lengths that they claim. Skipping allocates nothing,
+            # and proves that the items are really there.
+            skipper = msgpack.Unpacker(max_buffer_size=len(header))
+            skipper.feed(header)
+            skipper.skip()
+        return msgpack.unpackb(
+            header, max_array_len=min(len(header), LIST_LENGTH_MAX), max_map_len=MAP_LENGTH_MAX
+        )
+    except (ValueError, OverflowError, msgpack.OutOfData) as error:
+        reason = str(error) or type(error).__name__
+        raise WireError(f"the header is not valid msgpack: {reason}") from None

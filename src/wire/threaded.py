@@ -1,0 +1,170 @@
+"""A connection with a sending and a receiving thread, for a process whose own thread is busy.
+
+Blocking socket calls release the GIL for a whole block, where uvloop holds it while it sends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from wire.decoder import FrameDecoder, Receiver
+from wire.frames import Message
+from wire.outbox import SMALL_BYTES, Frame, Outbox
+
+# A read that has begun returns at least this often, so that the handler can give up on it.
+_READ_SLICE = struct.pack("ll", 0, 200_000)
+_JOIN_SECONDS = 5.0
+
+
+class Handler(Receiver, Protocol):
+    def abandons_message(self) -> bool:
+        """Asked while a tensor is half received. If so, nothing more is written to it."""
+
+    def frame_sent(self) -> None: ...
+
+    def disconnected(self, error: Exception | None) -> None:
+        """The last call, made once. `error` is None if the stream simply ended."""
+
+
+class ThreadedConnection:
+    """Thread-safe. The handler is called on the connection's threads."""
+
+    def __init__(self, sock: socket.socket, handler: Handler, name: str) -> None:
+        sock.setblocking(True)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _READ_SLICE)
+        self.bytes_sent = 0
+        self.bytes_received = 0
+        self.last_progress = time.monotonic()
+        self._socket = sock
+        self._handler = handler
+        self._outbox = Outbox()
+        self._lock = threading.Lock()
+        self._work = threading.Condition(self._lock)
+        self._begun: Frame | None = None
+        self._sender_busy = False
+        self._closed = False
+        self._threads = [
+            threading.Thread(target=self._send_frames, name=f"{name} sender", daemon=True),
+            threading.Thread(target=self._receive_frames, name=f"{name} receiver", daemon=True),
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def queued_bytes(self) -> int:
+        return self._outbox.queued_bytes
+
+    def send(self, messages: Sequence[Message], *, urgent: bool = False) -> None:
+        """Never blocks. A little data on an idle link leaves at once, without a thread's help."""
+        with self._lock:
+            if self._closed:
+                return
+            for message in messages:
+                self._outbox.put(message, urgent=urgent)
+            if self._sender_busy:
+                return
+            try:
+                if self._outbox.queued_bytes <= SMALL_BYTES:
+                    self._send_without_waiting()
+            except BaseException:  # Such as Ctrl-C: how much of the frame has left is unknown.
+                self._shut_down()
+                raise
+            finally:
+                if self._begun is not None or self._outbox:
+                    self._sender_busy = True
+                    self._work.notify()
+
+    def withdraw(self, unwanted: Callable[[Message], bool]) -> list[Message]:
+        with self._lock:
+            return self._outbox.withdraw(unwanted)
+
+    def close(self) -> None:
+        """Drops what is queued. On return, no thread touches a caller's array any more."""
+        with self._lock:
+            self._shut_down()
+        for thread in self._threads:
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(_JOIN_SECONDS)
+        self._socket.close()
+
+    def forget(self) -> None:
+        """For a forked child: lets go of the socket without disturbing the parent's use of it."""
+        self._socket.close()
+
+    def _shut_down(self) -> None:
+        self._closed = True
+        self._outbox.clear()
+        self._work.notify()
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _send_without_waiting(self) -> None:
+        frame = self._outbox.next_frame()
+        if frame is None:
+            return
+        try:
+            nbytes = self._socket.sendmsg(frame.views, (), socket.MSG_DONTWAIT)
+        except OSError:  # Full or broken: either is for the threads to deal with.
+            nbytes = 0
+        self.bytes_sent += nbytes
+        if not frame.advance(nbytes):
+            self._begun = frame
+
+    def _next_frame(self) -> Frame | None:
+        with self._lock:
+            while not self._closed:
+                frame, self._begun = self._begun or self._outbox.next_frame(), None
+                if frame is not None:
+                    self._sender_busy = True
+                    return frame
+                self._sender_busy = False
+                self._work.wait()
+        return None
+
+    def _send_frames(self) -> None:
+        # On a broken socket the receiver reports, after it has read the peer's last words.
+        with contextlib.suppress(OSError):
+            while (frame := self._next_frame()) is not None:
+                while frame.views:
+                    nbytes = self._socket.sendmsg(frame.views)
+                    self.bytes_sent += nbytes
+                    frame.advance(nbytes)
+                del frame  # An idle thread must not keep the last gradient alive.
+                self.last_progress = time.monotonic()
+                self._handler.frame_sent()
+
+    def _receive_frames(self) -> None:
+        failure = None
+        try:
+            self._receive_until_closed(FrameDecoder(self._handler))
+        except Exception as error:
+            failure = error
+        with self._lock:
+            self._shut_down()
+        self._handler.disconnected(failure)
+
+    def _receive_until_closed(self, decoder: FrameDecoder) -> None:
+        while not self._closed:
+            flags = 0
+            if decoder.in_tensor:
+                flags = socket.MSG_WAITALL
+                if self._handler.abandons_message():
+                    decoder.skip_message()
+            try:
+                nbytes = self._socket.recv_into(decoder.free_space(), 0, flags)
+            except BlockingIOError:
+                continue
+            if not nbytes:
+                return
+            self.bytes_received += nbytes
+            self.last_progress = time.monotonic()
+            decoder.advance(nbytes)
