@@ -1,0 +1,150 @@
+"""The optimizers' settings, with the names and defaults of torch.optim."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from aiops import checks
+from aiops.errors import InvalidArgument, InvalidType
+from wire import WireError
+from wire.frames import field
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """The base of the five optimizers. It cannot be extended: the update runs on the servers."""
+
+    def __post_init__(self) -> None:
+        if type(self) not in _KINDS.values():
+            raise InvalidType(f"the servers know only these optimizers: {', '.join(_KINDS)}")
+        for setting in dataclasses.fields(self):
+            what, value = f"{setting.name} of {type(self).__name__}", getattr(self, setting.name)
+            object.__setattr__(self, setting.name, _CHECKS[str(setting.type)](what, value))
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """b = momentum * b + (1 - dampening) * g, starting from b = g; w -= lr * b."""
+
+    lr: float = 1e-3
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nesterov and (self.momentum == 0 or self.dampening != 0):
+            raise InvalidArgument(
+                "nesterov=True needs a momentum above 0 and no dampening, got "
+                f"momentum={self.momentum} and dampening={self.dampening}"
+            )
+
+
+@dataclass(frozen=True)
+class Adagrad(Optimizer):
+    """s += g * g; w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)."""
+
+    lr: float = 1e-2
+    lr_decay: float = 0.0
+    weight_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+    _: KW_ONLY
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class RMSprop(Optimizer):
+    """v = alpha * v + (1 - alpha) * g * g; w -= lr * g / (sqrt(v) + eps)."""
+
+    lr: float = 1e-2
+    alpha: float = 0.99
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    momentum: float = 0.0
+    centered: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """w -= lr * m / (sqrt(v) + eps), for bias-corrected running means m of g and v of g * g."""
+
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    amsgrad: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+    decoupled_weight_decay: bool = False
+
+
+@dataclass(frozen=True)
+class AdamW(Optimizer):
+    """w *= 1 - lr * weight_decay, then Adam's update."""
+
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 1e-2
+    amsgrad: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+
+
+def _check_betas(what: str, value: object) -> tuple[float, ...]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise InvalidType(f"{what} must be a pair of numbers, got {type(value).__name__}")
+    return tuple(checks.number(what, beta, below=1) for beta in value)
+
+
+_CHECKS: dict[str, Any] = {
+    "float": checks.number,
+    "bool": checks.flag,
+    "tuple[float, float]": _check_betas,
+}
+_KINDS: dict[str, type[Optimizer]] = {
+    kind.__name__: kind for kind in (SGD, Adagrad, RMSprop, Adam, AdamW)
+}
+
+
+def settings(optimizer: Optimizer) -> dict[str, Any]:
+    return dict(vars(optimizer))
+
+
+def tuned(optimizer: Optimizer, changes: Mapping[str, Any]) -> Optimizer:
+    """A copy with other hyperparameters. Those that shape the state cannot change."""
+    kind, current = type(optimizer), settings(optimizer)
+    for key in changes:
+        if key not in current:
+            raise InvalidArgument(
+                f"{kind.__name__} has no hyperparameter {key!r}; it has {', '.join(current)}"
+            )
+    result = kind(**{**current, **changes})
+    for key in changes:
+        old, new = current[key], getattr(result, key)
+        if old != new and (isinstance(old, bool) or key == "initial_accumulator_value"):
+            raise InvalidArgument(
+                f"{key} of {kind.__name__} is fixed at registration: it is {old}, got {new}"
+            )
+    return result
+
+
+def to_fields(optimizer: Optimizer) -> dict[str, Any]:
+    return {"kind": type(optimizer).__name__, "settings": settings(optimizer)}
+
+
+def from_fields(fields: dict[str, Any]) -> Optimizer:
+    kind = _KINDS[checks.choice("the optimizer", fields.get("kind"), _KINDS)]
+    try:
+        return kind(**field(fields, "settings", dict))
+    except TypeError as error:
+        raise WireError(f"bad settings for {kind.__name__}: {error}") from None

@@ -1,0 +1,91 @@
+"""Turns an optimizer's settings into calls of the update kernel."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from aiops.optim import kernels
+from aiops.optim.optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
+from aiops.spec import FLOAT16, sum_dtype
+from wire import Array, DType
+
+
+class Rule(NamedTuple):
+    kernel: int
+    coefficients: Array
+
+
+def slots(optimizer: Optimizer) -> tuple[str | None, str | None, str | None]:
+    """The state arrays that the kernel takes, in its order, under torch.optim's names."""
+    match optimizer:
+        case SGD(momentum=momentum):
+            return "momentum_buffer" if momentum else None, None, None
+        case Adagrad():
+            return "sum", None, None
+        case RMSprop(centered=centered, momentum=momentum):
+            mean = "grad_avg" if centered else None
+            return "square_avg", mean, "momentum_buffer" if momentum else None
+        case Adam(amsgrad=amsgrad) | AdamW(amsgrad=amsgrad):
+            return "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if amsgrad else None
+    raise AssertionError(optimizer)
+
+
+def initial_state(optimizer: Optimizer) -> float:
+    return optimizer.initial_accumulator_value if isinstance(optimizer, Adagrad) else 0.0
+
+
+def rule(optimizer: Optimizer, dtype: DType, step: int, divisor: float, *, sparse: bool) -> Rule:
+    """The update for the `step`-th gradient of weights of `dtype`, counted from 1."""
+    if isinstance(optimizer, SGD | RMSprop):
+        step = min(step, 2)  # All later steps are alike, and share an entry in the cache.
+    return _rule(optimizer, dtype, step, divisor, sparse)
+
+
+@functools.lru_cache(maxsize=256)
+def _rule(optimizer: Optimizer, dtype: DType, step: int, divisor: float, sparse: bool) -> Rule:
+    assert isinstance(optimizer, SGD | Adagrad | RMSprop | Adam | AdamW)
+    decay, lr = optimizer.weight_decay, optimizer.lr
+    match optimizer:
+        case SGD(momentum=0):
+            kernel, own = kernels.SGD, [lr]
+        case SGD(momentum=momentum):
+            take = 1.0 if step == 1 else 1 - optimizer.dampening
+            mix = [1.0, momentum] if optimizer.nesterov else [0.0, 1.0]
+            kernel, own = kernels.MOMENTUM, [lr, momentum, take, *mix]
+        case Adagrad():
+            lr /= 1 + (step - 1) * optimizer.lr_decay
+            kernel, own = kernels.ADAGRAD, [lr, optimizer.eps]
+        case RMSprop(alpha=alpha, momentum=momentum):
+            kernel, own = kernels.RMSPROP, [lr, optimizer.eps, alpha, 1 - alpha, momentum, 0.0]
+        case Adam(betas=(beta1, beta2)) | AdamW(betas=(beta1, beta2)):
+            shrink = 1.0
+            if isinstance(optimizer, AdamW) or optimizer.decoupled_weight_decay:
+                shrink, decay = 1 - lr * decay, 0.0
+            lr /= 1 - beta1**step
+            root = math.sqrt(1 - beta2**step)
+            if sparse:  # torch.optim.SparseAdam adds eps before the correction, not after.
+                lr, root = lr * root, 1.0
+            kernel = kernels.ADAM
+            own = [lr, optimizer.eps, 1 - beta1, beta2, 1 - beta2, root, shrink]
+    wide = sum_dtype(dtype)
+    limits = [float(ml_dtypes.finfo(kind).max) for kind in (dtype, wide)]
+    signed_divisor = -divisor if optimizer.maximize else divisor
+    with np.errstate(over="ignore"):
+        return Rule(kernel, np.array([signed_divisor, *limits, decay, *own], wide))
+
+
+def widen(halves: Array, target: Array) -> Array:
+    convert = kernels.widen_float16 if halves.dtype == FLOAT16 else kernels.widen_bfloat16
+    convert(halves.view(np.uint16), target)
+    return target
+
+
+def narrow(values: Array, halves: Array) -> Array:
+    convert = kernels.narrow_float16 if halves.dtype == FLOAT16 else kernels.narrow_bfloat16
+    convert(values, halves.view(np.uint16))
+    return halves

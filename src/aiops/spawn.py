@@ -1,0 +1,86 @@
+"""Servers as child processes, which never outlive the process that started them."""
+
+from __future__ import annotations
+
+import os
+import select
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Sequence
+from typing import IO, Self
+
+from aiops.errors import ServerUnavailable
+from aiops.protocol import READY_LINE
+
+START_SECONDS = 180.0  # The first start on a machine compiles the kernels.
+_STOP_SECONDS = 10.0
+
+_children: weakref.WeakSet[ServerProcess] = weakref.WeakSet()
+
+
+class ServerProcess:
+    """Starts at once, on a free loopback port. `wait_until_ready()` gives its address."""
+
+    def __init__(self, args: Sequence[str] = (), *, stderr: IO[bytes] | None = None) -> None:
+        command = [sys.executable, "-P", "-m", "aiops.server", "--stop-with-stdin", "--port", "0"]
+        self.process = subprocess.Popen(
+            [*command, "--log-level", "warning", *args],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            bufsize=0,
+            env={
+                **os.environ,
+                "PYTHONPATH": os.pathsep.join(sys.path),
+                "OPENBLAS_NUM_THREADS": "1",  # A server multiplies no matrices.
+            },
+            start_new_session=True,  # Ctrl-C is for the parent to handle.
+        )
+        self._address: str | None = None
+        _children.add(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    def wait_until_ready(self) -> str:
+        assert self.process.stdout is not None
+        output, deadline = b"", time.monotonic() + START_SECONDS
+        poller = select.poll()
+        poller.register(self.process.stdout, select.POLLIN)
+        while self._address is None:
+            if not poller.poll(1000 * max(0.0, deadline - time.monotonic())):
+                raise ServerUnavailable(f"a server did not start within {START_SECONDS:g} s")
+            if not (piece := self.process.stdout.read(4096)):
+                raise ServerUnavailable(
+                    f"a server exited with status {self.process.wait()} before it was ready; "
+                    "its standard error says why"
+                )
+            output += piece
+            address, newline, _ = output.partition(READY_LINE.encode())[2].partition(b"\n")
+            if newline:
+                self._address = address.decode()
+        return self._address
+
+    def stop(self) -> None:
+        self.process.kill()  # It keeps nothing that outlasts it.
+        self.process.wait(_STOP_SECONDS)
+        self.close_pipes()
+
+    def close_pipes(self) -> None:
+        for pipe in (self.process.stdin, self.process.stdout):
+            if pipe is not None:
+                pipe.close()
+
+
+def _let_go_in_child() -> None:
+    """A forked child that kept a server's input open would keep the server alive."""
+    for child in list(_children):
+        child.close_pipes()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
