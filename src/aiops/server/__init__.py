@@ -1,0 +1,1 @@
+"""One shard of the parameter server. Run it with `python -m aiops.server`."""

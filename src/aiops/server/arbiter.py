@@ -1,0 +1,69 @@
+"""What only the shard with the lowest server id does for a job.
+
+Shards never talk to each other. Whatever they must agree on is decided here, once, and carried
+to the others by the trainers: any one survivor is enough.
+"""
+
+from __future__ import annotations
+
+from aiops.errors import Timeout
+from aiops.protocol import Verdict
+from aiops.server.collectives import Meetings
+from aiops.server.directory import Directory
+from aiops.server.link import Caller, name_ranks
+from aiops.server.members import Member, Roster
+from aiops.server.tuning import Proposals
+
+
+class Arbiter:
+    def __init__(self, job: str, shards: int, roster: Roster) -> None:
+        self.directory = Directory(job, shards)
+        self.meetings = Meetings(roster)
+        self.step = 0  # The first that is still undecided.
+        self.last_verdict: Verdict | None = None
+        self.generation_began_at = 0
+        self._shards = shards
+        self._roster = roster
+        self._members_admitted = 0
+        self._votes: dict[Member, tuple[Caller, bool]] = {}
+
+    def next_member_id(self) -> int:
+        self._members_admitted += 1
+        return self._members_admitted
+
+    def vote(self, member: Member, caller: Caller, skip: bool) -> None:
+        self._votes[member] = caller, skip
+
+    def try_to_decide(self, proposals: Proposals) -> Verdict | None:
+        if not self._votes or len(self._votes) < len(self._roster) or not self._roster.formed:
+            return None
+        skip = any(skip for _, skip in self._votes.values())
+        members = [member.id for member in self._roster]
+        self.last_verdict = verdict = Verdict(self.step, members, skip, proposals.grouped())
+        self.step += 1
+        if self._shards > 1:
+            for caller, _ in self._votes.values():
+                caller.tell("verdict", verdict.to_fields())
+        self._votes.clear()
+        return verdict
+
+    def forget(self, member: Member) -> None:
+        self._votes.pop(member, None)
+        self.directory.forget(member)
+        self.meetings.forget(member)
+
+    def expire(self, now: float) -> list[tuple[Member, Timeout | None]]:
+        """Who must go: with an error if it waited in vain, without if it kept others waiting."""
+        self.directory.expire(now)
+        self.meetings.expire(now)
+        waiters = [member for member, (caller, _) in self._votes.items() if now > caller.deadline]
+        if not waiters:
+            return []
+        if self._roster.formed:
+            return [(member, None) for member in self._roster if member not in self._votes]
+        missing = name_ranks(self._roster.ranks_never_seen())
+        hint = f"start all {self._roster.world_size} trainers, or lower world_size"
+        return [
+            (member, Timeout(f"step() waited {member.timeout:g} s for {missing} to join; {hint}"))
+            for member in waiters
+        ]

@@ -1,0 +1,98 @@
+"""The arbiter's record of a job's parameters and where their blocks are."""
+
+from __future__ import annotations
+
+from aiops.errors import LimitExceeded, Mismatch, Timeout, UnknownName
+from aiops.placement import Dispatcher, Placement
+from aiops.protocol import PARAMETERS_MAX
+from aiops.server.link import Caller
+from aiops.server.members import Member
+from aiops.spec import Spec
+from wire import WireError
+
+
+class Directory:
+    """Rank 0 declares a parameter, uploads it, then publishes it. Until then it is a draft that
+    nobody else sees, so a rank 0 that dies half-way leaves no half-made parameter."""
+
+    def __init__(self, job: str, shards: int) -> None:
+        self._job = job
+        self._dispatcher = Dispatcher(shards)
+        self._placements: list[Placement] = []
+        self._ids: dict[str, int] = {}
+        self._drafts: set[int] = set()
+        self._waiting: dict[Member, dict[str, tuple[Spec, Caller]]] = {}
+
+    def names(self) -> list[str]:
+        return [name for name, id in self._ids.items() if id not in self._drafts]
+
+    def by_id(self, id: int) -> Placement | None:
+        return self._placements[id] if 0 <= id < len(self._placements) else None
+
+    def find(self, name: str) -> Placement:
+        id = self._ids.get(name)
+        if id is None or id in self._drafts:
+            raise unknown_name(self._job, name)
+        return self._placements[id]
+
+    def declare(self, member: Member, spec: Spec, policy: str, caller: Caller) -> None:
+        id = self._ids.get(spec.name)
+        if id is not None and id not in self._drafts:
+            self._answer(self._placements[id], spec, caller)
+        elif member.rank == 0:
+            caller.reply({**self._draft(id, spec, policy).to_fields(), "draft": True})
+        else:
+            waiting = self._waiting.setdefault(member, {})
+            if len(waiting) >= PARAMETERS_MAX:
+                raise LimitExceeded(f"a job holds at most {PARAMETERS_MAX} parameters")
+            waiting[spec.name] = spec, caller
+
+    def publish(self, id: int) -> None:
+        if id not in self._drafts:
+            raise WireError(f"parameter {id} is not a draft")
+        self._drafts.remove(id)
+        placement = self._placements[id]
+        for waiting in self._waiting.values():
+            if placement.spec.name in waiting:
+                self._answer(placement, *waiting.pop(placement.spec.name))
+
+    def forget(self, member: Member) -> None:
+        self._waiting.pop(member, None)
+
+    def expire(self, now: float) -> None:
+        for member, waiting in self._waiting.items():
+            for name in [name for name, (_, caller) in waiting.items() if now > caller.deadline]:
+                waiting.pop(name)[1].fail(
+                    Timeout(
+                        f"rank 0 did not register {name!r} within {member.timeout:g} s, and its "
+                        "value starts the parameter; register every name on rank 0 too"
+                    )
+                )
+
+    def _draft(self, id: int | None, spec: Spec, policy: str) -> Placement:
+        if id is not None:
+            self._dispatcher.forget(self._placements[id])
+            self._placements[id] = self._dispatcher.place(id, spec, policy)
+        elif (id := len(self._placements)) < PARAMETERS_MAX:
+            self._placements.append(self._dispatcher.place(id, spec, policy))
+        else:
+            raise LimitExceeded(
+                f"cannot register {spec.name!r}: a job holds at most {PARAMETERS_MAX} parameters; "
+                "join small ones into one array"
+            )
+        self._ids[spec.name] = id
+        self._drafts.add(id)
+        return self._placements[id]
+
+    @staticmethod
+    def _answer(placement: Placement, spec: Spec, caller: Caller) -> None:
+        try:
+            placement.spec.require_same(spec)
+        except Mismatch as error:
+            caller.fail(error)
+        else:
+            caller.reply({**placement.to_fields(), "draft": False})
+
+
+def unknown_name(job: str, name: str) -> UnknownName:
+    return UnknownName(f"job {job!r} has no parameter {name!r}; names() lists those that it has")

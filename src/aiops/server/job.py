@@ -1,0 +1,250 @@
+"""One job on one shard: its parameters, its members and its current round."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from aiops.errors import Dropped, Error, Timeout
+from aiops.modes import Sync
+from aiops.optim import Optimizer, optimizers
+from aiops.placement import Placement
+from aiops.protocol import Verdict
+from aiops.server.arbiter import Arbiter
+from aiops.server.collectives import Reductions
+from aiops.server.held import HeldGradient
+from aiops.server.link import Caller, Link
+from aiops.server.members import Member, Roster
+from aiops.server.memory import Memory
+from aiops.server.rounds import Commit, Round
+from aiops.server.store import Parameter, bytes_needed
+from aiops.server.tuning import Proposals
+from wire import Array, WireError
+from wire.frames import field, items
+
+log = logging.getLogger("aiops.server")
+
+TURN_BYTES = 2 << 20  # Work between two looks at the sockets.
+
+
+class Job:
+    def __init__(self, name: str, uid: str, servers: list[str], shard: int, memory: Memory) -> None:
+        self.name = name
+        self.uid = uid  # Tells it from a deleted job of the same name.
+        self.servers = servers
+        self.shard = shard
+        self.memory = memory
+        self.mode = Sync()
+        self.roster = Roster()
+        self.links: set[Link] = set()  # Those of readonly clients too.
+        self.parameters: dict[int, Parameter] = {}
+        self.proposals = Proposals()
+        self.arbiter = Arbiter(name, len(servers), self.roster) if shard == 0 else None
+        self.reductions = Reductions(self.roster)
+        self.round = Round(self, 0)
+        self._charged_bytes: dict[int, int] = {}
+        self._joining: dict[Member, tuple[Caller, dict[str, Any]]] = {}
+
+    def begin_generation(self, generation: int, world_size: int, mode: Sync) -> None:
+        """The mode may change here, so nothing of the last generation may be left to do."""
+        for member in self.roster:  # The arbiter has seen it go, but this shard has not yet.
+            self._dismiss(member, self._too_slow(member))
+        while self.work():
+            pass
+        self.mode = mode
+        self.round = Round(self, self.round.step)
+        self.roster.begin_generation(generation, world_size)
+
+    def add(self, member: Member, caller: Caller, answer: dict[str, Any], now: float) -> None:
+        """Answers once the rounds before the member's first are over, so what it pulls is whole."""
+        if (old := self.roster.of_rank(member.rank)) is None:
+            self.roster.add(member)
+        else:
+            self._replace(old, member)
+        log.info("job %r: rank %d joined at step %d", self.name, member.rank, member.first_step)
+        self._joining[member] = caller, answer
+        self._answer_joiners()
+        self._reconsider(now)
+
+    def is_joining(self, member: Member) -> bool:
+        return member in self._joining
+
+    def remove(self, member: Member, now: float, why: str, level: int = logging.WARNING) -> None:
+        if member.present:
+            self.roster.remove(member)
+            self._forget(member, why, level)
+            self._reconsider(now)
+
+    def bind(self, member: Member, placement: Placement, draft: bool) -> None:
+        """Subscribes the member to a parameter, and sets aside room for its gradient."""
+        param, name = placement.id, placement.spec.name
+        if self.shard not in placement.blocks_by_shard:
+            raise WireError(f"no block of {name!r} is on this server")
+        if draft:
+            self._delete_draft(param)
+        elif param not in self.parameters:
+            raise WireError(f"this server does not hold {name!r}")
+        if param in member.gradients:
+            return
+        placement = placement if draft else self.parameters[param].placement
+        stored, gradient = bytes_needed(placement, self.shard)
+        self.memory.require(gradient + stored * draft, f"registering {name!r}")
+        if draft:
+            self.parameters[param] = Parameter(placement, self.shard)
+            self._charged_bytes[param] = stored
+            self.memory.used_bytes += stored
+        parameter = self.parameters[param]
+        member.gradients[param] = HeldGradient(parameter, self.memory) if gradient else None
+
+    def assign(self, parameter: Parameter, index: int, values: Array, draft: bool) -> None:
+        if not draft:
+            for member in self.roster:
+                if index == 0:
+                    # Its last step's results may still be queued, and must match the others'.
+                    member.link.freeze(parameter.values)
+                if parameter.id in member.gradients:
+                    member.stale.setdefault(parameter.id, set()).add(index)
+        self.detach(parameter.block_values[index])
+        parameter.assign(index, values)
+
+    def detach(self, memory: Array) -> None:
+        for link in self.links:
+            link.detach(memory)
+
+    def propose(self, member: Member, params: list[int], values: dict[str, Any]) -> None:
+        checked: dict[Optimizer, dict[str, Any]] = {}
+        for param in params:
+            if (optimizer := self._first_optimizer(param)) is None:
+                continue
+            if optimizer not in checked:
+                settings = optimizers.settings(optimizers.tuned(optimizer, values))
+                checked[optimizer] = {key: settings[key] for key in values}
+            self.proposals.add(member.rank, param, checked[optimizer])
+
+    def commit(self, member: Member, commit: Commit, skip: bool, now: float) -> None:
+        self.round.commit(member, commit)
+        if self.arbiter is not None:
+            self.arbiter.vote(member, commit.caller, skip)
+            self._decide(self.arbiter, now)
+
+    def accept(self, verdict: Verdict, now: float) -> None:
+        """Every trainer brings the same verdict, and the first to arrive counts."""
+        if verdict.step != self.round.step or self.round.verdict is not None:
+            return
+        self._retune(verdict.tuning)
+        self.roster.formed = True
+        named = set(verdict.members)
+        for member in self.roster:
+            if member.first_step <= verdict.step and member.id not in named:
+                self._dismiss(member, self._too_slow(member))
+        self.round.decide(verdict, now)
+
+    def work(self) -> bool:
+        """Applies some of what is ready, and says whether there is more."""
+        done_bytes = 0
+        while self.round.has_work and done_bytes < TURN_BYTES:
+            done_bytes += self.round.work()
+        if self.round.try_to_finish():
+            self.round = Round(self, self.round.step + 1)
+            self._answer_joiners()
+        return self.round.has_work
+
+    def expire(self, now: float) -> None:
+        leavers = self.arbiter.expire(now) if self.arbiter is not None else []
+        leavers += [(late, None) for late in self.round.overdue(now)]
+        leavers += [(late, None) for late in self.reductions.overdue(now)]
+        for member, (caller, _) in self._joining.items():
+            if now > caller.deadline:
+                waited = f"waited {member.timeout:g} s for step {self.round.step} to end"
+                leavers.append((member, Timeout(f"joining job {self.name!r} {waited}")))
+        for member, error in leavers:
+            if member.present:
+                self._dismiss(member, error or self._too_slow(member))
+        if leavers:
+            self._reconsider(now)
+
+    def delete(self, error: Error, but: Link | None = None) -> None:
+        for member in self.roster:
+            self.roster.remove(member)
+            self._release(member)
+        for link in self.links - {but}:
+            link.dismiss(error)
+        self.memory.used_bytes -= sum(self._charged_bytes.values())
+        self.parameters.clear()
+        self.round = Round(self, self.round.step)  # The old one refers to the weights.
+
+    def _replace(self, old: Member, new: Member) -> None:
+        # The new one is in before anything is reconsidered, so no round slips past the rank.
+        self.roster.remove(old)
+        self.roster.add(new)
+        error = Dropped(f"another trainer joined job {self.name!r} as rank {old.rank}")
+        old.link.dismiss(error)
+        self._forget(old, "was replaced by a new session", logging.WARNING)
+
+    def _dismiss(self, member: Member, error: Error) -> None:
+        self.roster.remove(member)
+        member.link.dismiss(error)
+        self._forget(member, f"was dropped: {error}", logging.WARNING)
+
+    def _too_slow(self, member: Member) -> Dropped:
+        return Dropped(
+            f"rank {member.rank} kept the other trainers of job {self.name!r} waiting beyond "
+            f"their timeout at step {self.round.step}; connect again, and raise their timeout"
+        )
+
+    def _forget(self, member: Member, why: str, level: int) -> None:
+        log.log(level, "job %r: rank %d %s", self.name, member.rank, why)
+        self._joining.pop(member, None)
+        self._release(member)
+        if self.arbiter is not None:
+            self.arbiter.forget(member)
+        self.reductions.forget(member)
+        self.round.forget(member)
+
+    @staticmethod
+    def _release(member: Member) -> None:
+        while member.gradients:
+            if (held := member.gradients.popitem()[1]) is not None:
+                held.release()
+
+    def _reconsider(self, now: float) -> None:
+        if self.arbiter is not None:
+            self.arbiter.meetings.reconsider()
+            self._decide(self.arbiter, now)
+        self.round.reconsider()
+
+    def _decide(self, arbiter: Arbiter, now: float) -> None:
+        if (verdict := arbiter.try_to_decide(self.proposals)) is not None:
+            self.accept(verdict, now)
+
+    def _answer_joiners(self) -> None:
+        for member in [member for member in self._joining if member.first_step <= self.round.step]:
+            caller, answer = self._joining.pop(member)
+            caller.reply(answer)
+
+    def _first_optimizer(self, param: int) -> Optimizer | None:
+        if self.arbiter is not None:
+            placement = self.arbiter.directory.by_id(param)
+        else:
+            placement = self.parameters[param].placement if param in self.parameters else None
+        return placement.spec.optimizer if placement else None
+
+    def _retune(self, tuning: list[dict[str, Any]]) -> None:
+        for group in tuning:
+            values, tuned = field(group, "values", dict), {}
+            for param in items(group, "params", int):
+                parameter = self.parameters.get(param)
+                if parameter is not None and (optimizer := parameter.optimizer) is not None:
+                    if optimizer not in tuned:
+                        tuned[optimizer] = optimizers.tuned(optimizer, values)
+                    parameter.optimizer = tuned[optimizer]
+        self.proposals.clear()
+
+    def _delete_draft(self, param: int) -> None:
+        if self.parameters.pop(param, None) is None:
+            return
+        self.memory.used_bytes -= self._charged_bytes.pop(param)
+        for member in self.roster:
+            member.stale.pop(param, None)
+            if (held := member.gradients.pop(param, None)) is not None:
+                held.release()

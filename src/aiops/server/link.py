@@ -1,0 +1,53 @@
+"""What the server's logic needs of a connection. None of that logic does I/O or reads a clock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from aiops import errors
+from wire import Array, Message
+
+_RANKS_NAMED_MAX = 16
+
+
+class Link(Protocol):
+    def send(self, message: Message, *, urgent: bool = False, counted: bool = True) -> None: ...
+
+    def stream(self, messages: Iterator[Message], held_bytes: int = 0) -> None: ...
+
+    def detach(self, memory: Array) -> None:
+        """Lets a half-sent message end as it began, although `memory` is about to change."""
+
+    def freeze(self, memory: Array) -> None:
+        """Does the same for all that is queued."""
+
+    def dismiss(self, error: errors.Error) -> None:
+        """Ends the session, with this as its last message."""
+
+
+@dataclass(slots=True)
+class Caller:
+    """A request that is owed an answer."""
+
+    link: Link
+    request: int
+    deadline: float
+
+    def reply(self, fields: dict[str, Any] | None = None, tensors: Sequence[Array] = ()) -> None:
+        self.link.send(Message("ok", self.request, fields or {}, tensors))
+
+    def tell(self, op: str, fields: dict[str, Any]) -> None:
+        """Sends news that the caller must act on before the answer can come."""
+        self.link.send(Message(op, self.request, fields), urgent=True)
+
+    def fail(self, error: errors.Error) -> None:
+        self.link.send(Message("error", self.request, errors.to_fields(error)))
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    ordered = sorted(ranks)
+    named = ", ".join(f"rank {rank}" for rank in ordered[:_RANKS_NAMED_MAX])
+    more = len(ordered) - _RANKS_NAMED_MAX
+    return f"{named} and {more} more" if more > 0 else named

@@ -1,0 +1,67 @@
+"""The trainers of a job, as one shard knows them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from aiops.server.held import HeldGradient
+from aiops.server.link import Link
+
+
+@dataclass(eq=False)
+class Member:
+    id: int  # Given by the arbiter, and rising: of two sessions of a rank, the later one wins.
+    rank: int
+    first_step: int
+    timeout: float
+    link: Link
+    present: bool = True
+    last_push: float = 0.0
+    # By parameter id: what it registered. Plain state has no gradient.
+    gradients: dict[int, HeldGradient | None] = field(default_factory=dict)
+    # By parameter id: indices of blocks that changed without being sent to it.
+    stale: dict[int, set[int]] = field(default_factory=dict)
+
+
+class Roster:
+    """A *generation* lasts from a trainer joining an empty job until the job is empty again.
+    Each waits for `world_size` trainers before its first round."""
+
+    def __init__(self) -> None:
+        self.generation = 0
+        self.world_size = 0
+        self.formed = False
+        self._by_rank: dict[int, Member] = {}
+        self._ranks_seen: set[int] = set()
+
+    def __iter__(self) -> Iterator[Member]:
+        """In rank order, and safe against members leaving meanwhile."""
+        return iter(tuple(self._by_rank.values()))
+
+    def __len__(self) -> int:
+        return len(self._by_rank)
+
+    def of_rank(self, rank: int) -> Member | None:
+        return self._by_rank.get(rank)
+
+    def begin_generation(self, generation: int, world_size: int) -> None:
+        self.generation, self.world_size = generation, world_size
+        self.formed = False
+        self._ranks_seen.clear()
+
+    def add(self, member: Member) -> None:
+        self._by_rank = dict(sorted({**self._by_rank, member.rank: member}.items()))
+        if not self.formed:
+            self._ranks_seen.add(member.rank)
+            self.formed = len(self._ranks_seen) >= self.world_size
+
+    def remove(self, member: Member) -> None:
+        member.present = False
+        del self._by_rank[member.rank]
+
+    def awaits(self, rank: int) -> bool:
+        return not self.formed and rank not in self._ranks_seen
+
+    def ranks_never_seen(self) -> list[int]:
+        return [rank for rank in range(self.world_size) if self.awaits(rank)]

@@ -1,0 +1,61 @@
+"""Accounts for a shard's memory, and reuses the buffers that gradients are received in."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from typing import TypeAlias
+
+import numpy as np
+
+from aiops.errors import LimitExceeded
+from wire import Array, DType
+
+Sizes: TypeAlias = Counter[tuple[DType, int]]
+
+
+def physical_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+class Memory:
+    """The buffer given back last is lent first. So while blocks are applied as they arrive, a
+    few buffers that are still in the cache do all the work, and the rest are never touched."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self.used_bytes = 0
+        self._reserved: Sizes = Counter()
+        self._free: defaultdict[tuple[DType, int], list[Array]] = defaultdict(list)
+
+    def require(self, nbytes: int, what: str) -> None:
+        if self.used_bytes + nbytes > self.limit_bytes:
+            raise LimitExceeded(
+                f"{what} needs {nbytes} bytes on a server that has "
+                f"{max(0, self.limit_bytes - self.used_bytes)} of {self.limit_bytes} left; "
+                "add servers, or delete a job"
+            )
+
+    def reserve(self, sizes: Sizes) -> None:
+        self._reserved.update(sizes)
+        for (dtype, count), buffers in sizes.items():
+            self.used_bytes += dtype.itemsize * count * buffers
+            self._free[dtype, count][:0] = [np.empty(count, dtype) for _ in range(buffers)]
+
+    def release(self, sizes: Sizes) -> None:
+        self._reserved.subtract(sizes)
+        for key, buffers in sizes.items():
+            self.used_bytes -= key[0].itemsize * key[1] * buffers
+            del self._free[key][self._reserved[key] :]
+            if not self._reserved[key]:
+                del self._free[key], self._reserved[key]
+
+    def take(self, dtype: DType, count: int) -> Array:
+        """Beyond the reservations, scratch space comes from the allocator, a block at a time."""
+        free = self._free.get((dtype, count))
+        return free.pop() if free else np.empty(count, dtype)
+
+    def give(self, buffer: Array) -> None:
+        key = buffer.dtype, buffer.size
+        if len(self._free.get(key, ())) < self._reserved[key]:
+            self._free[key].append(buffer)

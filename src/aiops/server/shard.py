@@ -1,0 +1,133 @@
+"""The jobs of one server, and the rules for getting into one."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from aiops.errors import Dropped, JobDeleted, Mismatch, job_exists, no_such_job, other_servers
+from aiops.modes import Sync
+from aiops.protocol import Verdict
+from aiops.server.job import Job
+from aiops.server.link import Caller, Link
+from aiops.server.members import Member
+from aiops.server.memory import Memory
+from wire import WireError
+from wire.frames import field
+
+log = logging.getLogger("aiops.server")
+
+
+@dataclass(frozen=True)
+class Application:
+    """What a trainer says of itself when it joins."""
+
+    job: str
+    servers: list[str]
+    rank: int
+    world_size: int
+    mode: Sync
+    timeout: float
+    exists: bool | None
+
+
+class Shard:
+    def __init__(self, memory: Memory) -> None:
+        self.id = secrets.token_hex(8)
+        self.incarnation = secrets.token_hex(8)
+        self.memory = memory
+        self.jobs: dict[str, Job] = {}
+
+    def find(self, name: str, servers: list[str]) -> Job | None:
+        job = self.jobs.get(name)
+        if job is not None and job.servers != servers:
+            raise other_servers(name, len(job.servers), len(servers))
+        return job
+
+    def admit(self, wish: Application, caller: Caller, now: float) -> tuple[Job, Member]:
+        """On the arbiter: decides on a trainer, and gives it a ticket for the other shards."""
+        job = self.find(wish.job, wish.servers)
+        existed = job is not None and not _is_founder(job, wish.rank)
+        if job is None and wish.exists:
+            raise no_such_job(wish.job)
+        if existed and wish.exists is False:
+            raise job_exists(wish.job)
+        job = job or self._create(wish, secrets.token_hex(8))
+        arbiter, roster = job.arbiter, job.roster
+        assert arbiter is not None
+        if not roster:
+            job.begin_generation(roster.generation + 1, wish.world_size, wish.mode)
+            arbiter.generation_began_at = arbiter.step
+        _require_same_settings(job, wish, running=arbiter.step > arbiter.generation_began_at)
+        member = Member(
+            arbiter.next_member_id(), wish.rank, arbiter.step, wish.timeout, caller.link
+        )
+        ticket = {
+            "uid": job.uid,
+            "member": member.id,
+            "step": member.first_step,
+            "generation": roster.generation,
+            "world_size": roster.world_size,
+            "verdict": arbiter.last_verdict and arbiter.last_verdict.to_fields(),
+        }
+        job.add(member, caller, {"ticket": ticket, "existed": existed}, now)
+        return job, member
+
+    def attach(
+        self, wish: Application, ticket: dict[str, Any], caller: Caller, now: float
+    ) -> tuple[Job, Member]:
+        """On the other shards: follows the arbiter's ticket."""
+        uid = field(ticket, "uid", str)
+        id, step, generation, world_size = (
+            field(ticket, key, int) for key in ("member", "step", "generation", "world_size")
+        )
+        job = self.find(wish.job, wish.servers)
+        if job is not None and job.uid != uid:  # Its deletion did not get this far.
+            self.delete(job)
+        job = self.jobs.get(wish.job) or self._create(wish, uid)
+        if ticket.get("verdict") is not None:
+            # All trainers of that round may have died before any of them brought it here.
+            job.accept(Verdict.from_fields(field(ticket, "verdict", dict)), now)
+        rival = job.roster.of_rank(wish.rank)
+        undecided = job.round.step + (job.round.verdict is not None)
+        if step < undecided or generation < job.roster.generation or (rival and rival.id >= id):
+            raise Dropped(f"job {job.name!r} went on while rank {wish.rank} joined; connect again")
+        if step > undecided:
+            raise WireError(f"a ticket for step {step}, but this server is at step {undecided}")
+        if generation > job.roster.generation:
+            job.begin_generation(generation, world_size, wish.mode)
+        member = Member(id, wish.rank, step, wish.timeout, caller.link)
+        job.add(member, caller, {}, now)
+        return job, member
+
+    def delete(self, job: Job, asker: Link | None = None) -> None:
+        del self.jobs[job.name]
+        job.delete(JobDeleted(f"job {job.name!r} was deleted by another client"), but=asker)
+        log.info("job %r deleted", job.name)
+
+    def _create(self, wish: Application, uid: str) -> Job:
+        shard = wish.servers.index(self.id)
+        job = self.jobs[wish.job] = Job(wish.job, uid, wish.servers, shard, self.memory)
+        log.info("job %r created, as shard %d of %d", wish.job, shard + 1, len(wish.servers))
+        return job
+
+
+def _is_founder(job: Job, rank: int) -> bool:
+    """Trainers that start together all find the job new, whichever of them comes first."""
+    return job.roster.generation == 1 and bool(job.roster) and job.roster.awaits(rank)
+
+
+def _require_same_settings(job: Job, wish: Application, running: bool) -> None:
+    if wish.mode != job.mode:
+        raise Mismatch(
+            f"the trainers of job {job.name!r} use {job.mode}, got {wish.mode}; "
+            "give all of them the same mode, or use another job name"
+        )
+    world_size = job.roster.world_size
+    if wish.world_size < world_size or (wish.world_size > world_size and not running):
+        raise Mismatch(
+            f"the trainers of job {job.name!r} use world_size={world_size}, got "
+            f"{wish.world_size}; give all of them the same one, or use another job name"
+        )

@@ -1,0 +1,182 @@
+"""The blocks of one parameter that live on this shard, and their optimizer state."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from aiops.optim import Optimizer, kernels, rules
+from aiops.placement import Placement
+from aiops.protocol import rows_per_chunk
+from aiops.spec import sum_dtype
+from wire import Array, Message, WireError
+
+
+def bytes_needed(placement: Placement, shard: int) -> tuple[int, int]:
+    """For the weights with their state, and for one gradient."""
+    spec, bounds = placement.spec, placement.bounds
+    blocks = placement.blocks_by_shard.get(shard, [])
+    elements = sum(bounds[block + 1] - bounds[block] for block in blocks)
+    plain = elements * spec.dtype.itemsize
+    if spec.optimizer is None:
+        return plain, 0
+    wide = sum_dtype(spec.dtype)
+    arrays = sum(map(bool, rules.slots(spec.optimizer))) + (wide != spec.dtype)
+    return plain + arrays * elements * wide.itemsize, plain
+
+
+class Parameter:
+    """The blocks lie end to end in one array, so a sparse update is a single kernel call.
+
+    A *block* is numbered within the whole parameter, and an *index* among this shard's blocks.
+    *Local rows* are likewise numbered within this shard's array.
+    """
+
+    def __init__(self, placement: Placement, shard: int) -> None:
+        self.placement = placement
+        self.id = placement.id
+        self.name = placement.spec.name
+        self.dtype = placement.spec.dtype
+        self.sum_dtype = sum_dtype(self.dtype)
+        self.optimizer = placement.spec.optimizer
+        self.width = placement.width
+        self.blocks = placement.blocks_by_shard[shard]
+        self._index_of = {block: index for index, block in enumerate(self.blocks)}
+
+        edges = placement.row_bounds
+        heights = [edges[block + 1] - edges[block] for block in self.blocks]
+        self.first_rows = np.array([0, *itertools.accumulate(heights)], np.int64)
+        self.height = int(self.first_rows[-1])
+        self._row_shifts = np.array([edges[block] for block in self.blocks]) - self.first_rows[:-1]
+        self._indices = np.full(len(placement.owners), -1, np.int64)
+        self._indices[self.blocks] = range(len(self.blocks))
+        self._starts = self.first_rows * self.width
+
+        self.values = np.zeros(self.height * self.width, self.dtype)
+        self.block_values = np.split(self.values, self._starts[1:-1])
+        self._master = self.values
+        if self.optimizer is not None and self.sum_dtype != self.dtype:
+            self._master = np.zeros(self.values.size, self.sum_dtype)
+        self._state: dict[str, Array] = {}
+        self._no_state = np.empty(0, self.sum_dtype)
+        # Per block, because a block with NaN in it counts as not sent.
+        self._steps = np.zeros(len(self.blocks), np.int64)
+        if self.optimizer is not None:
+            self._state_for(self.optimizer)
+
+    @property
+    def nbytes(self) -> int:
+        master = 0 if self._master is self.values else self._master.nbytes
+        return self.values.nbytes + master + sum(array.nbytes for array in self._state.values())
+
+    def index_of(self, block: int) -> int:
+        if block not in self._index_of:
+            raise WireError(f"block {block} of {self.name!r} is not on this server")
+        return self._index_of[block]
+
+    def local_rows(self, rows: Array) -> Array:
+        """Also the check that keeps the kernels inside their arrays."""
+        if len(rows) and (rows.min() < 0 or rows.max() >= self.placement.height):
+            raise WireError(f"a row id of {self.name!r} is out of range")
+        if self.height == self.placement.height:
+            return rows
+        indices = self._indices[self.placement.blocks_of_rows(rows)]
+        if indices.min(initial=0) < 0:
+            raise WireError(f"a row of {self.name!r} is not on this server")
+        local: Array = rows - self._row_shifts[indices]
+        return local
+
+    def indices_of_rows(self, local_rows: Array) -> Array:
+        return np.searchsorted(self.first_rows, local_rows, side="right") - 1
+
+    def block_message(self, request: int, index: int) -> Message:
+        """Points into the live weights."""
+        fields = {"param": self.id, "block": self.blocks[index]}
+        return Message("values", request, fields, (self.block_values[index],))
+
+    def gather(self, local_rows: Array) -> Array:
+        return self.values.reshape(-1, self.width).take(local_rows, axis=0).reshape(-1)
+
+    def row_messages(self, request: int, local_rows: Array) -> Iterator[Message]:
+        """Each chunk is gathered when its turn comes, so a large update is never copied whole."""
+        chunk = rows_per_chunk(self.width * self.dtype.itemsize)
+        for start in range(0, len(local_rows), chunk):
+            local = rows = local_rows[start : start + chunk]
+            if self.height != self.placement.height:
+                rows = local + self._row_shifts[self.indices_of_rows(local)]
+            yield Message("rows", request, {"param": self.id}, (rows, self.gather(local)))
+
+    def assign(self, index: int, values: Array) -> None:
+        self.block_values[index][:] = values
+        if self._master is not self.values:
+            rules.widen(values, self._master_block(index))
+
+    def update_block(self, optimizer: Optimizer, index: int, grad: Array, divisor: float) -> bool:
+        """Returns False if some elements would have overflowed, and were left alone."""
+        state = self._state_for(optimizer)
+        self._steps[index] = step = self._steps.item(index) + 1
+        rule = rules.rule(optimizer, self.dtype, step, divisor, sparse=False)
+        start = self._starts[index : index + 1]
+        fine = kernels.update(*rule, grad, self._master, *state, start, grad.size)
+        if self._master is not self.values:
+            rules.narrow(self._master_block(index), self.block_values[index])
+        return fine
+
+    def update_rows(
+        self, optimizer: Optimizer, local_rows: Array, grad: Array, divisor: float, sent: Array
+    ) -> bool:
+        """The rows are distinct. The step advances in the blocks marked `sent`, rows or no rows."""
+        state = self._state_for(optimizer)
+        self._steps += sent
+        fine = True
+        for step, rows, part in self._by_step(local_rows, grad):
+            rule = rules.rule(optimizer, self.dtype, step, divisor, sparse=True)
+            fine &= kernels.update(*rule, part, self._master, *state, rows * self.width, self.width)
+        if self._master is not self.values:
+            self._narrow_rows(local_rows)
+        return fine
+
+    def _by_step(self, local_rows: Array, grad: Array) -> Iterator[tuple[int, Array, Array]]:
+        if not len(local_rows):
+            return
+        if self._steps.min() == self._steps.max():
+            yield self._steps.item(0), local_rows, grad
+            return
+        steps = self._steps[self.indices_of_rows(local_rows)]
+        for step in np.unique(steps).tolist():
+            chosen = steps == step
+            yield step, local_rows[chosen], grad.reshape(-1, self.width)[chosen].reshape(-1)
+
+    def _narrow_rows(self, local_rows: Array) -> None:
+        master, values = (array.reshape(-1, self.width) for array in (self._master, self.values))
+        chunk = rows_per_chunk(self.width * self.sum_dtype.itemsize)
+        for start in range(0, len(local_rows), chunk):
+            rows = local_rows[start : start + chunk]
+            wide = master.take(rows, axis=0).reshape(-1)
+            narrow = rules.narrow(wide, np.empty(wide.size, self.dtype))
+            values[rows] = narrow.reshape(-1, self.width)
+
+    def _master_block(self, index: int) -> Array:
+        return self._master[self._starts[index] : self._starts[index + 1]]
+
+    def _state_for(self, optimizer: Optimizer) -> tuple[Array, Array, Array]:
+        first, second, third = rules.slots(optimizer)
+        return (
+            self._slot(first, optimizer),
+            self._slot(second, optimizer),
+            self._slot(third, optimizer),
+        )
+
+    def _slot(self, slot: str | None, optimizer: Optimizer) -> Array:
+        if slot is None:
+            return self._no_state
+        if slot not in self._state:
+            self._state[slot] = state = np.zeros(self.values.size, self.sum_dtype)
+            if initial := rules.initial_state(optimizer):
+                state.fill(initial)
+            if len(self._state) == 1:
+                # Momentum was switched on: as in torch, its first gradient is not dampened.
+                self._steps[:] = 0
+        return self._state[slot]

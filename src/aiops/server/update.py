@@ -1,0 +1,171 @@
+"""One round's update of one parameter: which gradients it awaits, and how they are combined."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from aiops.optim import Optimizer, kernels
+from aiops.server.held import HeldGradient, RowSums
+from aiops.server.members import Member
+from aiops.server.memory import Memory
+from aiops.server.store import Parameter
+from wire import Array
+
+ROWS = -1  # In the place of a block's index: the whole of a sparse update.
+
+
+@dataclass(slots=True)
+class Sender:
+    member: Member
+    held: HeldGradient
+    dense_pushes: int
+    row_pushes: int
+    scale: float
+    rows_screened: bool = False
+    spoiled_by_rows: frozenset[int] = frozenset()
+    rejected: bool = False
+
+
+class Update:
+    """Its *units* are blocks, or `ROWS` if nobody sent a dense gradient. Senders are in rank
+    order, so each element is summed in the same order however the parameter is spread."""
+
+    def __init__(
+        self,
+        parameter: Parameter,
+        optimizer: Optimizer,
+        senders: list[Sender],
+        trainers: list[Member],
+        divisor: float,
+        memory: Memory,
+    ) -> None:
+        self.parameter = parameter
+        self.senders = senders
+        self.trainers = trainers
+        self.overflowed = False
+        self._optimizer = optimizer
+        self._divisor = divisor
+        self._memory = memory
+        dense = any(sender.dense_pushes for sender in senders)
+        self._awaited = set(range(len(parameter.blocks))) if dense else {ROWS}
+        self._sums: dict[int, Array] = {}
+        self._rows: Array  # Both are set by summing the unit ROWS.
+        self._blocks_sent: Array
+
+    def newly_complete(self, index: int | None = None) -> list[int]:
+        """Units that now have all their gradients, each reported once. `index` narrows the look."""
+        candidates = sorted(self._awaited) if index is None else self._awaited & {index}
+        complete = [unit for unit in candidates if self._has_arrived(unit)]
+        self._awaited.difference_update(complete)
+        return complete
+
+    @property
+    def awaited_units(self) -> int:
+        return len(self._awaited)
+
+    def add_up(self, unit: int) -> bool:
+        """Sums the unit's gradients, and says whether there were any."""
+        total = self._add_up_rows() if unit == ROWS else self._add_up_block(unit)
+        if total is not None:
+            self._sums[unit] = total
+        return total is not None
+
+    def squared_norm(self, unit: int) -> float:
+        return kernels.sum_of_squares(self._sums[unit]) / self._divisor**2
+
+    def apply(self, unit: int, shrink: float) -> None:
+        total, divisor = self._sums.pop(unit), self._divisor * shrink
+        parameter, optimizer = self.parameter, self._optimizer
+        if unit == ROWS:
+            fine = parameter.update_rows(optimizer, self._rows, total, divisor, self._blocks_sent)
+        else:
+            fine = parameter.update_block(optimizer, unit, total, divisor)
+            self._memory.give(total)
+        self.overflowed |= not fine
+
+    def abandon(self, unit: int) -> None:
+        total = self._sums.pop(unit)
+        if unit != ROWS:
+            self._memory.give(total)
+
+    @property
+    def changed_rows(self) -> Array:
+        return self._rows
+
+    def _has_arrived(self, unit: int) -> bool:
+        for sender in self.senders:
+            if sender.member.present and (
+                sender.held.row_pushes < sender.row_pushes
+                or (unit != ROWS and sender.held.dense_pushes[unit] < sender.dense_pushes)
+            ):
+                return False
+        return True
+
+    def _add_up_block(self, index: int) -> Array | None:
+        parameter = self.parameter
+        total = None
+        for sender in self.senders:
+            if not sender.member.present:
+                continue
+            block, rows = sender.held.take_block(index), self._finite_rows(sender)
+            if index in sender.spoiled_by_rows or not (block is None or kernels.all_finite(block)):
+                sender.rejected = True
+                if block is not None:
+                    self._memory.give(block)
+                continue
+            if block is None:
+                if total is None:
+                    size = parameter.block_values[index].size
+                    total = self._memory.take(parameter.sum_dtype, size)
+                    total.fill(0)
+            elif total is None:
+                total = _divided(block, sender.scale)
+            else:
+                kernels.add_divided(total, block, sender.scale)
+                self._memory.give(block)
+            if rows is not None:
+                first_row = parameter.first_rows.item(index)
+                kernels.add_rows_within(
+                    total, first_row, rows.rows, rows.values, parameter.width, sender.scale
+                )
+        return total
+
+    def _add_up_rows(self) -> Array | None:
+        total = None
+        self._blocks_sent = np.zeros(len(self.parameter.blocks), bool)
+        for sender in self.senders:
+            rows = self._finite_rows(sender) if sender.member.present else None
+            if rows is None:
+                continue
+            sent = np.ones(len(self._blocks_sent), bool)
+            sent[list(sender.spoiled_by_rows)] = False
+            self._blocks_sent |= sent
+            if total is None:
+                total = rows
+                _divided(total.values, sender.scale)
+            else:
+                total.add(rows.rows, rows.values, sender.scale)
+        if total is None:
+            return None
+        self._rows = total.rows.copy()  # Replies read it after the gradient is cleared.
+        return total.values
+
+    def _finite_rows(self, sender: Sender) -> RowSums | None:
+        """The sender's rows, less those that share a block with NaN or infinity."""
+        rows = sender.held.row_sums if sender.row_pushes else None
+        if rows is not None and not sender.rows_screened:
+            sender.rows_screened = True
+            if len(bad := rows.non_finite_rows()):
+                spoiled = np.unique(self.parameter.indices_of_rows(bad))
+                rows.keep(~np.isin(self.parameter.indices_of_rows(rows.rows), spoiled))
+                sender.spoiled_by_rows, sender.rejected = frozenset(spoiled.tolist()), True
+        return rows
+
+
+def _divided(values: Array, scale: float) -> Array:
+    if scale != 1.0:
+        with np.errstate(all="ignore"):  # The update refuses what overflows.
+            values /= scale
+    return values
