@@ -1,0 +1,7 @@
+"""The trainer's side: `connect()` and the clients that it gives."""
+
+from aiops.client.blocking import BlockingClient, connect_blocking
+from aiops.client.client import Client, connect
+from aiops.client.sync import StepResult
+
+__all__ = ["BlockingClient", "Client", "StepResult", "connect", "connect_blocking"]

@@ -1,0 +1,86 @@
+"""The client without `await`. It needs no event loop, and does not mind a running one."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from aiops.client.client import Client, open_client
+from aiops.client.settings import resolve
+from aiops.client.waiting import ThreadMonitor, run_blocking
+from aiops.modes import Sync
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[Client, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[BlockingClient, P], T]:
+    @functools.wraps(method)
+    def call(self: BlockingClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return run_blocking(method(self._client, *args, **kwargs))
+
+    return call
+
+
+class BlockingClient:
+    """Has the methods of `aiops.Client`. Get one from `aiops.connect_blocking()`."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    @property
+    def rank(self) -> int | None:
+        return self._client.rank
+
+    @property
+    def world_size(self) -> int | None:
+        return self._client.world_size
+
+    @property
+    def step_count(self) -> int:
+        return self._client.step_count
+
+    register = _blocking(Client.register)
+    assign = _blocking(Client.assign)
+    names = _blocking(Client.names)
+    send_grad = _blocking(Client.send_grad)
+    discard_grads = _blocking(Client.discard_grads)
+    step = _blocking(Client.step)
+    pull = _blocking(Client.pull)
+    pull_rows = _blocking(Client.pull_rows)
+    set_hyperparameters = _blocking(Client.set_hyperparameters)
+    flush = _blocking(Client.flush)
+    all_reduce = _blocking(Client.all_reduce)
+    broadcast = _blocking(Client.broadcast)
+    barrier = _blocking(Client.barrier)
+    stats = _blocking(Client.stats)
+    delete_job = _blocking(Client.delete_job)
+    close = _blocking(Client.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def connect_blocking(
+    servers: str | Sequence[str] | None = None,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    mode: Sync = Sync(),
+    job: str = "default",
+    exists: bool | None = None,
+    readonly: bool = False,
+    timeout: float = 300,
+    token: str | None = None,
+    transport: str = "auto",
+    compression: str | None = None,
+    dispatcher: str = "balanced",
+) -> BlockingClient:
+    """Like `aiops.connect()`, for code without `await`."""
+    return BlockingClient(run_blocking(open_client(resolve(**locals()), ThreadMonitor())))

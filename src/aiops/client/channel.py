@@ -1,0 +1,168 @@
+"""The client's connection to one shard: numbers requests, and routes what comes back."""
+
+from __future__ import annotations
+
+import itertools
+import socket
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from aiops import errors
+from aiops.client.waiting import Monitor
+from aiops.protocol import UNSOLICITED
+from wire import Array, Message, ThreadedConnection, WireError
+from wire.frames import Descriptor
+
+_ABANDON_SECONDS = 5.0
+
+
+class Sink(Protocol):
+    """Where a request's tensors go. Called on the receiving thread."""
+
+    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]: ...
+
+    def landed(self, message: Message) -> None: ...
+
+
+class Call:
+    """Requests that are awaited together, on any number of channels."""
+
+    def __init__(self) -> None:
+        self.pending: set[tuple[Channel, int]] = set()
+        self.answers: dict[Channel, Message] = {}  # Each channel's last.
+        self.news: list[tuple[Channel, Message]] = []
+        self.error: errors.Error | None = None
+        self.abandoned = False
+
+    def settled(self) -> bool:
+        return not self.pending or self.error is not None
+
+
+class Channel:
+    def __init__(
+        self, address: str, sock: socket.socket, monitor: Monitor, replicas: Mapping[int, Sink]
+    ) -> None:
+        self.address = address
+        self.connection = ThreadedConnection(sock, self, f"aiops {address}")
+        self.failure: errors.Error | None = None
+        self.greeted = False
+        self._monitor = monitor
+        self._replicas = replicas
+        self._numbers = itertools.count(1)
+        self._requests: dict[int, tuple[Call, Sink | None]] = {}
+        self._sink: Sink | None = None  # That of the message being received.
+        self._landing: Call | None = None
+        self._landing_ended = threading.Condition()
+
+    def message(
+        self, op: str, fields: dict[str, Any], tensors: Sequence[Array] = (), tag: object = None
+    ) -> Message:
+        """One that is not answered."""
+        return Message(op, next(self._numbers), fields, tensors, tag)
+
+    def request(
+        self,
+        call: Call,
+        op: str,
+        fields: dict[str, Any],
+        tensors: Sequence[Array] = (),
+        *,
+        sink: Sink | None = None,
+        urgent: bool = True,
+    ) -> None:
+        message = self.message(op, fields, tensors, call)
+        call.pending.add((self, message.request))
+        self._requests[message.request] = call, sink
+        if self.failure is not None:
+            call.error = call.error or self.failure
+        self.connection.send((message,), urgent=urgent)
+
+    def abandon(self, call: Call) -> None:
+        """For a call marked as abandoned. On return, nothing more is written to its arrays."""
+        self.connection.withdraw(lambda message: message.tag is call)
+        for number, (owner, _) in self._requests.copy().items():
+            if owner is call:
+                self._requests.pop(number, None)
+        with self._landing_ended:
+            self._landing_ended.wait_for(lambda: self._landing is not call, _ABANDON_SECONDS)
+
+    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array] | None:
+        if message.request == UNSOLICITED:
+            self._sink = self._replicas.get(message.get("param", int))
+        else:
+            # Marked before it is checked, so `abandon()` either sees the mark or is seen.
+            self._landing, self._sink = self._requests.get(message.request, (None, None))
+            if self.abandons_message():
+                return None
+            if self._landing is not None and self._sink is None:
+                raise WireError(f"unexpected tensors in {message.op!r}")
+        return None if self._sink is None else self._sink.destinations(message, wanted)
+
+    def abandons_message(self) -> bool:
+        if self._landing is None or not self._landing.abandoned:
+            return False
+        self._end_landing()
+        return True
+
+    def deliver(self, message: Message) -> None:
+        if message.tensors and self._sink is not None:
+            self._sink.landed(message)
+            self._end_landing()
+            if message.op != "ok":
+                return
+        if message.request == UNSOLICITED:
+            if message.op == "error":
+                raise self._error_in(message)
+            return
+        call, _ = self._requests.get(message.request, (None, None))
+        if call is None:
+            return
+        if message.op == "error":
+            call.error = call.error or self._error_in(message)
+        if message.op == "ok" or message.op == "error":
+            call.answers[self] = message
+            self._requests.pop(message.request, None)
+            call.pending.discard((self, message.request))
+        else:
+            call.news.append((self, message))
+        self._monitor.notify()
+
+    def frame_sent(self) -> None:
+        self._monitor.notify()
+
+    def disconnected(self, error: Exception | None) -> None:
+        self.fail(self._explain(error))
+        self._end_landing()
+
+    def fail(self, error: errors.Error) -> None:
+        self.failure = self.failure or error
+        for call, _ in self._requests.copy().values():
+            call.error = call.error or self.failure
+        self._monitor.notify()
+
+    def _end_landing(self) -> None:
+        call, self._landing, self._sink = self._landing, None, None
+        if call is not None and call.abandoned:
+            with self._landing_ended:
+                self._landing_ended.notify_all()
+
+    def _error_in(self, message: Message) -> errors.Error:
+        error = errors.from_code(message.get("code", str), message.get("message", str))
+        if type(error) in (errors.ConnectionLost, errors.ProtocolError):
+            return type(error)(f"{self.address}: {error}")
+        return error
+
+    def _explain(self, error: Exception | None) -> errors.Error:
+        if isinstance(error, errors.Error):
+            return error
+        cause = "it closed the connection" if error is None else str(error)
+        if not self.greeted:
+            return errors.ProtocolError(
+                f"{self.address} did not answer as an aiops server does ({cause}); check the port"
+            )
+        if error is None or isinstance(error, OSError):
+            return errors.ConnectionLost(f"lost the server at {self.address}: {cause}")
+        failure = errors.ProtocolError(f"bad answer from the server at {self.address}: {cause}")
+        failure.__cause__ = error
+        return failure

@@ -1,0 +1,286 @@
+"""The asyncio client. It guards each call, and leaves the work to the modules beside it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, Self
+
+from aiops.client import gradients, joining
+from aiops.client.cluster import Cluster
+from aiops.client.collectives import Collectives
+from aiops.client.parameters import Parameters
+from aiops.client.settings import Settings, resolve
+from aiops.client.sync import StepResult, SyncRounds
+from aiops.client.waiting import LoopMonitor, Monitor
+from aiops.errors import InvalidArgument, JobDeleted, ProtocolError
+from aiops.modes import Sync
+from aiops.optim import Optimizer, optimizers
+from aiops.placement import Placement
+from wire import Array, WireError
+
+QUEUE_BYTES_MIN = 64 << 20  # The send queue holds this much, or one whole gradient of the model.
+_LEAVE_SECONDS = 2.0
+
+
+class Client:
+    """A trainer's or a reader's place in one job. Get one from `aiops.connect()`."""
+
+    def __init__(self, cluster: Cluster, step: int) -> None:
+        self._cluster = cluster
+        self._settings = cluster.settings
+        self._parameters = Parameters(cluster)
+        self._rounds = SyncRounds(cluster, self._parameters, step)
+        self._collectives = Collectives(cluster)
+        self._stepping = False
+        self._writing_arrays: list[str] = []  # Calls in progress that a step must not run beside.
+
+    @property
+    def rank(self) -> int | None:
+        """None for a readonly client."""
+        return self._settings.rank
+
+    @property
+    def world_size(self) -> int | None:
+        """As given to `connect()`. None for a readonly client."""
+        return None if self.rank is None else self._settings.world_size
+
+    @property
+    def step_count(self) -> int:
+        """The steps that the job had finished when this client last stepped, or connected."""
+        return self._rounds.step_count
+
+    async def register(self, name: str, array: Array, optimizer: Optimizer | None = None) -> None:
+        """Binds `array` as this trainer's replica, and overwrites it with the servers' value.
+
+        Rank 0's value starts the parameter, unless the servers hold it already.
+        """
+        self._require_idle_trainer("register()")
+        with self._writing(f"register({name!r})"):
+            await self._parameters.register(name, array, optimizer)
+
+    async def assign(self, name: str, value: Any) -> None:
+        """Overwrites the servers' value. Registered arrays follow at their next step or flush."""
+        self._require_trainer("assign()")
+        await self._parameters.assign(name, value)
+
+    async def names(self) -> list[str]:
+        """The job's parameters, in the order that rank 0 registered them."""
+        self._cluster.check()
+        return await self._parameters.names()
+
+    async def send_grad(self, name: str, grad: Any, *, copy: bool = False) -> None:
+        """Queues an array or `SelectedRows`. Several calls for one name in one step add up.
+
+        `grad` must stay unchanged until `step()` returns, unless `copy` is set.
+        """
+        self._require_idle_trainer("send_grad()")
+        gradient = gradients.checked(self._parameters, name, grad, copy)
+        limit = max(QUEUE_BYTES_MIN, self._parameters.registered_bytes * 9 // 8)
+        if self._cluster.queued_bytes() + gradient.values.nbytes > limit:
+            await self._cluster.wait_for_room(gradient.values.nbytes, limit, "send_grad()")
+            self._require_idle_trainer("send_grad()")
+        self._rounds.send(gradient)
+
+    async def discard_grads(self, name: str | None = None) -> None:
+        """Takes back what this step has sent, of one parameter or of all."""
+        self._require_idle_trainer("discard_grads()")
+        self._rounds.discard(None if name is None else [self._parameters.replica(name).placement])
+
+    async def step(self, *, skip: bool = False, grad_scale: float = 1.0) -> StepResult:
+        """Commits this step's gradients, divided by `grad_scale`, waits for the other trainers,
+        and refreshes the registered arrays. One trainer's `skip` drops the step for all.
+
+        If it is cancelled or times out, the client is closed.
+        """
+        self._require_idle_trainer("step()")
+        if self._writing_arrays:
+            raise InvalidArgument(f"step() during {self._writing_arrays[0]}; await that first")
+        self._stepping = True
+        try:
+            return await self._rounds.step(skip, grad_scale)
+        finally:
+            self._stepping = False
+
+    async def pull(self, name: str, out: Array | None = None) -> Array:
+        """The servers' current value. Each block is whole, but blocks may be of different steps."""
+        self._cluster.check()
+        return await self._parameters.pull(name, out)
+
+    async def pull_rows(self, name: str, ids: Any, out: Array | None = None) -> Array:
+        """The servers' current `value[ids]`, in the order of `ids`, repeats included."""
+        self._cluster.check()
+        return await self._parameters.pull_rows(name, ids, out)
+
+    async def set_hyperparameters(self, /, name: str | None = None, **values: Any) -> None:
+        """Changes, from the current step on, settings such as `lr=` of one parameter, or of all
+        registered ones whose optimizer has them. If trainers differ, the lowest rank wins."""
+        self._require_idle_trainer("set_hyperparameters()")
+        if name is None:
+            placements = [replica.placement for replica in self._parameters.registered.values()]
+        else:
+            placements = [await self._parameters.find(name)]
+            self._require_idle_trainer("set_hyperparameters()")
+        self._rounds.tune(_changes(placements, values, name))
+
+    async def flush(self) -> None:
+        """Refreshes the registered arrays from the servers. It commits no unfinished step."""
+        self._cluster.check()
+        if self.rank is not None:
+            self._require_idle_trainer("flush()")
+            with self._writing("flush()"):
+                await self._parameters.download([*self._parameters.registered.values()], "flush()")
+
+    async def all_reduce(self, name: str, array: Array, op: str = "mean") -> None:
+        """Replaces `array` with the "mean", "sum", "min" or "max" over all trainers."""
+        self._require_trainer("all_reduce()")
+        await self._collectives.all_reduce(name, array, op)
+
+    async def broadcast(self, name: str, array: Array, root: int = 0) -> None:
+        """Replaces `array` with that of rank `root`."""
+        self._require_trainer("broadcast()")
+        await self._collectives.broadcast(name, array, root)
+
+    async def barrier(self) -> None:
+        """Waits until all trainers have called it."""
+        self._require_trainer("barrier()")
+        await self._collectives.barrier()
+
+    async def stats(self) -> dict[str, Any]:
+        """Bytes, times and counts of this client, and under "servers" those of each server."""
+        cluster = self._cluster
+        cluster.check()
+        answers = await cluster.ask_each(cluster.channels, "stats", {}, "stats()")
+        servers = {
+            channel.address: {
+                "bytes_sent": channel.connection.bytes_sent,
+                "bytes_received": channel.connection.bytes_received,
+                **answers[channel].fields,
+            }
+            for channel in cluster.channels
+        }
+        return {
+            **self._rounds.totals,
+            "bytes_sent": sum(server["bytes_sent"] for server in servers.values()),
+            "bytes_received": sum(server["bytes_received"] for server in servers.values()),
+            "queued_bytes": cluster.queued_bytes(),
+            "servers": servers,
+        }
+
+    async def delete_job(self) -> None:
+        """Removes the job from the servers, and closes this client and the job's others."""
+        cluster = self._cluster
+        with contextlib.suppress(JobDeleted):  # Another trainer was quicker, and does the rest.
+            self._require_idle_trainer("delete_job()")
+            try:
+                # The arbiter goes first: what a crash leaves on the others is then recognised.
+                await cluster.ask(cluster.arbiter, "delete_job", {}, "delete_job()")
+                await cluster.ask_each(cluster.channels[1:], "delete_job", {}, "delete_job()")
+            finally:
+                cluster.abort("delete_job() was called")
+
+    async def close(self) -> None:
+        """Leaves the job, which goes on without this trainer. An unfinished step is dropped."""
+        if not self._cluster.closed:
+            await self._cluster.leave(min(_LEAVE_SECONDS, self._settings.timeout))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    def _require_trainer(self, doing: str) -> None:
+        self._cluster.check()
+        if self._settings.rank is None:
+            raise InvalidArgument(f"a readonly client cannot call {doing}; connect as a trainer")
+
+    def _require_idle_trainer(self, doing: str) -> None:
+        self._require_trainer(doing)
+        if self._stepping:
+            raise InvalidArgument(f"{doing} during step(); await the step first")
+
+    @contextlib.contextmanager
+    def _writing(self, doing: str) -> Iterator[None]:
+        if doing in self._writing_arrays:
+            raise InvalidArgument(f"{doing} is in progress already; await it first")
+        self._writing_arrays.append(doing)
+        try:
+            yield
+        finally:
+            self._writing_arrays.remove(doing)
+
+
+def _changes(
+    placements: list[Placement], values: dict[str, Any], name: str | None
+) -> list[tuple[list[Placement], dict[str, Any]]]:
+    """The checked values for each group of parameters that share an optimizer."""
+    groups: dict[Optimizer, list[Placement]] = {}
+    for placement in placements:
+        if placement.spec.optimizer is not None:
+            groups.setdefault(placement.spec.optimizer, []).append(placement)
+    known = dict.fromkeys(key for optimizer in groups for key in optimizers.settings(optimizer))
+    for key in values.keys() - known.keys():
+        whose = "the registered parameters" if name is None else repr(name)
+        raise InvalidArgument(
+            f"no optimizer of {whose} has a hyperparameter {key!r}; "
+            f"there are: {', '.join(known) or 'none'}"
+        )
+    changes = []
+    for optimizer, group in groups.items():
+        own = {key: values[key] for key in values.keys() & optimizers.settings(optimizer)}
+        if own:
+            settings = optimizers.settings(optimizers.tuned(optimizer, own))
+            changes.append((group, {key: settings[key] for key in sorted(own)}))
+    return changes
+
+
+async def open_client(settings: Settings, monitor: Monitor) -> Client:
+    cluster = Cluster(settings, monitor)
+    try:
+        return Client(cluster, await joining.join(cluster))
+    except BaseException as error:
+        cluster.abort("connect() failed")
+        if isinstance(error, WireError):
+            raise ProtocolError(f"a server's handshake is not that of aiops: {error}") from None
+        raise
+
+
+class Connecting:
+    """What `connect()` returns: await it, or use it with `async with`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def __await__(self) -> Generator[Any, None, Client]:
+        return open_client(self._settings, LoopMonitor()).__await__()
+
+    async def __aenter__(self) -> Client:
+        self._client = await self
+        return self._client
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._client.close()
+
+
+def connect(
+    servers: str | Sequence[str] | None = None,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    mode: Sync = Sync(),
+    job: str = "default",
+    exists: bool | None = None,
+    readonly: bool = False,
+    timeout: float = 300,
+    token: str | None = None,
+    transport: str = "auto",
+    compression: str | None = None,
+    dispatcher: str = "balanced",
+) -> Connecting:
+    """Joins `job` on `servers`, a comma-separated string or a list of HOST:PORT in any order.
+
+    Defaults come from AIOPS_SERVERS, AIOPS_TOKEN, RANK and WORLD_SIZE. With no servers and one
+    trainer, it starts a server of its own, which stops on `close()`.
+    """
+    return Connecting(resolve(**locals()))

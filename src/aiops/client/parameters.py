@@ -1,0 +1,230 @@
+"""Registers, reads and overwrites parameters: everything that is the same in every mode."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from aiops import checks
+from aiops.client.channel import Call
+from aiops.client.cluster import Cluster
+from aiops.device import Destination, as_array, flattened
+from aiops.device.host import put_rows
+from aiops.errors import Mismatch, NonFinite, UnknownName
+from aiops.optim import Optimizer
+from aiops.placement import Placement
+from aiops.protocol import rows_per_chunk
+from aiops.rows import row_ids
+from aiops.spec import INT64, Spec
+from wire import Array, DType, Message, WireError
+from wire.frames import Descriptor, items
+
+
+class Replica:
+    """An array that a parameter's blocks and rows are received into."""
+
+    def __init__(self, placement: Placement, destination: Destination) -> None:
+        self.placement = placement
+        self.destination = destination
+
+    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
+        placement = self.placement
+        if message.op == "values":
+            return (self.destination.landing(placement.span(message.get("block", int))),)
+        rows = wanted[0][1]
+        if message.op != "rows" or wanted[-1][1] != rows * placement.width:
+            raise WireError(f"unexpected tensors in {message.op!r}")
+        return np.empty(rows, INT64), np.empty(rows * placement.width, placement.spec.dtype)
+
+    def landed(self, message: Message) -> None:
+        if message.op == "rows":
+            self.destination.put_rows(*message.tensors)
+
+
+class _RowsSink:
+    """One chunk of `pull_rows()`: a run of the result's rows, or rows scattered over it."""
+
+    def __init__(self, out: Destination, positions: slice | Array, width: int) -> None:
+        self._out, self._positions, self._width = out, positions, width
+
+    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
+        if isinstance(run := self._positions, slice):
+            return (self._out.landing(slice(run.start * self._width, run.stop * self._width)),)
+        return (np.empty(len(run) * self._width, self._out.dtype),)
+
+    def landed(self, message: Message) -> None:
+        if not isinstance(self._positions, slice):
+            put_rows(self._out.landing(slice(None)), self._positions, message.tensors[0])
+
+
+class Parameters:
+    def __init__(self, cluster: Cluster) -> None:
+        self.registered: dict[str, Replica] = {}
+        self.registered_bytes = 0
+        self.staged: dict[str, Destination] = {}  # Those that `Destination.finish()` completes.
+        self._cluster = cluster
+        self._known: dict[str, Placement] = {}
+        # The addresses that registered arrays cover: sorted starts and stops, alternating.
+        self._edges: list[int] = []
+
+    def replica(self, name: str) -> Replica:
+        try:
+            return self.registered[name]
+        except (KeyError, TypeError):
+            checks.name("a parameter's name", name)
+            raise UnknownName(
+                f"{name!r} is not registered with this client; call register() first"
+            ) from None
+
+    def overlaps_a_replica(self, flat: Array) -> bool:
+        start = flat.__array_interface__["data"][0]
+        after = bisect.bisect_right(self._edges, start)
+        return bool(after % 2) or (
+            after < len(self._edges) and self._edges[after] < start + flat.nbytes
+        )
+
+    async def find(self, name: str) -> Placement:
+        if checks.name("a parameter's name", name) not in self._known:
+            cluster = self._cluster
+            answer = await cluster.ask(cluster.arbiter, "lookup", {"name": name}, "a look-up")
+            self._known[name] = Placement.from_fields(answer.fields, len(cluster.channels))
+        return self._known[name]
+
+    async def names(self) -> list[str]:
+        call = Call()
+        self._cluster.arbiter.request(call, "names", {})
+        await self._cluster.wait(call, "names()")
+        return [name for _, part in call.news for name in items(part.fields, "names", str)]
+
+    async def register(self, name: str, array: object, optimizer: Optimizer | None) -> None:
+        cluster, doing = self._cluster, f"register({name!r})"
+        destination = Destination(f"the array of {name!r}", array)
+        spec = Spec(name, destination.shape, destination.dtype, optimizer)
+        if cluster.settings.rank == 0 and not _may_be_stored(spec, destination.flat):
+            # Its value does not matter if the servers have one already.
+            try:
+                await self.find(name)
+            except UnknownName:
+                raise _non_finite(name) from None
+        wish = {**spec.to_fields(), "dispatcher": cluster.settings.dispatcher}
+        answer = await cluster.ask(cluster.arbiter, "declare", wish, doing, peers=True)
+        placement = Placement.from_fields(answer.fields, len(cluster.channels))
+        owners = [cluster.channels[shard] for shard in placement.blocks_by_shard]
+        await cluster.ask_each(owners, "bind", answer.fields, doing)
+        replica = Replica(placement, destination)
+        if answer.get("draft", bool):
+            await self._upload(placement, destination.flat, doing, draft=True)
+            await cluster.ask(cluster.arbiter, "publish", {"param": placement.id}, doing)
+        else:
+            await self.download([replica], doing)
+        self._remember(name, replica)
+
+    async def assign(self, name: str, value: object) -> None:
+        placement, what = await self.find(name), f"the value of {name!r}"
+        array = as_array(what, value)
+        require_shape(what, placement.spec.shape, array.shape)
+        flat = flattened(what, array, placement.spec.dtype)
+        if not _may_be_stored(placement.spec, flat):
+            raise _non_finite(name)
+        await self._upload(placement, flat, f"assign({name!r})", draft=False)
+
+    async def pull(self, name: str, out: Array | None) -> Array:
+        placement = await self.find(name)
+        result, destination = _result(name, out, placement.spec.shape, placement.spec.dtype)
+        await self.download([Replica(placement, destination)], f"pull({name!r})")
+        return result
+
+    async def pull_rows(self, name: str, ids: object, out: Array | None) -> Array:
+        placement = await self.find(name)
+        placement.require_rows()
+        spec, width = placement.spec, placement.width
+        rows = row_ids(name, ids, placement.height)
+        result, destination = _result(name, out, rows.shape + spec.shape[1:], spec.dtype)
+        rows, call = rows.ravel(), Call()
+        for shard, positions in row_chunks(placement, rows, spec.dtype):
+            if len(chunk := rows[positions]):
+                sink, fields = _RowsSink(destination, positions, width), {"param": placement.id}
+                self._cluster.channels[shard].request(
+                    call, "pull_rows", fields, (chunk,), sink=sink
+                )
+        await self._cluster.wait(call, f"pull_rows({name!r})")
+        destination.finish()
+        return result
+
+    async def download(self, replicas: list[Replica], doing: str) -> None:
+        call = Call()
+        for replica in replicas:
+            for shard in replica.placement.blocks_by_shard:
+                fields = {"param": replica.placement.id}
+                self._cluster.channels[shard].request(call, "pull", fields, sink=replica)
+        await self._cluster.wait(call, doing)
+        for replica in replicas:
+            replica.destination.finish()
+
+    async def _upload(self, placement: Placement, flat: Array, doing: str, draft: bool) -> None:
+        call = Call()
+        for block, shard in enumerate(placement.owners.tolist()):
+            fields = {"param": placement.id, "block": block, "draft": draft}
+            values = (flat[placement.span(block)],)
+            self._cluster.channels[shard].request(call, "assign", fields, values, urgent=False)
+        await self._cluster.wait(call, doing)
+
+    def _remember(self, name: str, replica: Replica) -> None:
+        placement, destination = replica.placement, replica.destination
+        if name not in self.registered:
+            self.registered_bytes += placement.spec.nbytes
+        self._known[name] = placement
+        self.registered[name] = self._cluster.replicas[placement.id] = replica
+        self.staged.pop(name, None)
+        if not destination.direct:
+            self.staged[name] = destination
+        if placement.spec.nbytes:
+            start, stop = byte_bounds(destination.array)
+            low, high = bisect.bisect_left(self._edges, start), bisect.bisect(self._edges, stop)
+            self._edges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
+
+
+def row_chunks(placement: Placement, rows: Array, dtype: DType) -> list[tuple[int, slice | Array]]:
+    """Shards, each with positions in `rows` that fill one message. Every owner is in it."""
+    size, chunks = rows_per_chunk(placement.width * dtype.itemsize), []
+    for shard, positions in placement.split_rows(rows).items():
+        count = len(rows if positions is None else positions)
+        for start in range(0, max(count, 1), size):
+            run = slice(start, min(start + size, count))
+            chunks.append((shard, run if positions is None else positions[run]))
+    return chunks
+
+
+def require_shape(
+    what: str, expected: tuple[int, ...], got: tuple[int, ...], hint: str = ""
+) -> None:
+    if got != expected:
+        raise Mismatch(f"{what} must have shape {expected}, got {got}{hint}")
+
+
+def _result(
+    name: str, out: Array | None, shape: tuple[int, ...], dtype: DType
+) -> tuple[Array, Destination]:
+    result, what = np.empty(shape, dtype) if out is None else out, f"out for {name!r}"
+    destination = Destination(what, result)
+    require_shape(what, shape, destination.shape)
+    if destination.dtype != dtype:
+        raise Mismatch(f"{what} must have dtype {dtype}, got {destination.dtype}")
+    return result, destination
+
+
+def _may_be_stored(spec: Spec, flat: Array) -> bool:
+    piece = 1 << 18
+    return spec.optimizer is None or all(
+        np.isfinite(flat[start : start + piece]).all() for start in range(0, flat.size, piece)
+    )
+
+
+def _non_finite(name: str) -> NonFinite:
+    return NonFinite(
+        f"the value of {name!r} holds NaN or infinity, which only a parameter without an "
+        "optimizer may"
+    )
