@@ -26,6 +26,9 @@ CHUNK_BYTES = 1 << 20  # Rows and collectives travel in pieces of about this siz
 COLLECTIVES_MAX = 16  # In progress at once, per trainer.
 COLLECTIVE_WINDOW = 4  # Chunks of one collective that a trainer may have waiting on one server.
 
+# Where messages follow each other faster than this, both sides poll for the next one that long.
+POLL_SECONDS = 500e-6
+
 
 def rows_per_chunk(row_bytes: int) -> int:
     return max(1, CHUNK_BYTES // (row_bytes + 8))

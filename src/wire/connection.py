@@ -11,6 +11,7 @@ from typing import Protocol, cast
 from wire.decoder import FrameDecoder, Receiver
 from wire.dtypes import Array
 from wire.outbox import Frame, Outbox
+from wire.sockets import tune
 
 QUEUED_BYTES_MAX = 8 << 20  # With more than this waiting to go out, reading pauses.
 _TURN_BYTES = 4 << 20  # One fast reader must not keep the loop to itself.
@@ -57,6 +58,7 @@ class Connection(asyncio.BufferedProtocol):
             # A loop refuses to watch a descriptor that a transport owns, so use a duplicate.
             self._socket = socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno()))
             self._socket.setblocking(False)
+            tune(self._socket)
             self.peer = "{}:{}".format(*self._socket.getpeername())
         except OSError:  # Out of descriptors, or the peer has already gone.
             self.abort()

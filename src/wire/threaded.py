@@ -1,6 +1,8 @@
 """A connection with a sending and a receiving thread, for a process whose own thread is busy.
 
 Blocking socket calls release the GIL for a whole block, where uvloop holds it while it sends.
+But waking a thread takes longer than a small exchange does, so a caller may send a little by
+itself, and may take the receiver's place for a moment with `poll()`.
 """
 
 from __future__ import annotations
@@ -15,20 +17,25 @@ from typing import Protocol
 
 from wire.decoder import FrameDecoder, Receiver
 from wire.frames import Message
+from wire.sockets import tune
 from wire.outbox import SMALL_BYTES, Frame, Outbox
 
 # A read that has begun returns at least this often, so that the handler can give up on it.
 _READ_SLICE = struct.pack("ll", 0, 200_000)
 _JOIN_SECONDS = 5.0
+_STAND_ASIDE_SECONDS = 0.02
 
 
 class Handler(Receiver, Protocol):
     def abandons_message(self) -> bool:
         """Asked while a tensor is half received. If so, nothing more is written to it."""
 
+    def will_poll(self) -> bool:
+        """Asked after each read. If so, the receiving thread stands aside for a short while."""
+
     def frame_sent(self) -> None: ...
 
-    def disconnected(self, error: Exception | None) -> None:
+    def disconnected(self, error: BaseException | None) -> None:
         """The last call, made once. `error` is None if the stream simply ended."""
 
 
@@ -37,7 +44,7 @@ class ThreadedConnection:
 
     def __init__(self, sock: socket.socket, handler: Handler, name: str) -> None:
         sock.setblocking(True)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tune(sock)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _READ_SLICE)
         self.bytes_sent = 0
         self.bytes_received = 0
@@ -47,6 +54,10 @@ class ThreadedConnection:
         self._outbox = Outbox()
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
+        self._decoder = FrameDecoder(handler)
+        self._reading = threading.Lock()  # Held by whoever feeds the decoder.
+        self._needed = threading.Event()
+        self._failure: BaseException | None = None
         self._begun: Frame | None = None
         self._sender_busy = False
         self._closed = False
@@ -82,6 +93,25 @@ class ThreadedConnection:
                 if self._begun is not None or self._outbox:
                     self._sender_busy = True
                     self._work.notify()
+                    self._needed.set()
+
+    def poll(self) -> bool:
+        """Handles what has arrived, on this thread and without waiting. False means that the
+        receiving thread has to, and a caller that stops polling calls `resume_receiver()`."""
+        if self._closed or not self._reading.acquire(blocking=False):
+            return False
+        try:
+            return self._receive(socket.MSG_DONTWAIT) and not self._decoder.in_tensor
+        except BaseException as error:
+            self._fail(error)
+            if not isinstance(error, Exception):
+                raise
+            return False
+        finally:
+            self._reading.release()
+
+    def resume_receiver(self) -> None:
+        self._needed.set()
 
     def withdraw(self, unwanted: Callable[[Message], bool]) -> list[Message]:
         with self._lock:
@@ -104,6 +134,7 @@ class ThreadedConnection:
         self._closed = True
         self._outbox.clear()
         self._work.notify()
+        self._needed.set()
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -143,28 +174,39 @@ class ThreadedConnection:
                 self._handler.frame_sent()
 
     def _receive_frames(self) -> None:
-        failure = None
         try:
-            self._receive_until_closed(FrameDecoder(self._handler))
+            while self._receive_until_polled():
+                self._needed.wait(_STAND_ASIDE_SECONDS)
         except Exception as error:
-            failure = error
-        with self._lock:
-            self._shut_down()
-        self._handler.disconnected(failure)
+            self._fail(error)
+        self._fail(None)
+        self._handler.disconnected(self._failure)
 
-    def _receive_until_closed(self, decoder: FrameDecoder) -> None:
-        while not self._closed:
-            flags = 0
-            if decoder.in_tensor:
-                flags = socket.MSG_WAITALL
-                if self._handler.abandons_message():
+    def _receive_until_polled(self) -> bool:
+        decoder = self._decoder
+        with self._reading:
+            while not self._closed:
+                if decoder.in_tensor and self._handler.abandons_message():
                     decoder.skip_message()
-            try:
-                nbytes = self._socket.recv_into(decoder.free_space(), 0, flags)
-            except BlockingIOError:
-                continue
-            if not nbytes:
-                return
-            self.bytes_received += nbytes
-            self.last_progress = time.monotonic()
-            decoder.advance(nbytes)
+                if not self._receive(socket.MSG_WAITALL if decoder.in_tensor else 0):
+                    break
+                self._needed.clear()  # Before asking, so that no call for it is missed.
+                if not decoder.in_tensor and not self._closed and self._handler.will_poll():
+                    return True
+        return False
+
+    def _receive(self, flags: int) -> bool:
+        """One read. False at the end of the stream."""
+        try:
+            nbytes = self._socket.recv_into(self._decoder.free_space(), 0, flags)
+        except BlockingIOError:
+            return True
+        self.bytes_received += nbytes
+        self.last_progress = time.monotonic()
+        self._decoder.advance(nbytes)
+        return nbytes > 0
+
+    def _fail(self, error: BaseException | None) -> None:
+        with self._lock:
+            self._failure = self._failure or error
+            self._shut_down()

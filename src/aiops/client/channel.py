@@ -47,6 +47,8 @@ class Channel:
         self.connection = ThreadedConnection(sock, self, f"aiops {address}")
         self.failure: errors.Error | None = None
         self.greeted = False
+        self.answers_quickly = False
+        self._answered = False
         self._monitor = monitor
         self._replicas = replicas
         self._numbers = itertools.count(1)
@@ -121,6 +123,7 @@ class Channel:
         if message.op == "error":
             call.error = call.error or self._error_in(message)
         if message.op == "ok" or message.op == "error":
+            self._answered = True
             call.answers[self] = message
             self._requests.pop(message.request, None)
             call.pending.discard((self, message.request))
@@ -128,10 +131,14 @@ class Channel:
             call.news.append((self, message))
         self._monitor.notify()
 
+    def will_poll(self) -> bool:
+        answered, self._answered = self._answered, False
+        return answered and self.answers_quickly and not self._requests
+
     def frame_sent(self) -> None:
         self._monitor.notify()
 
-    def disconnected(self, error: Exception | None) -> None:
+    def disconnected(self, error: BaseException | None) -> None:
         self.fail(self._explain(error))
         self._end_landing()
 
@@ -153,9 +160,11 @@ class Channel:
             return type(error)(f"{self.address}: {error}")
         return error
 
-    def _explain(self, error: Exception | None) -> errors.Error:
+    def _explain(self, error: BaseException | None) -> errors.Error:
         if isinstance(error, errors.Error):
             return error
+        if error is not None and not isinstance(error, Exception):
+            return errors.ConnectionLost(f"{type(error).__name__} broke off a read")
         cause = "it closed the connection" if error is None else str(error)
         if not self.greeted:
             return errors.ProtocolError(

@@ -13,6 +13,7 @@ from aiops.client.channel import Call, Channel, Sink
 from aiops.client.settings import Settings
 from aiops.client.waiting import Condition, Monitor
 from aiops.errors import ClientClosed, ConnectionLost, Timeout
+from aiops.protocol import POLL_SECONDS
 from aiops.spawn import ServerProcess
 from wire import Message
 
@@ -79,11 +80,15 @@ class Cluster:
         patience = self.settings.timeout + _GRACE_SECONDS * peers
         start, left = time.monotonic(), patience
         try:
+            self._poll(ready, start + POLL_SECONDS)
             while not ready():
                 await self.monitor.wait(ready, left)
                 if not ready():
                     owing = {channel for channel, _ in call.pending.copy()}
                     left = self._time_left(owing, start, patience, doing)
+            quick = time.monotonic() - start < POLL_SECONDS
+            for channel in self.channels:
+                channel.answers_quickly = quick
             if call.error is not None:
                 raise call.error
         except BaseException as error:
@@ -135,6 +140,7 @@ class Cluster:
             for channel in self.channels:
                 channel.connection.withdraw(lambda message: bool(message.tensors))
                 channel.request(call, "leave", {})
+                channel.connection.resume_receiver()
             await self.monitor.wait(call.settled, seconds)
         finally:
             self.abort("close() was called")
@@ -143,6 +149,20 @@ class Cluster:
         self._why_closed = "it belongs to the process that this one was forked from"
         for channel in self.channels:
             channel.connection.forget()
+
+    def _poll(self, ready: Condition, deadline: float) -> None:
+        """After a quick answer the next is likely quick too, and not worth going to sleep for."""
+        connections = [channel.connection for channel in self.channels]
+        try:
+            while time.monotonic() < deadline and not ready():
+                for connection in connections:
+                    if not connection.poll():
+                        return
+                os.sched_yield()
+        finally:
+            if not ready():
+                for connection in connections:
+                    connection.resume_receiver()
 
     def _time_left(self, owing: set[Channel], start: float, patience: float, doing: str) -> float:
         now, left = time.monotonic(), patience

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import os
 import resource
 import socket
 import time
@@ -12,7 +13,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from aiops import errors
-from aiops.protocol import UNSOLICITED
+from aiops.protocol import POLL_SECONDS, UNSOLICITED
 from aiops.server.job import Job
 from aiops.server.memory import Memory, physical_bytes
 from aiops.server.session import Session
@@ -38,6 +39,8 @@ class Service:
         self._loop = asyncio.get_running_loop()
         self._busy_jobs: set[Job] = set()
         self._update_seconds = 0.0
+        self._last_commit = 0.0
+        self._polling = False
 
     @contextlib.asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
@@ -67,6 +70,20 @@ class Service:
             self._update_seconds += time.perf_counter() - start
         while self.unflushed:
             self.unflushed.popitem()[0].flush()
+
+    def note_commit(self) -> None:
+        """Keeps the loop awake while small rounds come fast: waking takes as long as one of them."""
+        now = time.monotonic()
+        if now - self._last_commit < POLL_SECONDS and not self._polling:
+            self._polling = True
+            self._loop.call_soon(self._stay_awake)
+        self._last_commit = now
+
+    def _stay_awake(self) -> None:
+        self._polling = time.monotonic() - self._last_commit < POLL_SECONDS
+        if self._polling:
+            os.sched_yield()
+            self._loop.call_soon(self._stay_awake)
 
     def stats(self) -> dict[str, Any]:
         connections = [peer.connection for peer in self.peers]
@@ -122,6 +139,8 @@ class Peer:
         if not self._open:
             return
         self._session.handle(message, time.monotonic())
+        if message.op == "commit":
+            self._service.note_commit()
         if self._greeting_timer is not None and self._session.greeted:
             self._greeting_timer.cancel()
             self._greeting_timer = self.connection.decoder.frame_bytes_max = None

@@ -1,0 +1,1 @@
+"""Benchmarks. `python -m bench --help` says how to run them."""

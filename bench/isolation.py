@@ -1,0 +1,37 @@
+"""Runs a module in a network namespace that has only loopback.
+
+Some peers listen on every interface whatever they are told, and ask for no password.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import runpy
+import socket
+import struct
+import subprocess
+import sys
+
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+
+
+def command(module: str, *args: str) -> list[str]:
+    """Its own process namespace too, so that no process is left behind."""
+    as_root = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
+    unshare = ["unshare", *as_root, "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    return [*unshare, sys.executable, "-m", "bench.isolation", module, *args]
+
+
+def available() -> bool:
+    try:
+        return subprocess.run(command("platform"), capture_output=True, timeout=60).returncode == 0
+    except FileNotFoundError:
+        return False
+
+
+if __name__ == "__main__":
+    with socket.socket() as sock:
+        fcntl.ioctl(sock, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -1,0 +1,75 @@
+"""aiops as a user gets it: default settings, with every check on."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+import aiops
+from aiops.spawn import ServerProcess
+from bench import workloads
+from wire import Array
+
+
+async def run(client: aiops.Client | Awaitable, workload: str) -> list[float]:
+    params, grads = workloads.initial(workload), workloads.gradients(workload)
+    sparse = workload == "sparse"
+    optimizer = (
+        aiops.Adagrad(workloads.LR, eps=workloads.EPS) if sparse else aiops.SGD(workloads.LR)
+    )
+    names = [f"p{index}" for index in range(len(params))]
+    for name, param in zip(names, params, strict=True):
+        await client.register(name, param, optimizer)
+    ids = workloads.sparse_ids() if sparse else []
+    warm_up, timed = workloads.ROUNDS[workload]
+    millis = []
+    for step in range(warm_up + timed):
+        start = time.perf_counter()
+        for name, grad in zip(names, grads, strict=True):
+            await client.send_grad(name, aiops.SelectedRows(ids[step], grad) if sparse else grad)
+        await client.step()
+        millis.append((time.perf_counter() - start) * 1e3)
+    if sparse:
+        workloads.check_sparse(lambda rows: params[0][rows])
+    else:
+        workloads.check_dense(workload, params)
+    return millis[warm_up:]
+
+
+async def run_on_loop(address: str, workload: str) -> list[float]:
+    async with aiops.connect(address, transport="tcp") as client:
+        return await run(client, workload)
+
+
+class Awaitable:
+    """A blocking client behind `await`, so that both clients run the same loop."""
+
+    def __init__(self, client: aiops.BlockingClient) -> None:
+        self._client = client
+
+    async def register(self, name: str, array: Array, optimizer: aiops.Optimizer) -> None:
+        self._client.register(name, array, optimizer)
+
+    async def send_grad(self, name: str, grad: object) -> None:
+        self._client.send_grad(name, grad)
+
+    async def step(self) -> None:
+        self._client.step()
+
+
+def main() -> None:
+    parser = workloads.parser(__doc__)
+    parser.add_argument("--blocking", action="store_true", help="use connect_blocking()")
+    args = parser.parse_args()
+    with ServerProcess() as server:
+        address = server.wait_until_ready()
+        if args.blocking:
+            with aiops.connect_blocking(address, transport="tcp") as client:
+                millis = asyncio.run(run(Awaitable(client), args.workload))
+        else:
+            millis = asyncio.run(run_on_loop(address, args.workload))
+    workloads.report(millis)
+
+
+if __name__ == "__main__":
+    main()
