@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
-import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from rich.console import Console
 from rich.table import Table
 
 from bench import isolation, machine
-from bench.workloads import ROUNDS
+from bench.turns import Player, play
+from bench.workloads import PLANS
 
 OURS, PEERS, FLOOR = ("aiops", "aiops, blocking"), ("Gloo", "torch RPC"), "bare socket"
 # How many times faster than the fastest peer aiops should be.
@@ -28,7 +29,6 @@ PEER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
     "MALLOC_ARENA_MAX": "1",
 }
-RUN_SECONDS_MAX = 300
 
 
 @dataclass(frozen=True)
@@ -36,76 +36,93 @@ class Contender:
     system: str
     module: str
     options: str = ""
+    reno: bool = False  # What aiops chooses for itself on loopback.
+
+    def __str__(self) -> str:
+        return " ".join([self.system, *self.options.split(), *["with Reno"] * self.reno])
+
+    def start(self, workload: str, isolated: bool) -> Player:
+        args = [f"bench.peers.{self.module}", "--workload", workload, *self.options.split()]
+        environment = {**os.environ, **(PEER_ENVIRONMENT if self.system in PEERS else {})}
+        if self.reno:
+            environment[isolation.CONGESTION_CONTROL] = "reno"
+        command = isolation.command(*args) if isolated else [sys.executable, "-m", *args]
+        return Player(command, environment)
 
 
-def contenders(workload: str) -> list[Contender]:
+def contenders(workload: str, isolated: bool) -> list[Contender]:
     """Each peer runs in several tunings, and its best counts."""
     large = workload in ("fc4096", "resnet50")
-    gloo = [f"--chunk-mib {mib}" for mib in (0.5, 1, 2, 4)] if large else [""]
+    gloo = [f"--chunk-mib {mib}" for mib in (2, 4, 8)] if large else [""]
     rpc = [f"--channels {channels}" for channels in ("basic", "mpt_uv")]
     if workload == "resnet50":
         rpc = [f"{channels} --bucket-mib {mib}" for channels in rpc for mib in (4, 16)]
+    peers = [Contender("Gloo", "torch_gloo", options) for options in gloo]
+    peers += [Contender("torch RPC", "torch_rpc", options) for options in rpc]
+    tuned = [replace(peer, reno=True) for peer in peers] if isolated else []
     return [
-        Contender(OURS[0], "aiops_client"),
-        *(Contender("Gloo", "torch_gloo", options) for options in gloo),
+        *peers,
         Contender(OURS[1], "aiops_client", "--blocking"),
-        *(Contender("torch RPC", "torch_rpc", options) for options in rpc),
+        Contender(OURS[0], "aiops_client"),
+        *tuned,
         Contender(FLOOR, "raw_socket"),
     ]
 
 
-def run(contender: Contender, workload: str, isolated: bool) -> float:
-    args = [f"bench.peers.{contender.module}", "--workload", workload, *contender.options.split()]
-    done = subprocess.run(
-        isolation.command(*args) if isolated else [sys.executable, "-m", *args],
-        env={**os.environ, **(PEER_ENVIRONMENT if contender.system in PEERS else {})},
-        capture_output=True,
-        text=True,
-        timeout=RUN_SECONDS_MAX,
-    )
-    if done.returncode:
-        raise SystemExit(f"{contender.system} failed on {workload}:\n{done.stderr}")
-    return float(json.loads(done.stdout.splitlines()[-1])["median_ms"])
+def measure(workload: str, isolated: bool) -> dict[Contender, list[float]]:
+    field, players = contenders(workload, isolated), []
+    with contextlib.ExitStack() as stack:
+        for contender in field:
+            print(f"{workload}: starting {contender}", file=sys.stderr)
+            players.append(player := contender.start(workload, isolated))
+            stack.callback(player.stop)
+            player.wait_until_ready()
+        return dict(zip(field, play(players, PLANS[workload]), strict=True))
 
 
-def measure(workload: str, passes: int, isolated: bool) -> dict[str, Any]:
-    runs: dict[Contender, list[float]] = {contender: [] for contender in contenders(workload)}
-    for number in range(passes):
-        for contender in reversed(runs) if number % 2 else runs:
-            runs[contender].append(millis := run(contender, workload, isolated))
-            print(workload, contender.system, contender.options, millis, "ms", file=sys.stderr)
-    ranked = sorted(runs, key=lambda contender: statistics.median(runs[contender]))
+def summary(workload: str, times: dict[Contender, list[float]]) -> dict[str, Any]:
+    ranked = sorted(times, key=lambda contender: statistics.median(times[contender]))
     best = {contender.system: contender for contender in reversed(ranked)}
-    rival = next(contender for contender in ranked if contender.system in PEERS)
-    # Pass by pass, because the machine's speed drifts between passes.
-    ratios = [theirs / ours for theirs, ours in zip(runs[rival], runs[best[OURS[0]]], strict=True)]
+    peers = [contender for contender in ranked if contender.system in PEERS]
+
+    def against(peer: Contender) -> dict[str, Any]:
+        pairs = zip(times[peer], times[best[OURS[0]]], strict=True)
+        low, median, high = statistics.quantiles([theirs / ours for theirs, ours in pairs])
+        return {
+            "peer": str(peer),
+            "speedup": round(median, 2),
+            "quartiles": [round(low, 2), round(high, 2)],
+            "target_met": median >= TARGETS[workload],
+        }
+
     return {
-        "median_ms": {system: statistics.median(runs[each]) for system, each in best.items()},
-        "fastest_peer": f"{rival.system} {rival.options}".strip(),
-        "speedup": round(statistics.median(ratios), 2),
-        "speedup_range": [round(min(ratios), 2), round(max(ratios), 2)],
-        "target_met": statistics.median(ratios) >= TARGETS[workload],
-        "runs_ms": {f"{each.system} {each.options}".strip(): runs[each] for each in runs},
+        "median_ms": {
+            name: round(statistics.median(times[each]), 4) for name, each in best.items()
+        },
+        "fastest_peer": against(peers[0]),
+        "fastest_stock_peer": against(next(peer for peer in peers if not peer.reno)),
+        "turns_ms": {str(contender): times[contender] for contender in ranked},
     }
 
 
 def table(results: dict[str, dict[str, Any]]) -> Table:
     systems = [*OURS, *PEERS, FLOOR]
-    shown = Table("workload", *systems, "speed-up", "target", title="Median ms per round")
+    shown = Table("workload", *systems, "target", "vs fastest peer", "vs peer on stock TCP")
+    shown.title = "Median ms per round, and how many times faster aiops is"
     for workload, result in results.items():
+        ratios = [result[key] for key in ("fastest_peer", "fastest_stock_peer")]
         shown.add_row(
             workload,
             *(f"{result['median_ms'][system]:.3g}" for system in systems),
-            f"{result['speedup']:.2f}x",
-            f"{TARGETS[workload]:.2f}x {'met' if result['target_met'] else 'MISSED'}",
+            f"{TARGETS[workload]:.2f}x",
+            *(f"{r['speedup']:.2f}x {'met' if r['target_met'] else 'MISSED'}" for r in ratios),
         )
     return shown
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--workload", action="append", choices=ROUNDS, help="default: all")
-    parser.add_argument("--passes", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--workload", action="append", choices=PLANS, help="default: all")
     parser.add_argument("--json", type=Path, help="write the JSON here, not to standard output")
     parser.add_argument(
         "--no-isolation",
@@ -113,16 +130,14 @@ def main() -> None:
         help="run without a network namespace; the peers then listen on every interface",
     )
     args = parser.parse_args()
-    if args.passes < 1:
-        parser.error(f"--passes must be at least 1, got {args.passes}")
     if not args.no_isolation and not isolation.available():
         parser.error("cannot make a network namespace with unshare; see --no-isolation")
     about = machine.describe()
     results = {
-        workload: measure(workload, args.passes, not args.no_isolation)
-        for workload in args.workload or ROUNDS
+        workload: summary(workload, measure(workload, not args.no_isolation))
+        for workload in args.workload or PLANS
     }
-    Console(width=100).print(table(results))
+    Console(width=120).print(table(results))
     document = json.dumps({"machine": about, "workloads": results}, indent=1)
     if args.json:
         args.json.write_text(document + "\n")

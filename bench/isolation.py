@@ -12,7 +12,10 @@ import socket
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
+CONGESTION_CONTROL = "BENCH_CONGESTION_CONTROL"
+CONGESTION_CONTROL_FILE = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
@@ -33,5 +36,7 @@ def available() -> bool:
 if __name__ == "__main__":
     with socket.socket() as sock:
         fcntl.ioctl(sock, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    if control := os.environ.get(CONGESTION_CONTROL):  # It holds in this namespace alone.
+        CONGESTION_CONTROL_FILE.write_text(control)
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

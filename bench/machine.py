@@ -8,6 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from bench.isolation import CONGESTION_CONTROL_FILE
+
 PACKAGES = ("aiops-ps", "numpy", "numba", "uvloop", "torch")
 
 
@@ -17,6 +19,7 @@ def describe() -> dict[str, Any]:
     return {
         "cpu": models[0] if models else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
+        "congestion_control": CONGESTION_CONTROL_FILE.read_text().strip(),
         "python": platform.python_version(),
         "packages": {name: metadata.version(name) for name in PACKAGES},
     }

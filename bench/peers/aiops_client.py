@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-import time
 
 import aiops
 from aiops.spawn import ServerProcess
 from bench import workloads
+from bench.turns import rounds
 from wire import Array
 
 
-async def run(client: aiops.Client | Awaitable, workload: str) -> list[float]:
+async def run(client: aiops.Client | Awaitable, workload: str) -> None:
     params, grads = workloads.initial(workload), workloads.gradients(workload)
     sparse = workload == "sparse"
     optimizer = (
@@ -21,24 +21,19 @@ async def run(client: aiops.Client | Awaitable, workload: str) -> list[float]:
     for name, param in zip(names, params, strict=True):
         await client.register(name, param, optimizer)
     ids = workloads.sparse_ids() if sparse else []
-    warm_up, timed = workloads.ROUNDS[workload]
-    millis = []
-    for step in range(warm_up + timed):
-        start = time.perf_counter()
+    for step in rounds(workloads.PLANS[workload]):
         for name, grad in zip(names, grads, strict=True):
             await client.send_grad(name, aiops.SelectedRows(ids[step], grad) if sparse else grad)
         await client.step()
-        millis.append((time.perf_counter() - start) * 1e3)
     if sparse:
         workloads.check_sparse(lambda rows: params[0][rows])
     else:
         workloads.check_dense(workload, params)
-    return millis[warm_up:]
 
 
-async def run_on_loop(address: str, workload: str) -> list[float]:
+async def run_on_loop(address: str, workload: str) -> None:
     async with aiops.connect(address, transport="tcp") as client:
-        return await run(client, workload)
+        await run(client, workload)
 
 
 class Awaitable:
@@ -65,10 +60,9 @@ def main() -> None:
         address = server.wait_until_ready()
         if args.blocking:
             with aiops.connect_blocking(address, transport="tcp") as client:
-                millis = asyncio.run(run(Awaitable(client), args.workload))
+                asyncio.run(run(Awaitable(client), args.workload))
         else:
-            millis = asyncio.run(run_on_loop(address, args.workload))
-    workloads.report(millis)
+            asyncio.run(run_on_loop(address, args.workload))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from bench import workloads
+from wire.sockets import tune
 
 PIECE_BYTES = 1 << 20
 
@@ -20,7 +21,7 @@ def receive(sock: socket.socket, view: memoryview) -> None:
 
 def echo(listener: socket.socket, nbytes: int, rounds: int) -> None:
     sock, _ = listener.accept()
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    tune(sock)
     piece = memoryview(bytearray(PIECE_BYTES))
     for _ in range(rounds):
         for start in range(0, nbytes, PIECE_BYTES):
@@ -34,11 +35,11 @@ def main() -> None:
     down = np.zeros_like(up)
     listener = socket.create_server((workloads.HOST, 0))
     server = multiprocessing.get_context("spawn").Process(
-        target=echo, args=(listener, up.nbytes, sum(workloads.ROUNDS[workload])), daemon=True
+        target=echo, args=(listener, up.nbytes, workloads.PLANS[workload].rounds), daemon=True
     )
     server.start()
     with socket.create_connection(listener.getsockname()) as sock, ThreadPoolExecutor(1) as sender:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tune(sock)
 
         def one_round(_: int) -> None:
             if up.nbytes > PIECE_BYTES:
@@ -47,10 +48,9 @@ def main() -> None:
                 sock.sendall(up.data)
             receive(sock, down.data)
 
-        millis = workloads.measure(workload, one_round)
+        workloads.measure(workload, one_round)
     server.join()
     assert np.array_equal(up, down)
-    workloads.report(millis)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ WORLD_SIZE_MAX = 65536
 DIMENSIONS_MAX = 32
 TIMEOUT_SECONDS_MAX = 1e8
 
-CHUNK_BYTES = 1 << 20  # Rows and collectives travel in pieces of about this size.
+CHUNK_BYTES = 512 << 10  # Rows and collectives travel in pieces of about this size.
 COLLECTIVES_MAX = 16  # In progress at once, per trainer.
 COLLECTIVE_WINDOW = 4  # Chunks of one collective that a trainer may have waiting on one server.
 

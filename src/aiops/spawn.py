@@ -20,6 +20,12 @@ _STOP_SECONDS = 10.0
 _children: weakref.WeakSet[ServerProcess] = weakref.WeakSet()
 
 
+def child_environment() -> dict[str, str]:
+    """The child imports what this process does, and keeps to one core."""
+    one_thread = dict.fromkeys(["OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+    return {**os.environ, **one_thread, "PYTHONPATH": os.pathsep.join(sys.path)}
+
+
 class ServerProcess:
     """Starts at once, on a free loopback port. `wait_until_ready()` gives its address."""
 
@@ -31,11 +37,7 @@ class ServerProcess:
             stdout=subprocess.PIPE,
             stderr=stderr,
             bufsize=0,
-            env={
-                **os.environ,
-                "PYTHONPATH": os.pathsep.join(sys.path),
-                "OPENBLAS_NUM_THREADS": "1",  # A server multiplies no matrices.
-            },
+            env=child_environment(),
             start_new_session=True,  # Ctrl-C is for the parent to handle.
         )
         self._address: str | None = None

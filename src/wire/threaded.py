@@ -17,8 +17,8 @@ from typing import Protocol
 
 from wire.decoder import FrameDecoder, Receiver
 from wire.frames import Message
-from wire.sockets import tune
 from wire.outbox import SMALL_BYTES, Frame, Outbox
+from wire.sockets import tune
 
 # A read that has begun returns at least this often, so that the handler can give up on it.
 _READ_SLICE = struct.pack("ll", 0, 200_000)

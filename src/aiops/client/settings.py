@@ -70,7 +70,7 @@ def resolve(
             "timeout", timeout, positive=True, below=protocol.TIMEOUT_SECONDS_MAX
         ),
         dispatcher=checks.choice("dispatcher", dispatcher, DISPATCHERS),
-        token=token or os.environ.get("AIOPS_TOKEN") or None,
+        token=(os.environ.get("AIOPS_TOKEN") if token is None else token) or None,
     )
 
 

@@ -72,7 +72,7 @@ class Service:
             self.unflushed.popitem()[0].flush()
 
     def note_commit(self) -> None:
-        """Keeps the loop awake while small rounds come fast: waking takes as long as one of them."""
+        """Keeps the loop awake while small rounds come fast: waking takes as long as one."""
         now = time.monotonic()
         if now - self._last_commit < POLL_SECONDS and not self._polling:
             self._polling = True
