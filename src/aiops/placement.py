@@ -54,6 +54,7 @@ class Placement:
         self.id = id
         self.spec = spec
         self.owners = owners
+        self.nbytes = spec.nbytes
         self.height, self.width = grid(spec)
         self.row_bounds = _row_bounds(self.height, len(owners))
         self.bounds = [row * self.width for row in self.row_bounds]

@@ -7,7 +7,7 @@ import ipaddress
 import socket
 
 # What waits in the kernel cannot be overtaken, and has left the cache by the time it is read.
-_UNSENT_BYTES_MAX = 128 << 10
+_UNSENT_BYTES_MAX = 64 << 10
 
 
 def tune(sock: socket.socket) -> None:

@@ -14,6 +14,7 @@ from aiops.client.parameters import Parameters
 from aiops.errors import InvalidArgument, NonFinite
 from aiops.placement import Placement
 from wire.frames import items
+from wire.outbox import SMALL_BYTES
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,13 @@ class SyncRounds:
         if self._mode.eager and placement in self._sent:
             raise _not_when_eager(f"a second send_grad() of {placement.spec.name!r} in one step")
         batches = gradient.messages(self._cluster.channels)
+        # Small gradients overtake, so that they share frames instead of lying between large ones.
+        small = gradient.rows is None and placement.nbytes <= SMALL_BYTES
         try:
             counts = self._sent.setdefault(placement, [placement.id, 0, 0])
             counts[1 if gradient.rows is None else 2] += 1
             for channel, messages in batches.items():
-                channel.connection.send(messages)
+                channel.connection.send(messages, urgent=small)
         except BaseException as error:  # Ctrl-C: some shards would wait for the rest.
             self._cluster.abort(f"send_grad() was interrupted by {type(error).__name__}")
             raise

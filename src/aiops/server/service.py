@@ -121,6 +121,7 @@ class Peer:
         self._service = service
         self._session = Session(service.shard, self, service.stats)
         self._open = True
+        self._delivered = False
         self._greeting_timer: asyncio.TimerHandle | None = None
 
     def connected(self) -> None:
@@ -139,6 +140,7 @@ class Peer:
         if not self._open:
             return
         self._session.handle(message, time.monotonic())
+        self._delivered = True
         if message.op == "commit":
             self._service.note_commit()
         if self._greeting_timer is not None and self._session.greeted:
@@ -146,7 +148,8 @@ class Peer:
             self._greeting_timer = self.connection.decoder.frame_bytes_max = None
 
     def after_read(self) -> None:
-        if not self.connection.decoder.in_tensor:
+        if self._delivered:
+            self._delivered = False
             self._service.progress(self._session.job)
 
     def failed(self, error: Exception) -> None:
