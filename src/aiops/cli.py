@@ -1,0 +1,37 @@
+"""The `aiops` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from aiops.errors import Error
+from aiops.version import __version__
+
+# Each module has `main(argv, prog)`, and is loaded only when asked for.
+_COMMANDS = {
+    "server": ("aiops.server.command", "run one shard of the parameter server"),
+    "demo": ("aiops.demo.command", "train a small language model through local servers"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="aiops", description="An asyncio-native parameter server."
+    )
+    parser.add_argument("--version", action="version", version=f"aiops {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+    prog = f"aiops {command}"
+    try:
+        return int(importlib.import_module(_COMMANDS[command][0]).main(argv[1:], prog))
+    except Error as error:
+        print(f"{prog}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

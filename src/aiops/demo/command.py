@@ -1,0 +1,147 @@
+"""The demo's command line: starts servers and trainers, and reports how it went."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import selectors
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+import aiops
+from aiops.demo import corpus, model, text, trainer
+from aiops.spawn import ServerProcess, child_environment
+
+_PROCESSES_MAX = 32
+_SILENCE_SECONDS = 180.0
+
+
+def main(argv: Sequence[str], prog: str) -> int:
+    args = _parser(prog).parse_args(argv)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    source = text.manual() if args.text_file is None else text.read(args.text_file, args.encoding)
+    data = corpus.build(source)
+    console.print(f"Text: {source.origin}")
+    console.print(
+        f"{len(data.train):,} tokens to train on, {len(data.held_out):,} held out, "
+        f"a vocabulary of {data.vocabulary:,}"
+    )
+    with contextlib.ExitStack() as stack:
+        with console.status("Starting the servers (the first time, they compile their kernels)"):
+            servers = [stack.enter_context(ServerProcess()) for _ in range(args.servers)]
+            addresses = ",".join(server.wait_until_ready() for server in servers)
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "corpus.npz"
+        np.savez(path, examples=data.train, unigram=data.unigram())
+        trainers = [
+            stack.enter_context(_trainer(path, addresses, rank, args.trainers))
+            for rank in range(args.trainers)
+        ]
+        steps, batch = trainer.schedule(len(data.train), args.trainers)
+        title = f"Trainers: {args.trainers}, servers: {args.servers}"
+        reports = _follow(trainers, steps, title, console)
+        with aiops.connect_blocking(addresses, readonly=True, token="") as reader:
+            weights = {name: reader.pull(name) for name in reader.names()}
+    ours, baseline = model.perplexity(weights, data.held_out), data.unigram_perplexity()
+    console.print(f"Held-out perplexity: {ours:.1f} (unigram baseline: {baseline:.1f})")
+    if ours >= baseline:
+        console.print("It did not beat the baseline: the text is too short, or has no word order.")
+    for line in _speed(reports, steps * batch * args.trainers):
+        console.print(line)
+    return 0
+
+
+def _parser(prog: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=prog,
+        description="Train a small neural n-gram language model in NumPy, with several trainer "
+        "and server processes on this machine.",
+    )
+    parser.add_argument(
+        "text_file",
+        metavar="TEXT_FILE",
+        nargs="?",
+        type=Path,
+        help="plain text to learn from (default: the reference manual that ships with Python)",
+    )
+    for role in ("trainers", "servers"):
+        parser.add_argument(f"--{role}", type=_count, default=2, help="default: %(default)s")
+    parser.add_argument("--encoding", help="that of TEXT_FILE, such as cp1251 (default: detected)")
+    return parser
+
+
+def _count(argument: str) -> int:
+    if not argument.isdecimal() or not 1 <= int(argument) <= _PROCESSES_MAX:
+        raise argparse.ArgumentTypeError(f"must be from 1 to {_PROCESSES_MAX}, got {argument!r}")
+    return int(argument)
+
+
+@contextlib.contextmanager
+def _trainer(path: Path, servers: str, rank: int, count: int) -> Iterator[subprocess.Popen[bytes]]:
+    place = {"AIOPS_SERVERS": servers, "RANK": str(rank), "WORLD_SIZE": str(count)}
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "aiops.demo.trainer", path],
+        env={**child_environment(), **place, "AIOPS_TOKEN": ""},
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        start_new_session=True,  # If this process dies, the servers stop, and then so do these.
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _follow(
+    trainers: list[subprocess.Popen[bytes]], steps: int, title: str, console: Console
+) -> list[dict[str, Any]]:
+    """Shows rank 0's progress, and returns each trainer's last report."""
+    reports = []
+    columns = (
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[loss]}"),
+    )
+    with selectors.DefaultSelector() as selector, Progress(*columns, console=console) as progress:
+        bar = progress.add_task(title, total=steps, loss="")
+        for rank, process in enumerate(trainers):
+            assert process.stdout is not None
+            selector.register(process.stdout, selectors.EVENT_READ, (rank, process.stdout))
+        while selector.get_map():
+            if not (events := selector.select(_SILENCE_SECONDS)):
+                raise aiops.Timeout(f"no trainer made progress for {_SILENCE_SECONDS:g} s")
+            for rank, output in (key.data for key, _ in events):
+                if not (line := output.readline()):
+                    selector.unregister(output)
+                    if status := trainers[rank].wait(_SILENCE_SECONDS):
+                        raise aiops.Error(f"the trainer of rank {rank} exited with status {status}")
+                elif "loss" not in (report := json.loads(line)):
+                    reports.append(report)
+                elif rank == 0:
+                    progress.update(bar, advance=1, loss=f"loss {report['loss']:.2f}")
+    return reports
+
+
+def _speed(reports: list[dict[str, Any]], tokens: int) -> Iterator[str]:
+    def total(key: str) -> float:
+        return float(sum(report[key] for report in reports))
+
+    seconds = max(report["seconds"] for report in reports)
+    megabytes = (total("bytes_sent") + total("bytes_received")) / 1e6
+    yield (
+        f"Throughput: {tokens / seconds:,.0f} tokens/s and {megabytes / seconds:,.0f} MB/s, "
+        f"for {seconds:.1f} s"
+    )
+    yield (
+        f"Communication hidden: {total('overlapped_bytes') / total('gradient_bytes'):.0%} of the "
+        f"gradient bytes left during backward; step() took "
+        f"{total('step_seconds') / total('seconds'):.0%} of the time"
+    )
