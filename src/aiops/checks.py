@@ -21,7 +21,11 @@ def number(what: str, value: Any, *, positive: bool = False, below: float = math
             value = value.item()
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise InvalidType(f"{what} must be a number, got {type(value).__name__}")
-    if not 0 <= value < min(below, 1e308) or (positive and value == 0):
+        try:
+            value = float(value)
+        except OverflowError:
+            value = math.inf
+    if not 0 <= value < below or (positive and value == 0):
         lowest = "above 0" if positive else "at least 0"
         highest = "finite" if below == math.inf else f"below {below:g}"
         raise InvalidArgument(f"{what} must be {lowest} and {highest}, got {value!r}")

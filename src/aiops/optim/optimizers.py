@@ -72,6 +72,11 @@ class RMSprop(Optimizer):
     _: KW_ONLY
     maximize: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.alpha > 1:
+            raise InvalidArgument(f"alpha of RMSprop must be at most 1, got {self.alpha}")
+
 
 @dataclass(frozen=True)
 class Adam(Optimizer):

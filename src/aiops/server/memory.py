@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from typing import TypeAlias
 
 import numpy as np
 
 from aiops.errors import LimitExceeded
 from wire import Array, DType
+
+_SPARES = 4  # Scratch blocks kept beyond the reservations, for sums and conversions.
 
 Sizes: TypeAlias = Counter[tuple[DType, int]]
 
@@ -27,6 +29,7 @@ class Memory:
         self.used_bytes = 0
         self._reserved: Sizes = Counter()
         self._free: defaultdict[tuple[DType, int], list[Array]] = defaultdict(list)
+        self._spares: deque[Array] = deque(maxlen=_SPARES)
 
     def require(self, nbytes: int, what: str) -> None:
         if self.used_bytes + nbytes > self.limit_bytes:
@@ -51,11 +54,17 @@ class Memory:
                 del self._free[key], self._reserved[key]
 
     def take(self, dtype: DType, count: int) -> Array:
-        """Beyond the reservations, scratch space comes from the allocator, a block at a time."""
-        free = self._free.get((dtype, count))
-        return free.pop() if free else np.empty(count, dtype)
+        if free := self._free.get((dtype, count)):
+            return free.pop()
+        for index, spare in enumerate(self._spares):
+            if spare.size == count and spare.dtype == dtype:
+                del self._spares[index]
+                return spare
+        return np.empty(count, dtype)
 
     def give(self, buffer: Array) -> None:
         key = buffer.dtype, buffer.size
         if len(self._free.get(key, ())) < self._reserved[key]:
             self._free[key].append(buffer)
+        else:
+            self._spares.appendleft(buffer)
