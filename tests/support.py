@@ -1,0 +1,213 @@
+"""Helpers for tests: a second client written from docs/protocol.md alone, a proxy, and more."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+import struct
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import msgpack
+import numpy as np
+
+MIB = 1 << 20
+PREFIX = struct.Struct("<4sHHII")
+CODES = {"float32": "f32", "float64": "f64", "int64": "i64"}
+DTYPES = {code: np.dtype(name) for name, code in CODES.items()}
+
+
+def step_all(clients, **options):
+    return asyncio.gather(*(client.step(**options) for client in clients))
+
+
+async def eventually(condition, seconds=30):
+    """For a state that has no event of its own, such as a counter on a server."""
+    deadline = time.monotonic() + seconds
+    while not (await result if asyncio.iscoroutine(result := condition()) else result):
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.005)
+
+
+def memory_of(pid, key="VmHWM"):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * int(status.partition(f"{key}:")[2].split()[0])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+@contextlib.contextmanager
+def python(source, *args, **options):
+    """Runs a script, with pipes for its input and output."""
+    command = [sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def frame(header, payload=b"", flags=0):
+    header = header if isinstance(header, bytes) else msgpack.packb(header)
+    return PREFIX.pack(b"TWF\n", 1, flags, len(header), len(payload)) + header + payload
+
+
+class RawClient:
+    """Speaks to one server, and can stop or lie wherever a test wants."""
+
+    def __init__(self, address, receive_buffer=None):
+        host, port = address.rsplit(":", 1)
+        self.sock = socket.socket()
+        if receive_buffer:
+            self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+        self.sock.settimeout(30)
+        self.sock.connect((host, int(port)))
+        self._numbers, self._inbox = itertools.count(1), []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.sock.close()
+
+    def encode(self, op, tensors=(), /, **fields):
+        described = [[CODES[tensor.dtype.name], tensor.size] for tensor in tensors]
+        payload = b"".join(tensor.tobytes() for tensor in tensors)
+        return frame([[op, next(self._numbers), fields, described]], payload)
+
+    def send(self, op, tensors=(), /, **fields):
+        self.sock.sendall(self.encode(op, tensors, **fields))
+
+    def receive(self):
+        """The next (operation, fields, tensors)."""
+        if not self._inbox:
+            *_, header_bytes, _ = PREFIX.unpack(self._read(PREFIX.size))
+            for op, _, fields, described in msgpack.unpackb(self._read(header_bytes)):
+                tensors = [
+                    np.frombuffer(self._read(DTYPES[code].itemsize * count), DTYPES[code])
+                    for code, count in described
+                ]
+                self._inbox.append((op, fields, tensors))
+        return self._inbox.pop(0)
+
+    def ask(self, op, tensors=(), /, **fields):
+        self.send(op, tensors, **fields)
+        answer, fields, _ = self.receive()
+        assert answer == "ok", fields
+        return fields
+
+    def hello(self, job, timeout=30):
+        self.id = self.ask("hello", versions=[1], session="s", job=job, timeout=timeout)["server"]
+        return self
+
+    def join(self, servers, rank, world_size, eager=False, **more):
+        mode = {"kind": "sync", "max_grad_norm": None, "eager": eager}
+        return self.ask(
+            "join", servers=servers, rank=rank, world_size=world_size, mode=mode, **more
+        )
+
+    def last_words(self):
+        """The error that ends the session, after which the server closes."""
+        while (message := self.receive())[0] != "error":
+            pass
+        assert self.sock.recv(1) == b""
+        return message[1]["message"]
+
+    def _read(self, count):
+        data = bytearray()
+        while len(data) < count:
+            if not (piece := self.sock.recv(count - len(data))):
+                raise EOFError
+            data += piece
+        return data
+
+
+@contextlib.contextmanager
+def raw_trainer(addresses, job, rank, world_size, name):
+    """Joined and bound on every shard. Gives the connections, arbiter first, and the placement."""
+    with contextlib.ExitStack() as stack:
+        links = [stack.enter_context(RawClient(address)).hello(job) for address in addresses]
+        links.sort(key=lambda link: link.id)
+        ids = [link.id for link in links]
+        ticket = links[0].join(ids, rank, world_size)["ticket"]
+        for link in links[1:]:
+            link.join(ids, rank, world_size, ticket=ticket)
+        placement = links[0].ask("lookup", name=name)
+        for shard in set(np.frombuffer(placement["owners"], "<u2")):
+            links[shard].ask("bind", **placement, draft=False)
+        yield links, placement
+
+
+class Valve:
+    """One direction of a proxy. After `allow(n)` it passes n more bytes, and then stalls."""
+
+    def __init__(self):
+        self.stalled = threading.Event()
+        self._changed, self._left = threading.Condition(), float("inf")
+
+    def allow(self, nbytes=float("inf")):
+        with self._changed:
+            self._left = nbytes
+            self.stalled.clear()
+            self._changed.notify_all()
+
+    async def until_stalled(self):
+        assert await asyncio.to_thread(self.stalled.wait, 30)
+
+    def pump(self, source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                while data:
+                    count = self._take(len(data))
+                    target.sendall(data[:count])
+                    data = data[count:]
+        with contextlib.suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
+
+    def _take(self, wanted):
+        with self._changed:
+            while not self._left:
+                self.stalled.set()
+                self._changed.wait()
+            count = min(wanted, self._left)
+            self._left -= count
+            return count
+
+
+class Proxy:
+    """Carries one connection to a server, through the valves `up` and `down`."""
+
+    def __init__(self, target):
+        self.up, self.down = Valve(), Valve()
+        listener = socket.create_server(("127.0.0.1", 0))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+        self.address = f"127.0.0.1:{listener.getsockname()[1]}"
+        self._sockets = [listener]
+        threading.Thread(target=self._carry, args=(listener, target), daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for sock in self._sockets:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+            sock.close()
+        self.up.allow()
+        self.down.allow()
+
+    def _carry(self, listener, target):
+        with contextlib.suppress(OSError):
+            client, server = listener.accept()[0], RawClient(target, 65536).sock
+            server.settimeout(None)
+            self._sockets += [client, server]
+            threading.Thread(target=self.down.pump, args=(server, client), daemon=True).start()
+            self.up.pump(client, server)

@@ -1,0 +1,81 @@
+import asyncio
+import queue
+import socket
+
+import numpy as np
+import pytest
+import uvloop
+
+from wire import Connection, Message, ThreadedConnection
+
+
+class Echo:
+    def __init__(self):
+        self.connection = Connection(self)
+
+    def destinations(self, message, wanted):
+        return [np.empty(count, dtype) for dtype, count in wanted]
+
+    def deliver(self, message):
+        self.connection.outbox.put(message)
+
+    def after_read(self):
+        self.connection.flush()
+
+    def failed(self, error):
+        raise error
+
+    def connected(self): ...
+
+    def disconnected(self): ...
+
+
+class Inbox:
+    destinations = Echo.destinations
+
+    def __init__(self):
+        self.messages = queue.Queue()
+        self.deliver = self.messages.put
+
+    def abandons_message(self): ...
+
+    def will_poll(self): ...
+
+    def frame_sent(self): ...
+
+    def disconnected(self, error):
+        self.messages.put(error)
+
+
+def shrink_buffers(sock):
+    for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+        sock.setsockopt(socket.SOL_SOCKET, option, 4096)
+
+
+@pytest.mark.parametrize("shape", [(50, 100), (300, 301)])
+def test_a_matrix_arrives_exact_through_tiny_socket_buffers(shape):
+    matrix = np.random.default_rng(0).random(shape, np.float32)
+
+    async def echo():
+        listener, sock, inbox = socket.create_server(("127.0.0.1", 0)), socket.socket(), Inbox()
+        shrink_buffers(listener)
+        shrink_buffers(sock)
+        sock.connect(listener.getsockname())
+        loop = asyncio.get_running_loop()
+        with listener:
+            transport, _ = await loop.connect_accepted_socket(
+                lambda: Echo().connection, listener.accept()[0]
+            )
+        connection = ThreadedConnection(sock, inbox, "test")
+        connection.start()
+        for number in range(3):
+            connection.send([Message("echo", number, {}, [matrix.ravel()])])
+        echoes = [await asyncio.to_thread(inbox.messages.get, timeout=30) for _ in range(3)]
+        transport.abort()
+        assert await asyncio.to_thread(inbox.messages.get, timeout=30) is None
+        connection.close()
+        return echoes
+
+    for number, message in enumerate(uvloop.run(echo())):
+        assert message.request == number
+        assert np.array_equal(message.tensors[0].reshape(shape), matrix)
