@@ -22,18 +22,14 @@ class SelectedRows:
     values: Any
 
 
-def row_ids(name: str, ids: object, height: int) -> Array:
-    """A private int64 copy of `ids`, in their shape, each checked to be a row of `name`."""
-    try:
-        array = np.asarray(ids)
-    except (TypeError, ValueError) as error:
-        raise InvalidType(f"row ids of {name!r} must be an array of integers: {error}") from None
+def row_ids(name: str, array: Array, height: int) -> Array:
+    """A private int64 copy of the ids, in their shape, each checked to be a row of `name`."""
     if not array.size:
         return np.empty(array.shape, np.int64)
     if array.dtype.kind not in "iu" and not _are_python_integers(array):
+        hint = "np.flatnonzero() for a mask, or astype(np.int64) for whole numbers"
         raise InvalidType(
-            f"row ids of {name!r} must be integers, got dtype {array.dtype}; "
-            "convert them with astype(np.int64) if they are whole numbers"
+            f"row ids of {name!r} must be integers, got dtype {array.dtype}; use {hint}"
         )
     lowest, highest = int(array.min()), int(array.max())
     if lowest < 0 or highest >= height:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import msgpack
@@ -36,7 +36,7 @@ class WireError(Exception):
 class Message:
     """An operation with its fields and its flat, contiguous tensors."""
 
-    __slots__ = ("fields", "op", "request", "tag", "tensors")
+    __slots__ = ("fields", "op", "release", "request", "tag", "tensors")
 
     def __init__(
         self,
@@ -51,6 +51,7 @@ class Message:
         self.fields = fields
         self.tensors = tensors
         self.tag = tag  # Never sent: it lets the sender take the message back from its queue.
+        self.release: Callable[[], None] | None = None  # Called once its tensors are not needed.
 
     def get(self, key: str, kind: type[T]) -> T:
         return field(self.fields, key, kind)

@@ -29,9 +29,12 @@ _Lane: TypeAlias = deque[tuple[Message | _Stream, int]]
 class Frame:
     """What is left to write of one frame. Its views may point into the sender's arrays."""
 
-    __slots__ = ("borrowed", "views")
+    __slots__ = ("borrowed", "messages", "views")
 
-    def __init__(self, views: list[memoryview], borrowed: list[Array]) -> None:
+    def __init__(
+        self, views: list[memoryview], borrowed: list[Array], messages: list[Message]
+    ) -> None:
+        self.messages = messages
         self.views = views
         self.borrowed = borrowed
 
@@ -110,6 +113,7 @@ class Outbox:
     def next_frame(self) -> Frame | None:
         """A run of small messages packed together, or one large message that is not copied."""
         entries: list[bytes] = []
+        messages: list[Message] = []
         views: list[memoryview] = []
         header_bytes = tensor_bytes = 0
         while len(entries) < frames.MESSAGES_MAX:
@@ -123,10 +127,11 @@ class Outbox:
                 break
             self.queued_bytes -= lane.popleft()[1]
             entries.append(entry)
+            messages.append(message)
             views += [byte_view(tensor) for tensor in message.tensors if tensor.size]
             if large:
                 head = frames.pack_head(entries, nbytes, 0)
-                return Frame([memoryview(head), *views], list(message.tensors))
+                return Frame([memoryview(head), *views], list(message.tensors), messages)
             header_bytes += len(entry)
             tensor_bytes += nbytes
             if header_bytes + tensor_bytes > frames.PACKED_BYTES_MAX // 2:
@@ -134,7 +139,7 @@ class Outbox:
         if not entries:
             return None
         head = frames.pack_head(entries, tensor_bytes, frames.PACKED)
-        return Frame([memoryview(b"".join([head, *views]))], [])
+        return Frame([memoryview(b"".join([head, *views]))], [], messages)
 
     def _peek(self, lane: _Lane) -> Message | None:
         while lane:

@@ -76,6 +76,7 @@ class ThreadedConnection:
 
     def send(self, messages: Sequence[Message], *, urgent: bool = False) -> None:
         """Never blocks. A little data on an idle link leaves at once, without a thread's help."""
+        sent: Sequence[Message] = ()
         with self._lock:
             if self._closed:
                 return
@@ -85,7 +86,7 @@ class ThreadedConnection:
                 return
             try:
                 if self._outbox.queued_bytes <= SMALL_BYTES:
-                    self._send_without_waiting()
+                    sent = self._send_without_waiting()
             except BaseException:  # Such as Ctrl-C: how much of the frame has left is unknown.
                 self._shut_down()
                 raise
@@ -94,6 +95,7 @@ class ThreadedConnection:
                     self._sender_busy = True
                     self._work.notify()
                     self._needed.set()
+        _release(sent)
 
     def poll(self) -> bool:
         """Handles what has arrived, on this thread and without waiting. False means that the
@@ -113,9 +115,10 @@ class ThreadedConnection:
     def resume_receiver(self) -> None:
         self._needed.set()
 
-    def withdraw(self, unwanted: Callable[[Message], bool]) -> list[Message]:
+    def withdraw(self, unwanted: Callable[[Message], bool]) -> None:
         with self._lock:
-            return self._outbox.withdraw(unwanted)
+            withdrawn = self._outbox.withdraw(unwanted)
+        _release(withdrawn)
 
     def close(self) -> None:
         """Drops what is queued. On return, no thread touches a caller's array any more."""
@@ -138,17 +141,20 @@ class ThreadedConnection:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def _send_without_waiting(self) -> None:
+    def _send_without_waiting(self) -> Sequence[Message]:
+        """Returns the messages that have left whole."""
         frame = self._outbox.next_frame()
         if frame is None:
-            return
+            return ()
         try:
             nbytes = self._socket.sendmsg(frame.views, (), socket.MSG_DONTWAIT)
         except OSError:  # Full or broken: either is for the threads to deal with.
             nbytes = 0
         self.bytes_sent += nbytes
-        if not frame.advance(nbytes):
-            self._begun = frame
+        if frame.advance(nbytes):
+            return frame.messages
+        self._begun = frame
+        return ()
 
     def _next_frame(self) -> Frame | None:
         with self._lock:
@@ -169,6 +175,7 @@ class ThreadedConnection:
                     nbytes = self._socket.sendmsg(frame.views)
                     self.bytes_sent += nbytes
                     frame.advance(nbytes)
+                _release(frame.messages)
                 del frame  # An idle thread must not keep the last gradient alive.
                 self.last_progress = time.monotonic()
                 self._handler.frame_sent()
@@ -210,3 +217,9 @@ class ThreadedConnection:
         with self._lock:
             self._failure = self._failure or error
             self._shut_down()
+
+
+def _release(messages: Sequence[Message]) -> None:
+    for message in messages:
+        if message.release is not None:
+            message.release()

@@ -87,7 +87,7 @@ MISTAKES = [
     (lambda c: c.send_grad("w", np.ones((2, 3))), ValueError, r"'w'.*\(3, 2\), got \(2, 3\)"),
     (lambda c: c.send_grad("x", GRAD), ValueError, "'x' is not registered"),
     (lambda c: c.send_grad(["w"], GRAD), TypeError, "must be a string"),
-    (lambda c: c.send_grad("w", None), TypeError, "NumPy array, got NoneType"),
+    (lambda c: c.send_grad("w", None), TypeError, "torch tensor, got NoneType"),
     (lambda c: c.send_grad("w", GRAD * 1j), TypeError, "complex128"),
     (lambda c: c.send_grad("w", GRAD.astype(str)), TypeError, "dtype <U"),
     (lambda c: c.send_grad("w", [[1], [1, 2]]), TypeError, "NumPy array"),

@@ -33,6 +33,7 @@ def test_a_whole_session_from_the_documented_messages(servers, job):
         assert raw.receive()[1] == {
             "applied": True,
             "trainers": 1,
+            "lowest_rank": 0,
             "rejected": [],
             "overflowed": [],
         }

@@ -43,6 +43,14 @@ class BlockingClient:
     def step_count(self) -> int:
         return self._client.step_count
 
+    @property
+    def mode(self) -> Sync:
+        return self._client.mode
+
+    @property
+    def lowest_rank(self) -> int:
+        return self._client.lowest_rank
+
     register = _blocking(Client.register)
     assign = _blocking(Client.assign)
     names = _blocking(Client.names)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import socket
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, cast
 
 from aiops import errors
 from aiops.client.waiting import Monitor
+from aiops.device import DeviceSpan, Flat, Uploader
 from aiops.protocol import UNSOLICITED
 from wire import Array, Message, ThreadedConnection, WireError
 from wire.frames import Descriptor
@@ -49,6 +51,8 @@ class Channel:
         self.greeted = False
         self.answers_quickly = False
         self._answered = False
+        self._uploader: Uploader | None = None
+        self._uploader_lock = threading.Lock()
         self._monitor = monitor
         self._replicas = replicas
         self._numbers = itertools.count(1)
@@ -58,17 +62,48 @@ class Channel:
         self._landing_ended = threading.Condition()
 
     def message(
-        self, op: str, fields: dict[str, Any], tensors: Sequence[Array] = (), tag: object = None
+        self, op: str, fields: dict[str, Any], tensors: Sequence[Flat] = (), tag: object = None
     ) -> Message:
-        """One that is not answered."""
-        return Message(op, next(self._numbers), fields, tensors, tag)
+        """For `send()`, which replaces a tensor on a GPU by its copy on the host."""
+        return Message(op, next(self._numbers), fields, cast(Sequence[Array], tensors), tag)
+
+    def send(self, messages: Sequence[Message], *, urgent: bool = False) -> None:
+        """Never blocks. The messages are alike: each has one tensor on a GPU, or none has any."""
+        if not messages or not any(isinstance(each, DeviceSpan) for each in messages[0].tensors):
+            self.connection.send(messages, urgent=urgent)
+            return
+        with self._uploader_lock:
+            if self.failure is not None:
+                return
+            self._uploader = self._uploader or Uploader(f"aiops {self.address}", self._gpu_failed)
+        for message in messages:
+            staged = functools.partial(self._send_staged, message, urgent)
+            self._uploader.submit(cast(DeviceSpan, message.tensors[0]), message.tag, staged)
+
+    def withdraw(self, unwanted: Callable[[object], bool]) -> None:
+        """Takes back the messages with such a tag that have not begun to leave."""
+        if self._uploader is not None:
+            self._uploader.withdraw(unwanted)
+        self.connection.withdraw(lambda message: unwanted(message.tag))
+
+    @property
+    def queued_bytes(self) -> int:
+        staging = 0 if self._uploader is None else self._uploader.queued_bytes
+        return staging + self.connection.queued_bytes
+
+    def close(self, error: errors.Error) -> None:
+        self.fail(error)
+        with self._uploader_lock:
+            if self._uploader is not None:
+                self._uploader.close()
+        self.connection.close()
 
     def request(
         self,
         call: Call,
         op: str,
         fields: dict[str, Any],
-        tensors: Sequence[Array] = (),
+        tensors: Sequence[Flat] = (),
         *,
         sink: Sink | None = None,
         urgent: bool = True,
@@ -78,11 +113,11 @@ class Channel:
         self._requests[message.request] = call, sink
         if self.failure is not None:
             call.error = call.error or self.failure
-        self.connection.send((message,), urgent=urgent)
+        self.send((message,), urgent=urgent)
 
     def abandon(self, call: Call) -> None:
         """For a call marked as abandoned. On return, nothing more is written to its arrays."""
-        self.connection.withdraw(lambda message: message.tag is call)
+        self.withdraw(lambda tag: tag is call)
         for number, (owner, _) in self._requests.copy().items():
             if owner is call:
                 self._requests.pop(number, None)
@@ -147,6 +182,16 @@ class Channel:
         for call, _ in self._requests.copy().values():
             call.error = call.error or self.failure
         self._monitor.notify()
+
+    def _send_staged(
+        self, message: Message, urgent: bool, copy: Array, release: Callable[[], None]
+    ) -> None:
+        message.tensors, message.release = (copy,), release
+        self.connection.send((message,), urgent=urgent)
+        self._monitor.notify()
+
+    def _gpu_failed(self, error: Exception) -> None:
+        self.fail(errors.Error(f"a copy from the GPU failed: {error}"))
 
     def _end_landing(self) -> None:
         call, self._landing, self._sink = self._landing, None, None

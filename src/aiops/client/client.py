@@ -6,18 +6,20 @@ import contextlib
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Self
 
+from aiops import checks
 from aiops.client import gradients, joining
 from aiops.client.cluster import Cluster
 from aiops.client.collectives import Collectives
 from aiops.client.parameters import Parameters
 from aiops.client.settings import Settings, resolve
 from aiops.client.sync import StepResult, SyncRounds
+from aiops.client.transfers import Transfers
 from aiops.client.waiting import LoopMonitor, Monitor
 from aiops.errors import InvalidArgument, JobDeleted, ProtocolError
 from aiops.modes import Sync
 from aiops.optim import Optimizer, optimizers
 from aiops.placement import Placement
-from wire import Array, WireError
+from wire import WireError
 
 QUEUE_BYTES_MIN = 64 << 20  # The send queue holds this much, or one whole gradient of the model.
 _LEAVE_SECONDS = 2.0
@@ -29,9 +31,10 @@ class Client:
     def __init__(self, cluster: Cluster, step: int) -> None:
         self._cluster = cluster
         self._settings = cluster.settings
-        self._parameters = Parameters(cluster)
-        self._rounds = SyncRounds(cluster, self._parameters, step)
-        self._collectives = Collectives(cluster)
+        self._transfers = Transfers(cluster)
+        self._parameters = Parameters(cluster, self._transfers)
+        self._rounds = SyncRounds(cluster, self._parameters, self._transfers, step)
+        self._collectives = Collectives(cluster, self._transfers)
         self._stepping = False
         self._writing_arrays: list[str] = []  # Calls in progress that a step must not run beside.
 
@@ -50,7 +53,17 @@ class Client:
         """The steps that the job had finished when this client last stepped, or connected."""
         return self._rounds.step_count
 
-    async def register(self, name: str, array: Array, optimizer: Optimizer | None = None) -> None:
+    @property
+    def mode(self) -> Sync:
+        return self._settings.mode
+
+    @property
+    def lowest_rank(self) -> int:
+        """That of the trainers in this client's last step, or 0 before any: the one to do what
+        only one should, even after rank 0 has left."""
+        return self._rounds.lowest_rank
+
+    async def register(self, name: str, array: Any, optimizer: Optimizer | None = None) -> None:
         """Binds `array` as this trainer's replica, and overwrites it with the servers' value.
 
         Rank 0's value starts the parameter, unless the servers hold it already.
@@ -75,10 +88,12 @@ class Client:
         `grad` must stay unchanged until `step()` returns, unless `copy` is set.
         """
         self._require_idle_trainer("send_grad()")
-        gradient = gradients.checked(self._parameters, name, grad, copy)
+        copy = checks.flag("copy", copy)
+        gradient = await gradients.checked(self._parameters, self._transfers, name, grad, copy)
         limit = max(QUEUE_BYTES_MIN, self._parameters.registered_bytes * 9 // 8)
         if self._cluster.queued_bytes() + gradient.values.nbytes > limit:
             await self._cluster.wait_for_room(gradient.values.nbytes, limit, "send_grad()")
+        if self._stepping or self._cluster.closed:  # Either may have come about meanwhile.
             self._require_idle_trainer("send_grad()")
         self._rounds.send(gradient)
 
@@ -102,24 +117,27 @@ class Client:
         finally:
             self._stepping = False
 
-    async def pull(self, name: str, out: Array | None = None) -> Array:
+    async def pull(self, name: str, out: Any = None) -> Any:
         """The servers' current value. Each block is whole, but blocks may be of different steps."""
         self._cluster.check()
         return await self._parameters.pull(name, out)
 
-    async def pull_rows(self, name: str, ids: Any, out: Array | None = None) -> Array:
+    async def pull_rows(self, name: str, ids: Any, out: Any = None) -> Any:
         """The servers' current `value[ids]`, in the order of `ids`, repeats included."""
         self._cluster.check()
         return await self._parameters.pull_rows(name, ids, out)
 
-    async def set_hyperparameters(self, /, name: str | None = None, **values: Any) -> None:
-        """Changes, from the current step on, settings such as `lr=` of one parameter, or of all
-        registered ones whose optimizer has them. If trainers differ, the lowest rank wins."""
+    async def set_hyperparameters(
+        self, /, name: str | list[str] | None = None, **values: Any
+    ) -> None:
+        """Changes, from the current step on, settings such as `lr=` of the named parameters, or
+        of all registered ones whose optimizer has them. The lowest calling rank wins."""
         self._require_idle_trainer("set_hyperparameters()")
         if name is None:
             placements = [replica.placement for replica in self._parameters.registered.values()]
         else:
-            placements = [await self._parameters.find(name)]
+            names = name if isinstance(name, list) else [name]
+            placements = [await self._parameters.find(each) for each in names]
             self._require_idle_trainer("set_hyperparameters()")
         self._rounds.tune(_changes(placements, values, name))
 
@@ -131,13 +149,13 @@ class Client:
             with self._writing("flush()"):
                 await self._parameters.download([*self._parameters.registered.values()], "flush()")
 
-    async def all_reduce(self, name: str, array: Array, op: str = "mean") -> None:
+    async def all_reduce(self, name: str, array: Any, op: str = "mean") -> None:
         """Replaces `array` with the "mean", "sum", "min" or "max" over all trainers."""
         self._require_trainer("all_reduce()")
         await self._collectives.all_reduce(name, array, op)
 
-    async def broadcast(self, name: str, array: Array, root: int = 0) -> None:
-        """Replaces `array` with that of rank `root`."""
+    async def broadcast(self, name: str, array: Any, root: int | None = 0) -> None:
+        """Replaces `array` with that of rank `root`, or with None, of the lowest rank present."""
         self._require_trainer("broadcast()")
         await self._collectives.broadcast(name, array, root)
 
@@ -212,7 +230,7 @@ class Client:
 
 
 def _changes(
-    placements: list[Placement], values: dict[str, Any], name: str | None
+    placements: list[Placement], values: dict[str, Any], name: object
 ) -> list[tuple[list[Placement], dict[str, Any]]]:
     """The checked values for each group of parameters that share an optimizer."""
     groups: dict[Optimizer, list[Placement]] = {}

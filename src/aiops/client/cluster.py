@@ -12,7 +12,9 @@ from typing import Any
 from aiops.client.channel import Call, Channel, Sink
 from aiops.client.settings import Settings
 from aiops.client.waiting import Condition, Monitor
+from aiops.device import Staging
 from aiops.errors import ClientClosed, ConnectionLost, Timeout
+from aiops.placement import Placement
 from aiops.protocol import POLL_SECONDS
 from aiops.spawn import ServerProcess
 from wire import Message
@@ -29,6 +31,7 @@ class Cluster:
         self.monitor = monitor
         self.channels: list[Channel] = []  # By rising server id, so the first is the arbiter.
         self.replicas: dict[int, Sink] = {}
+        self.staging = Staging()
         self.embedded: ServerProcess | None = None
         self.ended = threading.Event()
         self._why_closed: str | None = None
@@ -80,13 +83,14 @@ class Cluster:
         patience = self.settings.timeout + _GRACE_SECONDS * peers
         start, left = time.monotonic(), patience
         try:
-            self._poll(ready, start + POLL_SECONDS)
+            polls = not self.staging.in_use  # Receiving for a GPU may have to wait for it.
+            self._poll(ready, start + POLL_SECONDS * polls)
             while not ready():
                 await self.monitor.wait(ready, left)
                 if not ready():
                     owing = {channel for channel, _ in call.pending.copy()}
                     left = self._time_left(owing, start, patience, doing)
-            quick = time.monotonic() - start < POLL_SECONDS
+            quick = polls and time.monotonic() - start < POLL_SECONDS
             for channel in self.channels:
                 channel.answers_quickly = quick
             if call.error is not None:
@@ -109,11 +113,11 @@ class Cluster:
         while not ready():
             await self.monitor.wait(ready, left)
             self.check()
-            owing = {channel for channel in self.channels if channel.connection.queued_bytes}
+            owing = {channel for channel in self.channels if channel.queued_bytes}
             left = self._time_left(owing, start, patience, doing)
 
     def queued_bytes(self) -> int:
-        return sum(channel.connection.queued_bytes for channel in self.channels)
+        return sum(channel.queued_bytes for channel in self.channels)
 
     def abandon(self, call: Call) -> None:
         call.abandoned = True
@@ -127,8 +131,8 @@ class Cluster:
         self._why_closed = why
         self.ended.set()
         for channel in self.channels:
-            channel.fail(ClientClosed(f"this client was closed meanwhile ({why})"))
-            channel.connection.close()
+            channel.close(ClientClosed(f"this client was closed meanwhile ({why})"))
+        self.staging.close()
         self.monitor.notify()
         if self.embedded is not None:
             self.embedded.stop()
@@ -138,7 +142,7 @@ class Cluster:
         call = Call()
         try:
             for channel in self.channels:
-                channel.connection.withdraw(lambda message: bool(message.tensors))
+                channel.withdraw(lambda tag: isinstance(tag, Placement))
                 channel.request(call, "leave", {})
                 channel.connection.resume_receiver()
             await self.monitor.wait(call.settled, seconds)

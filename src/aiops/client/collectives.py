@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from aiops import checks
-from aiops.client.channel import Call
+from aiops.client.channel import Call, Channel
 from aiops.client.cluster import Cluster
-from aiops.device import Destination
+from aiops.client.transfers import Transfers
+from aiops.device import Destination, DeviceDestination, HostDestination
 from aiops.errors import InvalidArgument, InvalidType
 from aiops.protocol import CHUNK_BYTES, COLLECTIVE_WINDOW, COLLECTIVES_MAX, WORLD_SIZE_MAX
 from wire import Array, Message
 from wire.frames import Descriptor
 
+_Data = HostDestination | DeviceDestination
 _BARRIER = ""  # No collective with data can have this name.
 _REFUSED_KINDS = {"mean": "biu", "sum": "b", "min": "c", "max": "c"}
 
@@ -25,11 +28,12 @@ class _ChunkSink:
         return (self._destination.landing(self._span),)
 
     def landed(self, message: Message) -> None:
-        pass
+        self._destination.landed(self._span, message.tensors[0])
 
 
 class Collectives:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, transfers: Transfers) -> None:
+        self._transfers = transfers
         self._cluster = cluster
         self._turns: list[str] = []  # In the order of the calls; the first few may run.
 
@@ -39,7 +43,7 @@ class Collectives:
     async def all_reduce(self, name: str, array: object, op: str) -> None:
         checks.name("a collective's name", name)
         checks.choice("op", op, _REFUSED_KINDS)
-        data = Destination(f"the array of all_reduce({name!r})", array)
+        data = self._transfers.destination(f"the array of all_reduce({name!r})", array)
         if data.dtype.kind in _REFUSED_KINDS[op]:
             raise InvalidType(
                 f"all_reduce({name!r}) cannot keep the {op} of {data.dtype} values in place; "
@@ -47,10 +51,11 @@ class Collectives:
             )
         await self._run(name, f"all_reduce({name!r}, {_described(data)}, op={op!r})", data, op)
 
-    async def broadcast(self, name: str, array: object, root: int) -> None:
+    async def broadcast(self, name: str, array: object, root: int | None) -> None:
         checks.name("a collective's name", name)
-        root = checks.integer("root", root, 0, WORLD_SIZE_MAX - 1)
-        data = Destination(f"the array of broadcast({name!r})", array)
+        if root is not None:
+            root = checks.integer("root", root, 0, WORLD_SIZE_MAX - 1)
+        data = self._transfers.destination(f"the array of broadcast({name!r})", array)
         doing = f"broadcast({name!r}, {_described(data)}, root={root})"
         await self._run(name, doing, data, "broadcast", root)
 
@@ -58,7 +63,7 @@ class Collectives:
         self,
         name: str,
         doing: str,
-        data: Destination | None = None,
+        data: _Data | None = None,
         op: str = "",
         root: int | None = None,
     ) -> None:
@@ -69,7 +74,7 @@ class Collectives:
             await self._wait_for_turn(name)
             meeting = await self._meet({"name": name, "call": doing, "root": root}, doing)
             if data is not None:
-                await self._exchange(meeting, doing, data, op, root)
+                await self._exchange(meeting, doing, data, op)
         finally:
             self._turns.remove(name)
             self._cluster.monitor.notify()
@@ -93,37 +98,34 @@ class Collectives:
             raise
         return call.answers[cluster.arbiter]
 
-    async def _exchange(
-        self, meeting: Message, doing: str, data: Destination, op: str, root: int | None
-    ) -> None:
+    async def _exchange(self, meeting: Message, doing: str, data: _Data, op: str) -> None:
         cluster, call = self._cluster, Call()
         channels, ticket = cluster.channels, meeting.get("ticket", int)
-        size, window = CHUNK_BYTES // data.dtype.itemsize, COLLECTIVE_WINDOW
-        contributes = root is None or root == cluster.settings.rank
+        size = CHUNK_BYTES // data.dtype.itemsize
+        contributes = op != "broadcast" or meeting.get("root", int) == cluster.settings.rank
+
+        def has_room(channel: Channel) -> bool:
+            return sum(owing is channel for owing, _ in call.pending.copy()) < COLLECTIVE_WINDOW
+
         try:
-            for chunk, start in enumerate(range(0, data.flat.size, size)):
-                channel, span = (
-                    channels[(ticket + chunk) % len(channels)],
-                    slice(start, start + size),
-                )
-
-                def has_room(channel: object = channel) -> bool:
-                    return sum(owing is channel for owing, _ in call.pending.copy()) < window
-
-                await cluster.wait(call, doing, until=has_room, peers=True)
-                channel.request(
-                    call,
-                    "reduce",
-                    {**meeting.fields, "chunk": chunk, "op": op},
-                    (data.flat[span],) if contributes else (),
-                    sink=_ChunkSink(data, span),
-                    urgent=False,
-                )
-            await cluster.wait(call, doing, peers=True)
+            flat = self._transfers.contents(data)
+            async with self._transfers.filling([data]):
+                for chunk, start in enumerate(range(0, flat.size, size)):
+                    channel = channels[(ticket + chunk) % len(channels)]
+                    span = slice(start, start + size)
+                    await cluster.wait(call, doing, until=partial(has_room, channel), peers=True)
+                    channel.request(
+                        call,
+                        "reduce",
+                        {**meeting.fields, "chunk": chunk, "op": op},
+                        (flat[span],) if contributes else (),
+                        sink=_ChunkSink(data, span),
+                        urgent=False,
+                    )
+                await cluster.wait(call, doing, peers=True)
         except BaseException as error:
             self._give_up(doing, error)
             raise
-        data.finish()
 
     def _give_up(self, doing: str, error: BaseException) -> None:
         self._cluster.abort(f"{doing} failed: {str(error) or type(error).__name__}")

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from aiops.client.channel import Channel
 from aiops.client.parameters import Parameters, require_shape, row_chunks
-from aiops.device import as_array, flattened, wire_dtype
+from aiops.client.transfers import Transfers
+from aiops.device import AnyArray, Flat, flattened, readable, wire_dtype
+from aiops.device.arrays import is_tensor
 from aiops.errors import InvalidArgument
 from aiops.placement import Placement
-from aiops.rows import SelectedRows, row_ids
+from aiops.rows import SelectedRows
 from aiops.spec import sum_dtype
 from wire import Array, Message
 
@@ -17,7 +22,7 @@ from wire import Array, Message
 @dataclass(slots=True)
 class Gradient:
     placement: Placement
-    values: Array  # Flat. Borrowed from the caller, unless it had to be copied.
+    values: Flat  # Borrowed from the caller, unless it had to be copied.
     rows: Array | None
 
     def messages(self, channels: list[Channel]) -> dict[Channel, list[Message]]:
@@ -38,6 +43,7 @@ class Gradient:
                     for block in blocks
                 ]
             return batches
+        assert isinstance(values, np.ndarray)
         matrix = values.reshape(len(self.rows), placement.width)
         for shard, at in row_chunks(placement, self.rows, values.dtype):
             part = matrix[at] if isinstance(at, slice) else matrix.take(at, axis=0)
@@ -51,7 +57,9 @@ class Gradient:
         return batches
 
 
-def checked(parameters: Parameters, name: str, grad: object, copy: bool) -> Gradient:
+async def checked(
+    parameters: Parameters, transfers: Transfers, name: str, grad: Any, copy: bool
+) -> Gradient:
     placement = parameters.replica(name).placement
     spec, what = placement.spec, f"the gradient of {name!r}"
     if spec.optimizer is None:
@@ -59,22 +67,30 @@ def checked(parameters: Parameters, name: str, grad: object, copy: bool) -> Grad
             f"{name!r} has no optimizer, so it takes no gradient; use assign(), or register it "
             "with one"
         )
+    if type(grad) is not np.ndarray and is_tensor(grad) and grad.is_sparse:
+        require_shape(what, spec.shape, tuple(grad.shape))
+        if grad.sparse_dim() != 1:
+            raise InvalidArgument(
+                f"{what} is sparse in {grad.sparse_dim()} dimensions, not in rows"
+            )
+        grad = SelectedRows(grad._indices()[0], grad._values())
     rows = None
     if isinstance(grad, SelectedRows):
-        placement.require_rows()
-        rows = row_ids(name, grad.rows, placement.height)
-        array = as_array(what, grad.values)
+        # The ids are checked and the rows sorted by shard, so both are needed on the host.
+        rows = await parameters.row_ids(placement, grad.rows)
+        array: AnyArray = await transfers.on_host(what, grad.values)
         if rows.size or array.size:
             require_shape(f"the values of {what}", rows.shape + spec.shape[1:], array.shape)
         rows = rows.ravel()
     else:
-        array = as_array(what, grad)
+        array = readable(what, grad)
         if array.shape != spec.shape:
             require_shape(what, spec.shape, array.shape, "; for some rows, send SelectedRows")
     dtype = spec.dtype
-    if array.dtype != dtype and wire_dtype(what, array) != dtype:
+    if array.dtype != dtype and wire_dtype(what, array.dtype) != dtype:
         dtype = sum_dtype(dtype)  # Narrowing to 16 bits would lose what the master weights keep.
     values = flattened(what, array, dtype, copy=copy)
     if not copy and parameters.overlaps_a_replica(values):
-        values = values.copy()  # Fresh weights would overwrite it before it has left.
+        # Fresh weights would overwrite it before it has left.
+        values = flattened(what, array, dtype, copy=True)
     return Gradient(placement, values, rows)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
-from aiops import checks
+from aiops import checks, device
 from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
-from aiops.device import Destination, as_array, flattened
-from aiops.device.host import put_rows
+from aiops.client.transfers import Transfers
+from aiops.device import Destination, DeviceDestination, Flat, HostDestination, host
 from aiops.errors import Mismatch, NonFinite, UnknownName
 from aiops.optim import Optimizer
 from aiops.placement import Placement
@@ -42,12 +42,16 @@ class Replica:
     def landed(self, message: Message) -> None:
         if message.op == "rows":
             self.destination.put_rows(*message.tensors)
+        else:
+            self.destination.landed(
+                self.placement.span(message.fields["block"]), message.tensors[0]
+            )
 
 
 class _RowsSink:
     """One chunk of `pull_rows()`: a run of the result's rows, or rows scattered over it."""
 
-    def __init__(self, out: Destination, positions: slice | Array, width: int) -> None:
+    def __init__(self, out: HostDestination, positions: slice | Array, width: int) -> None:
         self._out, self._positions, self._width = out, positions, width
 
     def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
@@ -57,11 +61,13 @@ class _RowsSink:
 
     def landed(self, message: Message) -> None:
         if not isinstance(self._positions, slice):
-            put_rows(self._out.landing(slice(None)), self._positions, message.tensors[0])
+            host.put_rows(self._out.flat, self._positions, message.tensors[0])
+        self._out.landed(slice(None), self._out.flat)
 
 
 class Parameters:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, transfers: Transfers) -> None:
+        self._transfers = transfers
         self.registered: dict[str, Replica] = {}
         self.registered_bytes = 0
         self.staged: dict[str, Destination] = {}  # Those that `Destination.finish()` completes.
@@ -79,8 +85,8 @@ class Parameters:
                 f"{name!r} is not registered with this client; call register() first"
             ) from None
 
-    def overlaps_a_replica(self, flat: Array) -> bool:
-        start = flat.__array_interface__["data"][0]
+    def overlaps_a_replica(self, flat: Flat) -> bool:
+        start = device.address(flat)
         after = bisect.bisect_right(self._edges, start)
         return bool(after % 2) or (
             after < len(self._edges) and self._edges[after] < start + flat.nbytes
@@ -101,9 +107,12 @@ class Parameters:
 
     async def register(self, name: str, array: object, optimizer: Optimizer | None) -> None:
         cluster, doing = self._cluster, f"register({name!r})"
-        destination = Destination(f"the array of {name!r}", array)
+        destination = self._transfers.destination(f"the array of {name!r}", array)
         spec = Spec(name, destination.shape, destination.dtype, optimizer)
-        if cluster.settings.rank == 0 and not _may_be_stored(spec, destination.flat):
+        flat = None
+        if cluster.settings.rank == 0:
+            flat = await self._transfers.flat_on_host(self._transfers.contents(destination))
+        if flat is not None and not _may_be_stored(spec, flat):
             # Its value does not matter if the servers have one already.
             try:
                 await self.find(name)
@@ -115,8 +124,8 @@ class Parameters:
         owners = [cluster.channels[shard] for shard in placement.blocks_by_shard]
         await cluster.ask_each(owners, "bind", answer.fields, doing)
         replica = Replica(placement, destination)
-        if answer.get("draft", bool):
-            await self._upload(placement, destination.flat, doing, draft=True)
+        if flat is not None and answer.get("draft", bool):
+            await self._upload(placement, flat, doing, draft=True)
             await cluster.ask(cluster.arbiter, "publish", {"param": placement.id}, doing)
         else:
             await self.download([replica], doing)
@@ -124,25 +133,28 @@ class Parameters:
 
     async def assign(self, name: str, value: object) -> None:
         placement, what = await self.find(name), f"the value of {name!r}"
-        array = as_array(what, value)
+        array = await self._transfers.on_host(what, value)
         require_shape(what, placement.spec.shape, array.shape)
-        flat = flattened(what, array, placement.spec.dtype)
+        flat = host.flattened(what, array, placement.spec.dtype)
         if not _may_be_stored(placement.spec, flat):
             raise _non_finite(name)
         await self._upload(placement, flat, f"assign({name!r})", draft=False)
 
-    async def pull(self, name: str, out: Array | None) -> Array:
+    async def pull(self, name: str, out: object) -> Any:
         placement = await self.find(name)
-        result, destination = _result(name, out, placement.spec.shape, placement.spec.dtype)
+        result, destination = self._result(name, out, placement.spec.shape, placement.spec.dtype)
         await self.download([Replica(placement, destination)], f"pull({name!r})")
         return result
 
-    async def pull_rows(self, name: str, ids: object, out: Array | None) -> Array:
+    async def pull_rows(self, name: str, ids: object, out: object) -> Any:
         placement = await self.find(name)
-        placement.require_rows()
         spec, width = placement.spec, placement.width
-        rows = row_ids(name, ids, placement.height)
-        result, destination = _result(name, out, rows.shape + spec.shape[1:], spec.dtype)
+        rows = await self.row_ids(placement, ids)
+        result, final = self._result(name, out, rows.shape + spec.shape[1:], spec.dtype)
+        if isinstance(final, HostDestination):
+            destination = final
+        else:  # Rows from several shards are put in order on the host.
+            destination = HostDestination("rows", np.empty(final.shape, spec.dtype))
         rows, call = rows.ravel(), Call()
         for shard, positions in row_chunks(placement, rows, spec.dtype):
             if len(chunk := rows[positions]):
@@ -152,17 +164,34 @@ class Parameters:
                 )
         await self._cluster.wait(call, f"pull_rows({name!r})")
         destination.finish()
+        if isinstance(final, DeviceDestination):
+            await self._transfers.fill(final, destination.flat)
         return result
+
+    async def row_ids(self, placement: Placement, ids: object) -> Array:
+        placement.require_rows()
+        name = placement.spec.name
+        on_host = await self._transfers.on_host(f"row ids of {name!r}, which are integers,", ids)
+        return row_ids(name, on_host, placement.height)
 
     async def download(self, replicas: list[Replica], doing: str) -> None:
         call = Call()
-        for replica in replicas:
-            for shard in replica.placement.blocks_by_shard:
-                fields = {"param": replica.placement.id}
-                self._cluster.channels[shard].request(call, "pull", fields, sink=replica)
-        await self._cluster.wait(call, doing)
-        for replica in replicas:
-            replica.destination.finish()
+        async with self._transfers.filling([replica.destination for replica in replicas]):
+            for replica in replicas:
+                for shard in replica.placement.blocks_by_shard:
+                    fields = {"param": replica.placement.id}
+                    self._cluster.channels[shard].request(call, "pull", fields, sink=replica)
+            await self._cluster.wait(call, doing)
+
+    def _result(
+        self, name: str, out: object, shape: tuple[int, ...], dtype: DType
+    ) -> tuple[object, HostDestination | DeviceDestination]:
+        result, what = np.empty(shape, dtype) if out is None else out, f"out for {name!r}"
+        destination = self._transfers.destination(what, result)
+        require_shape(what, shape, destination.shape)
+        if destination.dtype != dtype:
+            raise Mismatch(f"{what} must have dtype {dtype}, got {destination.dtype}")
+        return result, destination
 
     async def _upload(self, placement: Placement, flat: Array, doing: str, draft: bool) -> None:
         call = Call()
@@ -182,7 +211,7 @@ class Parameters:
         if not destination.direct:
             self.staged[name] = destination
         if placement.spec.nbytes:
-            start, stop = byte_bounds(destination.array)
+            start, stop = destination.bounds()
             low, high = bisect.bisect_left(self._edges, start), bisect.bisect(self._edges, stop)
             self._edges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
 
@@ -203,17 +232,6 @@ def require_shape(
 ) -> None:
     if got != expected:
         raise Mismatch(f"{what} must have shape {expected}, got {got}{hint}")
-
-
-def _result(
-    name: str, out: Array | None, shape: tuple[int, ...], dtype: DType
-) -> tuple[Array, Destination]:
-    result, what = np.empty(shape, dtype) if out is None else out, f"out for {name!r}"
-    destination = Destination(what, result)
-    require_shape(what, shape, destination.shape)
-    if destination.dtype != dtype:
-        raise Mismatch(f"{what} must have dtype {dtype}, got {destination.dtype}")
-    return result, destination
 
 
 def _may_be_stored(spec: Spec, flat: Array) -> bool:

@@ -11,6 +11,7 @@ from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
 from aiops.client.gradients import Gradient
 from aiops.client.parameters import Parameters
+from aiops.client.transfers import Transfers
 from aiops.errors import InvalidArgument, NonFinite
 from aiops.placement import Placement
 from wire.frames import items
@@ -28,7 +29,11 @@ class StepResult:
 
 
 class SyncRounds:
-    def __init__(self, cluster: Cluster, parameters: Parameters, step: int) -> None:
+    def __init__(
+        self, cluster: Cluster, parameters: Parameters, transfers: Transfers, step: int
+    ) -> None:
+        self.lowest_rank = 0
+        self._transfers = transfers
         self.step_count = step
         self.totals: dict[str, float] = dict.fromkeys(
             ("steps", "gradients", "gradient_bytes", "overlapped_bytes", "step_seconds"), 0
@@ -43,6 +48,8 @@ class SyncRounds:
         placement = gradient.placement
         if self._mode.eager and placement in self._sent:
             raise _not_when_eager(f"a second send_grad() of {placement.spec.name!r} in one step")
+        if self._mode.eager:
+            self._transfers.begin([self._parameters.replica(placement.spec.name).destination])
         batches = gradient.messages(self._cluster.channels)
         # Small gradients overtake, so that they share frames instead of lying between large ones.
         small = gradient.rows is None and placement.nbytes <= SMALL_BYTES
@@ -50,7 +57,7 @@ class SyncRounds:
             counts = self._sent.setdefault(placement, [placement.id, 0, 0])
             counts[1 if gradient.rows is None else 2] += 1
             for channel, messages in batches.items():
-                channel.connection.send(messages, urgent=small)
+                channel.send(messages, urgent=small)
         except BaseException as error:  # Ctrl-C: some shards would wait for the rest.
             self._cluster.abort(f"send_grad() was interrupted by {type(error).__name__}")
             raise
@@ -66,9 +73,9 @@ class SyncRounds:
             held = [placement for placement in unwanted if shard in placement.blocks_by_shard]
             if held:
                 # What has begun to leave arrives before the discard, and the rest never does.
-                channel.connection.withdraw(lambda message: message.tag in unwanted)
+                channel.withdraw(unwanted.__contains__)
                 discards = [channel.message("discard", {"param": each.id}) for each in held]
-                channel.connection.send(discards, urgent=True)
+                channel.send(discards, urgent=True)
         for placement in unwanted:
             del self._sent[placement]
 
@@ -83,7 +90,7 @@ class SyncRounds:
                 channel.message("tune", {"params": [each.id for each in group], "values": values})
                 for group, values in changes
             ]
-            channel.connection.send(messages, urgent=True)
+            channel.send(messages, urgent=True)
 
     async def step(self, skip: bool, grad_scale: float) -> StepResult:
         skip = checks.flag("skip", skip)
@@ -95,12 +102,16 @@ class SyncRounds:
             if skip:
                 self.discard(None)
             self._count_overlap()
-            await self._commit(call, skip, scale)
+            if staged := self._parameters.staged:
+                async with self._transfers.filling(staged.values()):
+                    await self._commit(call, skip, scale)
+            else:
+                await self._commit(call, skip, scale)
         except BaseException as error:
             self._cluster.abort(f"step() failed: {str(error) or type(error).__name__}")
             raise
-        for destination in self._parameters.staged.values():
-            destination.finish()
+        outcome = call.answers[self._cluster.arbiter]
+        self.lowest_rank = outcome.get("lowest_rank", int)
         self._sent.clear()
         self.step_count += 1
         self.totals["steps"] += 1
@@ -108,8 +119,9 @@ class SyncRounds:
         for answer in call.answers.values():
             if answer.fields.get("rejected") or answer.fields.get("overflowed"):
                 raise self._non_finite(call)
-        answer = call.answers[self._cluster.arbiter]
-        return StepResult(self.step_count, answer.get("applied", bool), answer.get("trainers", int))
+        return StepResult(
+            self.step_count, outcome.get("applied", bool), outcome.get("trainers", int)
+        )
 
     async def _commit(self, call: Call, skip: bool, scale: float) -> None:
         cluster, doing = self._cluster, f"step {self.step_count + 1}"
@@ -134,7 +146,7 @@ class SyncRounds:
         squared = sum(sorted(share.get("squared", float) for _, share in call.news[1:]))
         for channel in channels:
             clip = channel.message("clip", {"step": self.step_count, "squared": squared})
-            channel.connection.send([clip], urgent=True)
+            channel.send([clip], urgent=True)
 
     def _sent_to(self, shard: int) -> list[list[int]]:
         return [counts for each, counts in self._sent.items() if shard in each.blocks_by_shard]

@@ -1,5 +1,23 @@
-"""Brings the caller's arrays to and from the flat, contiguous form that sockets use."""
+"""Brings the caller's arrays, wherever they live, to and from memory that a socket can use."""
 
-from aiops.device.host import Destination, as_array, flattened, wire_dtype
+from aiops.device.arrays import AnyArray, Flat, address, flattened, readable, writable
+from aiops.device.host import Destination, HostDestination, wire_dtype
+from aiops.device.libraries import DeviceArray, DeviceSpan
+from aiops.device.staging import DeviceDestination, Staging, Uploader
 
-__all__ = ["Destination", "as_array", "flattened", "wire_dtype"]
+__all__ = [
+    "AnyArray",
+    "Destination",
+    "DeviceArray",
+    "DeviceDestination",
+    "DeviceSpan",
+    "Flat",
+    "HostDestination",
+    "Staging",
+    "Uploader",
+    "address",
+    "flattened",
+    "readable",
+    "wire_dtype",
+    "writable",
+]

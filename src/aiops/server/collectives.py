@@ -72,7 +72,11 @@ class Meetings:
                 self._fail(name, InvalidArgument(f"{meeting.call} failed: {fault}"))
                 continue
             self._tickets += 1
-            fields = {"ticket": self._tickets, "members": [member.id for member in self._roster]}
+            fields = {
+                "ticket": self._tickets,
+                "members": [member.id for member in self._roster],
+                "root": next(iter(self._roster)).rank if meeting.root is None else meeting.root,
+            }
             for caller in self._open.pop(name).callers.values():
                 caller.reply(fields)
 

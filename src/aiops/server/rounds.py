@@ -254,6 +254,7 @@ class Round:
             for sender in update.senders:
                 if sender.rejected:
                     rejected.setdefault(sender.member, []).append(param)
+        lowest_rank = min((member.rank for member in self._commits), default=0)
         for member, commit in self._commits.items():
             while member.stale:
                 param, indices = member.stale.popitem()
@@ -264,6 +265,7 @@ class Round:
                 {
                     "applied": not verdict.skip,
                     "trainers": len(verdict.members),
+                    "lowest_rank": lowest_rank,
                     "rejected": rejected.get(member, ()),
                     "overflowed": overflowed,
                 }

@@ -1,0 +1,98 @@
+"""The caller's arrays as the client's calls use them, whether on the host or on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import AsyncIterator, Callable, Collection
+from typing import TypeVar
+
+import numpy as np
+
+from aiops import device
+from aiops.client.cluster import Cluster
+from aiops.device import Destination, DeviceArray, DeviceDestination, Flat, HostDestination
+from aiops.errors import Error, Timeout
+from wire import Array
+
+T = TypeVar("T")
+
+
+class Transfers:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._staging = cluster.staging
+
+    def destination(self, what: str, value: object) -> HostDestination | DeviceDestination:
+        array = device.writable(what, value)
+        if isinstance(array, np.ndarray):
+            return HostDestination(what, array)
+        return DeviceDestination(what, array, self._staging)
+
+    @staticmethod
+    def contents(destination: HostDestination | DeviceDestination) -> Flat:
+        """What a destination holds when it is new."""
+        if isinstance(destination, HostDestination):
+            return destination.flat
+        return device.flattened("an array", destination.target, destination.dtype)
+
+    def begin(self, destinations: Collection[Destination]) -> None:
+        """Lets values arrive from now on."""
+        if on_gpu := _on_gpu(destinations):
+            self._staging.begin(on_gpu)
+
+    @contextlib.asynccontextmanager
+    async def filling(self, destinations: Collection[Destination]) -> AsyncIterator[None]:
+        """Around the wait for values. Afterwards, the caller sees them in its arrays."""
+        self.begin(on_gpu := _on_gpu(destinations))
+        try:
+            yield
+        finally:
+            self._staging.end(on_gpu)
+        for each in on_gpu:
+            if (rows := each.take_rows()) is not None:
+                each.target.put_rows(*[await self._to_device(part, each.target) for part in rows])
+        for destination in destinations:
+            destination.finish()
+
+    async def on_host(self, what: str, value: object) -> Array:
+        """For values that have to be checked or cut up on the host before they are sent."""
+        array = device.readable(what, value)
+        if isinstance(array, np.ndarray):
+            return array
+        flat = await self.flat_on_host(device.flattened(what, array, array.dtype))
+        return flat.reshape(array.shape)
+
+    async def flat_on_host(self, flat: Flat) -> Array:
+        if isinstance(flat, np.ndarray):
+            return flat
+        return await self._off_the_loop(functools.partial(self._staging.copy_to_host, flat))
+
+    async def fill(self, destination: DeviceDestination, flat: Array) -> None:
+        stop = threading.Event()
+        async with self.filling([destination]):
+            try:
+                await self._off_the_loop(
+                    lambda: self._staging.copy_to_device(flat, destination, stop)
+                )
+            finally:
+                stop.set()
+
+    async def _to_device(self, array: Array, beside: DeviceArray) -> DeviceArray:
+        result = beside.empty(array.shape, array.dtype)
+        await self.fill(DeviceDestination("an array", result, self._staging), array.ravel())
+        return result
+
+    async def _off_the_loop(self, copy: Callable[[], T]) -> T:
+        timeout, running = self._cluster.settings.timeout, self._cluster.monitor.start(copy)
+        await self._cluster.monitor.wait(running.done, timeout)
+        if not running.done():
+            raise Timeout(f"a copy waited {timeout:g} s for the work queued before it on the GPU")
+        if (error := running.exception()) is not None:
+            raise Error(f"a copy between the GPU and the host failed: {error}") from error
+        return running.result()
+
+
+def _on_gpu(destinations: Collection[Destination]) -> list[DeviceDestination]:
+    return [each for each in destinations if isinstance(each, DeviceDestination)]

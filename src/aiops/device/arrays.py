@@ -1,0 +1,84 @@
+"""Recognises the caller's arrays, without importing their libraries."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from aiops.device import cuda, host
+from aiops.device.libraries import CupyArray, DeviceArray, DeviceSpan, from_torch
+from aiops.errors import InvalidArgument, InvalidType
+from wire import Array, DType
+
+AnyArray: TypeAlias = Array | DeviceArray
+Flat: TypeAlias = Array | DeviceSpan
+
+_KINDS = "a NumPy array, a CuPy array or a torch tensor"
+_DLPACK_HOST, _DLPACK_GPU = (1, 3), (2, 13)  # Plain and pinned; plain and managed.
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def writable(what: str, value: object) -> AnyArray:
+    """For writing in place."""
+    array = _adopted(what, value)
+    if array is None:
+        raise InvalidType(
+            f"{what} must be {_KINDS}, as it is written in place; got {type(value).__name__}"
+        )
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise InvalidArgument(f"{what} is read-only, but is written in place; pass a copy")
+    return array
+
+
+def readable(what: str, value: Any) -> AnyArray:
+    """For reading: also a DLPack array, a number, or nested lists of numbers."""
+    if type(value) is np.ndarray:
+        return value
+    if (array := _adopted(what, value)) is not None:
+        return array
+    try:
+        if isinstance(value, (np.generic, numbers.Number, list, tuple, range)):
+            return np.asarray(value)
+        if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
+            kind = value.__dlpack_device__()[0]
+            if kind in _DLPACK_HOST:
+                return np.from_dlpack(value)
+            if kind in _DLPACK_GPU:
+                return CupyArray(cuda.cupy().from_dlpack(value))
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise InvalidType(f"{what} cannot be read as a NumPy array: {error}") from None
+    raise InvalidType(f"{what} must be {_KINDS}, got {type(value).__name__}")
+
+
+def _adopted(what: str, value: object) -> AnyArray | None:
+    if isinstance(value, np.ndarray):
+        return None if isinstance(value, np.ma.MaskedArray) else np.asarray(value)
+    if is_tensor(value):
+        array: AnyArray = from_torch(what, value)
+        return array
+    cupy = sys.modules.get("cupy")
+    return CupyArray(value) if cupy is not None and isinstance(value, cupy.ndarray) else None
+
+
+def flattened(what: str, array: AnyArray, dtype: DType, *, copy: bool = False) -> Flat:
+    """The elements in C order, uncopied where layout and dtype allow. On a GPU, they are read as
+    the work queued so far on the current stream leaves them."""
+    if isinstance(array, np.ndarray):
+        return host.flattened(what, array, dtype, copy=copy)
+    if array.dtype != dtype:
+        host.require_castable(what, array.dtype, dtype)
+    if copy or array.dtype != dtype or not array.contiguous:
+        array = array.copied(dtype)
+    return DeviceSpan(array, array.fence(), 0, array.size)
+
+
+def address(flat: Flat) -> int:
+    """Host and GPU memory share one address space, so these never collide."""
+    return flat.pointer if isinstance(flat, DeviceSpan) else flat.__array_interface__["data"][0]
