@@ -131,15 +131,15 @@ class RawClient:
 
 
 @contextlib.contextmanager
-def raw_trainer(addresses, job, rank, world_size, name):
+def raw_trainer(addresses, job, rank, world_size, name, eager=False):
     """Joined and bound on every shard. Gives the connections, arbiter first, and the placement."""
     with contextlib.ExitStack() as stack:
         links = [stack.enter_context(RawClient(address)).hello(job) for address in addresses]
         links.sort(key=lambda link: link.id)
         ids = [link.id for link in links]
-        ticket = links[0].join(ids, rank, world_size)["ticket"]
+        ticket = links[0].join(ids, rank, world_size, eager)["ticket"]
         for link in links[1:]:
-            link.join(ids, rank, world_size, ticket=ticket)
+            link.join(ids, rank, world_size, eager, ticket=ticket)
         placement = links[0].ask("lookup", name=name)
         for shard in set(np.frombuffer(placement["owners"], "<u2")):
             links[shard].ask("bind", **placement, draft=False)

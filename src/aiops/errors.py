@@ -120,7 +120,8 @@ def job_exists(job: str) -> JobExists:
 def other_servers(job: str, theirs: int, named: int) -> Mismatch:
     return Mismatch(
         f"job {job!r} is spread over {theirs} servers, and they are not the {named} named now "
-        "(a restarted server is a new one); name the same ones, or use another job name"
+        "(a restarted server is a new one); name the same ones, use another job name, or restart "
+        "the job's other servers too"
     )
 
 

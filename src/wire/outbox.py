@@ -21,6 +21,7 @@ _BOOKKEEPING_BYTES = 512  # Charged per entry, so that a queue of empty messages
 @dataclass(slots=True)
 class _Stream:
     messages: Iterator[Message]
+    source: Array | None
 
 
 _Lane: TypeAlias = deque[tuple[Message | _Stream, int]]
@@ -75,10 +76,12 @@ class Outbox:
         (self._urgent if urgent else self._bulk).append((message, cost))
         self.queued_bytes += cost
 
-    def put_stream(self, messages: Iterator[Message], held_bytes: int = 0) -> None:
+    def put_stream(
+        self, messages: Iterator[Message], held_bytes: int = 0, source: Array | None = None
+    ) -> None:
         """Queues messages that are made one at a time, as the link has room for them."""
         cost = _BOOKKEEPING_BYTES + held_bytes
-        self._bulk.append((_Stream(messages), cost))
+        self._bulk.append((_Stream(messages, source), cost))
         self.queued_bytes += cost
 
     def withdraw(self, unwanted: Callable[[Message], bool]) -> list[Message]:
@@ -100,15 +103,25 @@ class Outbox:
         self.queued_bytes = 0
 
     def freeze(self, memory: Array) -> None:
-        """Makes queued messages carry what `memory` holds now, whatever happens to it later."""
-        frozen: _Lane = deque()
-        while (message := self._peek(self._bulk)) is not None:
-            message.tensors = [
-                tensor.copy() if np.may_share_memory(tensor, memory) else tensor
-                for tensor in message.tensors
-            ]
-            frozen.append(self._bulk.popleft())
-        self._bulk = frozen
+        """Makes queued messages, and streams whose `source` it is part of, carry what `memory`
+        holds now, whatever happens to it later."""
+        for _ in range(len(self._bulk)):
+            entry, cost = self._bulk.popleft()
+            if isinstance(entry, Message):
+                messages = [entry]
+            elif entry.source is not None and np.may_share_memory(entry.source, memory):
+                messages = list(entry.messages)
+            else:
+                self._bulk.append((entry, cost))
+                continue
+            for message in messages:
+                message.tensors = [
+                    tensor.copy() if np.may_share_memory(tensor, memory) else tensor
+                    for tensor in message.tensors
+                ]
+                self._bulk.append((message, cost))
+                cost = 0
+            self.queued_bytes -= cost
 
     def next_frame(self) -> Frame | None:
         """A run of small messages packed together, or one large message that is not copied."""

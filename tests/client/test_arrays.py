@@ -110,6 +110,8 @@ MISTAKES = [
     (lambda c: c.assign("w", GRAD * np.inf), ValueError, "NaN or infinity"),
     (lambda c: c.assign("count", 1.5), TypeError, "int8 cannot hold"),
     (lambda c: c.assign("count", 300), ValueError, "int8 cannot hold"),
+    (lambda c: c.register("x", c.w["w"][1:].T), ValueError, "shares memory with that of 'w'"),
+    (lambda c: c.send_grad("w", GRAD, copy=GRAD), TypeError, "copy must be True or False"),
     (lambda c: c.register("x", [1.0]), TypeError, "got list"),
     (lambda c: c.register("", GRAD), ValueError, "empty"),
     (lambda c: c.register("x" * 2000, GRAD), ValueError, "limit is 1024"),

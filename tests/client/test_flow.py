@@ -279,3 +279,14 @@ async def test_stats_add_up(team):
     for server in stats["servers"].values():
         assert (server["step"], server["ranks"]) == (1, [0])
         assert server["stored_bytes"] == 3 * ONES.nbytes / 2
+
+
+async def test_a_cancelled_register_leaves_nothing_on_the_server(behind_proxy):
+    client, proxy = await behind_proxy()
+    proxy.up.allow(3 * MIB // 2)
+    register = asyncio.create_task(client.register("v", ONES.copy()))
+    await proxy.up.until_stalled()
+    register.cancel()
+    await asyncio.wait([register])
+    proxy.up.allow()
+    assert (await client.stats())["servers"][proxy.address]["stored_bytes"] == ZEROS.nbytes

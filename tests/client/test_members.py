@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import aiops
-from tests.support import RawClient, python, raw_trainer, step_all
+from tests.support import RawClient, eventually, python, raw_trainer, step_all
 
 SIZE = 1 << 20  # Four blocks of float32.
 ZEROS, ONES = np.zeros(SIZE, "f4"), np.ones(SIZE, "f4")
@@ -242,3 +242,68 @@ async def test_a_job_lasts_until_it_is_deleted(team, connect, caplog):
         await reader.pull("w")
     (fresh,) = await team(1, {"w": ZEROS}, exists=False)
     assert not fresh.w["w"].any()
+
+
+async def test_a_leavers_hyperparameters_leave_with_it(team):
+    a, b = await team(2, {"w": ZEROS})
+    await a.set_hyperparameters(lr=100)
+    await a.close()
+    await b.set_hyperparameters(lr=0.5)
+    await b.send_grad("w", ONES)
+    await b.step()
+    assert (b.w["w"] == -0.5).all()
+    assert b.lowest_rank == 1
+
+
+async def test_a_change_that_lost_does_not_linger_on_a_slow_shard(connect, servers, job):
+    client = await connect(rank=0, world_size=2, mode=aiops.Sync(eager=True))
+    await client.register("w", weights := ZEROS.copy(), aiops.SGD(lr=1))
+    with raw_trainer(servers[:2], job, 1, 2, "w", eager=True) as ((arbiter, other), _):
+        tune, commit = (
+            {"params": [0], "values": {"lr": 100.0}},
+            {"step": 0, "skip": False, "scale": 1.0, "sent": []},
+        )
+        await client.set_hyperparameters(lr=2)
+        arbiter.send("tune", **tune)
+        arbiter.send("commit", **commit)
+        step = asyncio.create_task(client.step())
+        verdict = (await asyncio.to_thread(arbiter.receive))[1]
+        await eventually(lambda: len(client._cluster.channels[1]._requests))
+        await client.stats()  # Behind its commit, so the other shard has the verdict now.
+        other.send("tune", **tune)
+        other.send("commit", **commit, verdict=verdict)
+        await step
+        for block, link in enumerate([arbiter, other] * 2):
+            link.send("push", [ONES[: SIZE // 4]], param=0, block=block)
+        await client.send_grad("w", ONES)
+        await eventually(weights.all)
+    assert (weights == -2).all()
+
+
+async def test_survivors_outwait_a_trainer_that_commits_late_and_freezes(connect, servers, job):
+    client = await connect(1, rank=0, world_size=2, timeout=3)
+    await client.register("w", weights := ZEROS.copy(), aiops.SGD(lr=1))
+    with raw_trainer(servers[:1], job, 1, 2, "w") as ((raw,), _):
+        await client.send_grad("w", ONES)
+        step = asyncio.create_task(client.step())
+        await asyncio.wait([step], timeout=1.5)  # The lateness itself.
+        raw.send("commit", step=0, skip=False, scale=1.0, sent=[[0, 1, 0]])
+        assert (await step).trainers == 2
+    assert (weights == -0.5).all()
+
+
+async def test_a_joiner_never_deadlocks_with_the_others_collectives(team, connect):
+    a, old = await team(2, timeout=600)
+    await step_all([a, old])
+    joiner, loss = await connect(rank=1, world_size=2, timeout=600), np.ones(1)
+    step = asyncio.create_task(joiner.step())
+    await a.all_reduce("loss", loss, "sum")
+    await asyncio.gather(a.step(), step)
+    assert loss == 1
+
+    joiner = await connect(rank=1, world_size=2, timeout=600)
+    await asyncio.gather(a.barrier(), joiner.barrier())
+    step = asyncio.create_task(a.step())
+    with pytest.raises(aiops.InvalidArgument, match=r"call step\(\) first"):
+        await joiner.all_reduce("loss", loss)
+    assert (await asyncio.gather(joiner.step(), step))[0].trainers == 2

@@ -318,3 +318,29 @@ async def test_jobs_on_the_same_servers_are_independent(team, job):
     await step_all([a, b])
     assert_all_hold([a], "w", -1)
     assert_all_hold([b], "w", 3)
+
+
+async def test_registering_again_keeps_the_steps_gradients_in_hand(team):
+    (client,) = await team(1, {"w": zeros(), "v": zeros()})
+    for name in ("w", "v"):
+        await client.send_grad(name, full(1))
+        client.w[name] = full(9)
+        await client.register(name, client.w[name], aiops.SGD(lr=1))
+    await client.discard_grads("w")
+    await client.send_grad("v", full(2))
+    await client.step()
+    assert_all_hold([client], "w", 0)
+    assert_all_hold([client], "v", -3)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+async def test_nothing_is_applied_when_the_norm_overflows(team, shards):
+    clients = await team(2, {"w": zeros(1), "v": zeros(1)}, mode=aiops.Sync(1), shards=shards)
+    for client, sign in zip(clients, (1, -1), strict=True):
+        await client.send_grad("w", full(sign * 3e38, 1))
+        await client.send_grad("v", full(1e6, 1))
+    for error in await asyncio.gather(
+        *(c.step(grad_scale=1e-3) for c in clients), return_exceptions=True
+    ):
+        assert "'w', 'v' overflowed" in str(error)
+    assert_all_hold(clients, "v", 0)

@@ -125,6 +125,7 @@ async def test_momentum_switched_on_later(team):
         (lambda: aiops.SGD(lr=-1), ValueError, "lr of SGD must be at least 0.*-1"),
         (lambda: aiops.SGD(lr=float("nan")), ValueError, "nan"),
         (lambda: aiops.SGD(lr="0.1"), TypeError, "must be a number, got str"),
+        (lambda: aiops.Adam(learning_rate=1), TypeError, "no setting 'learning_rate'; it has lr"),
         (lambda: aiops.SGD(nesterov=True), ValueError, "momentum above 0"),
         (lambda: aiops.Adam(betas=(0.9, 1)), ValueError, "below 1, got 1"),
         (lambda: aiops.Adam(betas=0.9), TypeError, "pair"),

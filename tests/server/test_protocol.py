@@ -100,7 +100,7 @@ def test_a_parameter_beyond_the_servers_memory_is_refused_before_allocation(serv
 
 
 OPS = "hello join observe leave declare bind publish lookup names assign pull pull_rows stats "
-OPS += "push push_rows discard tune commit clip meet reduce"
+OPS += "push push_rows discard tune commit clip meet reduce retract"
 SANE = {
     **COMMIT,
     "param": 0,

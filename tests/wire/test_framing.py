@@ -130,7 +130,9 @@ def test_small_messages_share_a_frame_and_urgent_ones_overtake():
 def test_detaching_and_freezing_keep_the_old_values():
     weights, outbox = np.ones(30_000), Outbox()
     outbox.put(Message("begun", 1, {}, [weights[:10_000]]))
-    outbox.put_stream(Message("later", 1, {}, [weights[at:][:10_000]]) for at in (10_000, 20_000))
+    later = (Message("later", 1, {}, [weights[at:][:10_000]]) for at in (10_000, 20_000))
+    outbox.put_stream(later, source=weights)
+    outbox.put_stream(Message("live", 1, {}, [weights[:9].copy()]) for _ in "a")
     begun = outbox.next_frame()
     sent = b"".join(begun.views)[:500]
     begun.advance(500)
@@ -138,7 +140,8 @@ def test_detaching_and_freezing_keep_the_old_values():
     outbox.freeze(weights)
     weights[:] = 2
     received = decode(sent + b"".join(begun.views) + drain(outbox))
-    assert [message.tensors[0].sum() for message in received] == [10_000] * 3
+    assert [message.tensors[0].sum() for message in received] == [10_000] * 3 + [18]
+    assert outbox.queued_bytes == 0
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
 from aiops.client.transfers import Transfers
 from aiops.device import Destination, DeviceDestination, Flat, HostDestination, host
-from aiops.errors import Mismatch, NonFinite, UnknownName
+from aiops.errors import InvalidArgument, Mismatch, NonFinite, UnknownName
 from aiops.optim import Optimizer
 from aiops.placement import Placement
 from aiops.protocol import rows_per_chunk
@@ -87,10 +87,7 @@ class Parameters:
 
     def overlaps_a_replica(self, flat: Flat) -> bool:
         start = device.address(flat)
-        after = bisect.bisect_right(self._edges, start)
-        return bool(after % 2) or (
-            after < len(self._edges) and self._edges[after] < start + flat.nbytes
-        )
+        return self._covers(start, start + flat.nbytes)
 
     async def find(self, name: str) -> Placement:
         if checks.name("a parameter's name", name) not in self._known:
@@ -109,6 +106,7 @@ class Parameters:
         cluster, doing = self._cluster, f"register({name!r})"
         destination = self._transfers.destination(f"the array of {name!r}", array)
         spec = Spec(name, destination.shape, destination.dtype, optimizer)
+        self._require_own_memory(name, destination)
         flat = None
         if cluster.settings.rank == 0:
             flat = await self._transfers.flat_on_host(self._transfers.contents(destination))
@@ -120,14 +118,23 @@ class Parameters:
                 raise _non_finite(name) from None
         wish = {**spec.to_fields(), "dispatcher": cluster.settings.dispatcher}
         answer = await cluster.ask(cluster.arbiter, "declare", wish, doing, peers=True)
-        placement = Placement.from_fields(answer.fields, len(cluster.channels))
+        # One object for each name, because this step's gradients are filed under it.
+        placement = self._known.get(name) or Placement.from_fields(
+            answer.fields, len(cluster.channels)
+        )
         owners = [cluster.channels[shard] for shard in placement.blocks_by_shard]
-        await cluster.ask_each(owners, "bind", answer.fields, doing)
         replica = Replica(placement, destination)
         if flat is not None and answer.get("draft", bool):
-            await self._upload(placement, flat, doing, draft=True)
+            try:
+                await cluster.ask_each(owners, "bind", answer.fields, doing)
+                await self._upload(placement, flat, doing, draft=True)
+            except BaseException:
+                for channel in owners:
+                    channel.send([channel.message("retract", {"param": placement.id})], urgent=True)
+                raise
             await cluster.ask(cluster.arbiter, "publish", {"param": placement.id}, doing)
         else:
+            await cluster.ask_each(owners, "bind", answer.fields, doing)
             await self.download([replica], doing)
         self._remember(name, replica)
 
@@ -200,6 +207,21 @@ class Parameters:
             values = (flat[placement.span(block)],)
             self._cluster.channels[shard].request(call, "assign", fields, values, urgent=False)
         await self._cluster.wait(call, doing)
+
+    def _covers(self, start: int, stop: int) -> bool:
+        after = bisect.bisect_right(self._edges, start)
+        return bool(after % 2) or (after < len(self._edges) and self._edges[after] < stop)
+
+    def _require_own_memory(self, name: str, destination: Destination) -> None:
+        start, stop = destination.bounds()
+        if start == stop or not self._covers(start, stop):
+            return
+        for other, replica in self.registered.items():
+            if other != name and destination.shares_memory(replica.destination):
+                raise InvalidArgument(
+                    f"the array of {name!r} shares memory with that of {other!r}; register tied "
+                    "weights once, and send all their gradients under that name"
+                )
 
     def _remember(self, name: str, replica: Replica) -> None:
         placement, destination = replica.placement, replica.destination

@@ -68,6 +68,8 @@ class Destination(Protocol):
     def bounds(self) -> tuple[int, int]:
         """The addresses that are written to."""
 
+    def shares_memory(self, other: Destination) -> bool: ...
+
 
 class HostDestination:
     """One that a socket cannot write to (strided or byte-swapped) gets a contiguous twin."""
@@ -98,3 +100,6 @@ class HostDestination:
 
     def bounds(self) -> tuple[int, int]:
         return byte_bounds(self._array)
+
+    def shares_memory(self, other: Destination) -> bool:
+        return isinstance(other, HostDestination) and np.shares_memory(self._array, other._array)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from aiops.device import cuda
-from aiops.device.host import wire_dtype
+from aiops.device.host import Destination, wire_dtype
 from aiops.device.libraries import DeviceArray, DeviceSpan
 from wire import Array, DType
 
@@ -214,6 +214,10 @@ class DeviceDestination:
 
     def bounds(self) -> tuple[int, int]:
         return self.target.pointer, self.target.pointer + self.target.size * self.dtype.itemsize
+
+    def shares_memory(self, other: Destination) -> bool:
+        (start, stop), (other_start, other_stop) = self.bounds(), other.bounds()
+        return max(start, other_start) < min(stop, other_stop)
 
 
 class Staging:

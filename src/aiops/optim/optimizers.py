@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Self
 
 from aiops import checks
 from aiops.errors import InvalidArgument, InvalidType
@@ -16,6 +16,12 @@ from wire.frames import field
 @dataclass(frozen=True)
 class Optimizer:
     """The base of the five optimizers. It cannot be extended: the update runs on the servers."""
+
+    def __new__(cls, *args: object, **named: object) -> Self:
+        known = cls.__dataclass_fields__
+        for key in named.keys() - known.keys():
+            raise InvalidType(f"{cls.__name__} has no setting {key!r}; it has {', '.join(known)}")
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         if type(self) not in _KINDS.values():

@@ -33,6 +33,8 @@ class Arbiter:
 
     def vote(self, member: Member, caller: Caller, skip: bool) -> None:
         self._votes[member] = caller, skip
+        member.voted = True
+        self.meetings.reconsider()
 
     def try_to_decide(self, proposals: Proposals) -> Verdict | None:
         if not self._votes or len(self._votes) < len(self._roster) or not self._roster.formed:
@@ -44,6 +46,8 @@ class Arbiter:
         if self._shards > 1:
             for caller, _ in self._votes.values():
                 caller.tell("verdict", verdict.to_fields())
+        for member in self._votes:
+            member.voted = member.newcomer = False
         self._votes.clear()
         return verdict
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from aiops.errors import Error, InvalidArgument, Mismatch, Timeout
+from aiops.errors import ConnectionLost, Error, InvalidArgument, Mismatch, Timeout
 from aiops.protocol import COLLECTIVE_WINDOW, COLLECTIVES_MAX
 from aiops.server.link import Caller, name_ranks
 from aiops.server.members import Member, Roster
@@ -65,17 +65,28 @@ class Meetings:
 
     def reconsider(self) -> None:
         for name, meeting in list(self._open.items()):
-            if not self._roster.formed or len(meeting.callers) < len(self._roster):
+            if not self._roster.formed:
+                return
+            # A joiner lands anywhere in the others' loop, and neither side may wait for the other
+            # in a different call: that would last until somebody is dropped.
+            present = [member for member in self._roster if member in meeting.callers]
+            absent = [member for member in self._roster if member not in meeting.callers]
+            if not all(member.voted for member in absent):
                 continue
-            if meeting.root is not None and self._roster.of_rank(meeting.root) is None:
-                fault = f"its root, rank {meeting.root}, is not in the job"
+            if not all(member.newcomer for member in absent):
+                if all(member.newcomer for member in present):
+                    fault = "the other trainers are past it; after joining, call step() first"
+                    self._fail(name, InvalidArgument(f"{meeting.call} failed: {fault}"))
+                continue
+            if meeting.root is not None and self._roster.of_rank(meeting.root) not in present:
+                fault = f"its root, rank {meeting.root}, is not among the trainers that call it"
                 self._fail(name, InvalidArgument(f"{meeting.call} failed: {fault}"))
                 continue
             self._tickets += 1
             fields = {
                 "ticket": self._tickets,
-                "members": [member.id for member in self._roster],
-                "root": next(iter(self._roster)).rank if meeting.root is None else meeting.root,
+                "members": [member.id for member in present],
+                "root": present[0].rank if meeting.root is None else meeting.root,
             }
             for caller in self._open.pop(name).callers.values():
                 caller.reply(fields)
@@ -158,7 +169,9 @@ class Reductions:
                 continue
             self._waiting[member] -= 1
             if result is None:
-                caller.fail(Error("the root of the broadcast left before it had sent everything"))
+                caller.fail(
+                    ConnectionLost("the root of the broadcast left before it had sent everything")
+                )
             else:
                 caller.reply({}, () if chunk.op == BROADCAST and data is not None else (result,))
 

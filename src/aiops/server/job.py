@@ -81,7 +81,7 @@ class Job:
         if self.shard not in placement.blocks_by_shard:
             raise WireError(f"no block of {name!r} is on this server")
         if draft:
-            self._delete_draft(param)
+            self.delete_draft(param)
         elif param not in self.parameters:
             raise WireError(f"this server does not hold {name!r}")
         if param in member.gradients:
@@ -99,9 +99,8 @@ class Job:
     def assign(self, parameter: Parameter, index: int, values: Array, draft: bool) -> None:
         if not draft:
             for member in self.roster:
-                if index == 0:
-                    # Its last step's results may still be queued, and must match the others'.
-                    member.link.freeze(parameter.values)
+                # Its last step's results may still be queued, and must match the others'.
+                member.link.freeze(parameter.block_values[index])
                 if parameter.id in member.gradients:
                     member.stale.setdefault(parameter.id, set()).add(index)
         self.detach(parameter.block_values[index])
@@ -112,6 +111,8 @@ class Job:
             link.detach(memory)
 
     def propose(self, member: Member, params: list[int], values: dict[str, Any]) -> None:
+        if self.round.verdict is not None:  # Another trainer has brought the outcome already.
+            return
         checked: dict[Optimizer, dict[str, Any]] = {}
         for param in params:
             if (optimizer := self._first_optimizer(param)) is None:
@@ -119,7 +120,7 @@ class Job:
             if optimizer not in checked:
                 settings = optimizers.settings(optimizers.tuned(optimizer, values))
                 checked[optimizer] = {key: settings[key] for key in values}
-            self.proposals.add(member.rank, param, checked[optimizer])
+            self.proposals.add(member, param, checked[optimizer])
 
     def commit(self, member: Member, commit: Commit, skip: bool, now: float) -> None:
         self.round.commit(member, commit)
@@ -162,6 +163,7 @@ class Job:
                 self._dismiss(member, error or self._too_slow(member))
         if leavers:
             self._reconsider(now)
+        self.round.reassure(now)
 
     def delete(self, error: Error, but: Link | None = None) -> None:
         for member in self.roster:
@@ -196,6 +198,7 @@ class Job:
         log.log(level, "job %r: rank %d %s", self.name, member.rank, why)
         self._joining.pop(member, None)
         self._release(member)
+        self.proposals.forget(member)
         if self.arbiter is not None:
             self.arbiter.forget(member)
         self.reductions.forget(member)
@@ -240,7 +243,7 @@ class Job:
                     parameter.optimizer = tuned[optimizer]
         self.proposals.clear()
 
-    def _delete_draft(self, param: int) -> None:
+    def delete_draft(self, param: int) -> None:
         if self.parameters.pop(param, None) is None:
             return
         self.memory.used_bytes -= self._charged_bytes.pop(param)

@@ -15,13 +15,15 @@ _RANKS_NAMED_MAX = 16
 class Link(Protocol):
     def send(self, message: Message, *, urgent: bool = False, counted: bool = True) -> None: ...
 
-    def stream(self, messages: Iterator[Message], held_bytes: int = 0) -> None: ...
+    def stream(
+        self, messages: Iterator[Message], held_bytes: int = 0, source: Array | None = None
+    ) -> None: ...
 
     def detach(self, memory: Array) -> None:
         """Lets a half-sent message end as it began, although `memory` is about to change."""
 
     def freeze(self, memory: Array) -> None:
-        """Does the same for all that is queued."""
+        """Does the same for queued messages, and for streams with that `source`."""
 
     def dismiss(self, error: errors.Error) -> None:
         """Ends the session, with this as its last message."""

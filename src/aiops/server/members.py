@@ -18,6 +18,8 @@ class Member:
     link: Link
     present: bool = True
     last_push: float = 0.0
+    newcomer: bool = False  # It joined a running job, and has not been in a round yet.
+    voted: bool = False  # On the arbiter: it waits for a verdict.
     # By parameter id: what it registered. Plain state has no gradient.
     gradients: dict[int, HeldGradient | None] = field(default_factory=dict)
     # By parameter id: indices of blocks that changed without being sent to it.
@@ -52,6 +54,7 @@ class Roster:
 
     def add(self, member: Member) -> None:
         self._by_rank = dict(sorted({**self._by_rank, member.rank: member}.items()))
+        member.newcomer = self.formed
         if not self.formed:
             self._ranks_seen.add(member.rank)
             self.formed = len(self._ranks_seen) >= self.world_size

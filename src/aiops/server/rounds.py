@@ -14,7 +14,7 @@ from aiops.server.link import Caller
 from aiops.server.members import Member
 from aiops.server.store import Parameter
 from aiops.server.update import ROWS, Sender, Update
-from wire import WireError
+from wire import Message, WireError
 
 if TYPE_CHECKING:
     from aiops.server.job import Job
@@ -30,6 +30,7 @@ class Commit:
     scale: float
     sent: dict[int, tuple[int, int]]  # By parameter id: how many dense and sparse pushes.
     outstanding: int = 0  # Those that are still on their way.
+    reassured_at: float = 0.0
 
 
 class Round:
@@ -121,6 +122,10 @@ class Round:
         max_norm = self._job.mode.max_grad_norm
         if self._shrink is None and self._norm_asked and max_norm is not None:
             self._shrink = max(1.0, (math.sqrt(squared_norm) + _NORM_EPSILON) / max_norm)
+            if not math.isfinite(squared_norm):  # A sum overflowed, so no scale is right.
+                for update, _ in self._unclipped:
+                    update.overflowed = True
+                return
             self._units_left = len(self._unclipped)
             self._ready.extend(self._unclipped)
             self._unclipped.clear()
@@ -169,6 +174,15 @@ class Round:
             if (member not in self._commits or self._commits[member].outstanding)
             and now > max(self._decided_at, member.last_push) + timeout
         ]
+
+    def reassure(self, now: float) -> None:
+        """Trainers that wait for another's gradients must not take this server for dead."""
+        if self.verdict is None:
+            return
+        for member, commit in self._commits.items():
+            if now > max(self._decided_at, commit.reassured_at) + member.timeout / 4:
+                commit.reassured_at = now
+                member.link.send(Message("waiting", UNSOLICITED, {}), urgent=True)
 
     def _trainers(self) -> list[Member]:
         return [member for member in self._job.roster if member.first_step <= self.step]
@@ -224,7 +238,8 @@ class Round:
                 changed = range(len(parameter.blocks)) if unit == ROWS else [unit]
                 member.stale.setdefault(parameter.id, set()).update(changed)
             elif unit == ROWS:
-                member.link.stream(parameter.row_messages(UNSOLICITED, update.changed_rows))
+                rows = parameter.row_messages(UNSOLICITED, update.changed_rows)
+                member.link.stream(rows, source=parameter.values)
             else:
                 member.link.send(parameter.block_message(UNSOLICITED, unit), counted=False)
                 if member.stale:
@@ -242,7 +257,7 @@ class Round:
             commit.caller.tell("norm", {"squared": share})
 
     def _finish(self, verdict: Verdict) -> None:
-        for update, unit in self._unclipped:  # Everybody left before the norm was known.
+        for update, unit in self._unclipped:  # The norm overflowed, or nobody stayed to bring it.
             update.abandon(unit)
         for held in self._touched:
             held.clear()

@@ -178,9 +178,11 @@ class Peer:
             self.connection.outbox.put(message, urgent=urgent, counted=counted)
             self._service.unflushed[self.connection] = None
 
-    def stream(self, messages: Iterator[Message], held_bytes: int = 0) -> None:
+    def stream(
+        self, messages: Iterator[Message], held_bytes: int = 0, source: Array | None = None
+    ) -> None:
         if self._open:
-            self.connection.outbox.put_stream(messages, held_bytes)
+            self.connection.outbox.put_stream(messages, held_bytes, source)
             self._service.unflushed[self.connection] = None
 
     def detach(self, memory: Array) -> None:

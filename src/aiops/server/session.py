@@ -29,7 +29,7 @@ from wire.frames import Descriptor, items
 
 _NAMES_PER_MESSAGE = 1024
 _CALL_CHARACTERS_MAX = 8192
-_WITHOUT_ANSWER = {"push", "push_rows", "discard", "tune", "clip"}
+_WITHOUT_ANSWER = {"push", "push_rows", "discard", "tune", "clip", "retract"}
 
 
 class Session:
@@ -175,6 +175,12 @@ class Session:
             raise WireError("only rank 0 binds a draft, under the id that the arbiter gave it")
         job.bind(member, placement, draft)
         self._caller(message).reply()
+
+    def _retract(self, message: Message) -> None:
+        job, member = self._trainer()
+        if member.rank != 0:
+            raise WireError("only rank 0 has drafts")
+        job.delete_draft(message.get("param", int))
 
     def _publish(self, message: Message) -> None:
         self._trainer()
@@ -379,7 +385,7 @@ _HANDLERS: dict[str, Callable[[Session, Message], None]] = {
     for handler in (
         *(Session._hello, Session._join, Session._observe, Session._leave, Session._delete_job),
         *(Session._declare, Session._bind, Session._publish, Session._lookup, Session._names),
-        *(Session._assign, Session._pull, Session._pull_rows, Session._stats),
+        *(Session._assign, Session._pull, Session._pull_rows, Session._stats, Session._retract),
         *(Session._push, Session._push_rows, Session._discard, Session._tune),
         *(Session._commit, Session._clip, Session._meet, Session._reduce),
     )

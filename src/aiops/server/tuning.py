@@ -4,21 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
+from aiops.server.members import Member
+
 
 class Proposals:
     """For each hyperparameter of each parameter, the lowest rank's last word wins."""
 
     def __init__(self) -> None:
-        self._by_param: dict[int, dict[str, tuple[int, Any]]] = {}
+        self._by_param: dict[int, dict[Member, dict[str, Any]]] = {}
 
-    def add(self, rank: int, param: int, values: dict[str, Any]) -> None:
-        proposed = self._by_param.setdefault(param, {})
-        for key, value in values.items():
-            if key not in proposed or rank <= proposed[key][0]:
-                proposed[key] = rank, value
+    def add(self, member: Member, param: int, values: dict[str, Any]) -> None:
+        self._by_param.setdefault(param, {}).setdefault(member, {}).update(values)
+
+    def forget(self, member: Member) -> None:
+        for proposed in self._by_param.values():
+            proposed.pop(member, None)
 
     def values(self, param: int) -> dict[str, Any]:
-        return {key: value for key, (_, value) in self._by_param.get(param, {}).items()}
+        proposed, values = self._by_param.get(param, {}), {}
+        for member in sorted(proposed, key=lambda member: -member.rank):
+            values.update(proposed[member])
+        return values
 
     def grouped(self) -> list[dict[str, Any]]:
         """As a verdict carries them. A scheduler gives many parameters the same values."""
