@@ -39,6 +39,7 @@ def test_importing_aiops_loads_nothing_heavy():
         ("aiops/server", ["aiops.client"]),
         ("aiops/optim", ["aiops.client", "aiops.server", "asyncio", "socket"]),
         ("aiops/device", ["aiops.client", "aiops.server"]),
+        ("aiops/torch", ["aiops.client", "aiops.server", "aiops.device", "wire"]),
         ("", ["pickle", "multiprocessing"]),
     ],
 )

@@ -344,3 +344,13 @@ async def test_nothing_is_applied_when_the_norm_overflows(team, shards):
     ):
         assert "'w', 'v' overflowed" in str(error)
     assert_all_hold(clients, "v", 0)
+
+
+async def test_an_unregistered_array_is_left_alone(team):
+    a, b = clients = await team(2, {"w": zeros()})
+    for client in clients:
+        await client.send_grad("w", full(2))
+    await b.unregister("w")
+    await step_all(clients)
+    assert_all_hold([a], "w", -1)
+    assert_all_hold([b], "w", 0)

@@ -52,6 +52,7 @@ class BlockingClient:
         return self._client.lowest_rank
 
     register = _blocking(Client.register)
+    unregister = _blocking(Client.unregister)
     assign = _blocking(Client.assign)
     names = _blocking(Client.names)
     send_grad = _blocking(Client.send_grad)

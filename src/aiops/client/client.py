@@ -72,6 +72,17 @@ class Client:
         with self._writing(f"register({name!r})"):
             await self._parameters.register(name, array, optimizer)
 
+    async def unregister(self, name: str) -> None:
+        """Lets go of the replica, and of this step's gradients for it. The parameter stays."""
+        self._require_idle_trainer("unregister()")
+        placement = self._parameters.replica(name).placement
+        if self._writing_arrays:
+            raise InvalidArgument(
+                f"unregister() during {self._writing_arrays[0]}; await that first"
+            )
+        self._rounds.forget(placement)
+        self._parameters.unregister(name)
+
     async def assign(self, name: str, value: Any) -> None:
         """Overwrites the servers' value. Registered arrays follow at their next step or flush."""
         self._require_trainer("assign()")

@@ -138,6 +138,13 @@ class Parameters:
             await self.download([replica], doing)
         self._remember(name, replica)
 
+    def unregister(self, name: str) -> None:
+        """Values that the servers still send for it are skipped."""
+        placement = self.registered.pop(name).placement
+        del self._cluster.replicas[placement.id]
+        self.staged.pop(name, None)
+        self.registered_bytes -= placement.nbytes
+
     async def assign(self, name: str, value: object) -> None:
         placement, what = await self.find(name), f"the value of {name!r}"
         array = await self._transfers.on_host(what, value)

@@ -79,6 +79,10 @@ class SyncRounds:
         for placement in unwanted:
             del self._sent[placement]
 
+    def forget(self, placement: Placement) -> None:
+        if placement in self._sent:
+            self.discard([placement])
+
     def tune(self, changes: list[tuple[list[Placement], dict[str, Any]]]) -> None:
         if self._mode.eager:
             for placements, _ in changes:

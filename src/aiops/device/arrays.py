@@ -34,6 +34,8 @@ def writable(what: str, value: object) -> AnyArray:
         )
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise InvalidArgument(f"{what} is read-only, but is written in place; pass a copy")
+    if array.size and any(n > 1 and not s for n, s in zip(array.shape, array.strides, strict=True)):
+        raise InvalidArgument(f"{what} repeats its elements, but is written in place; pass a copy")
     return array
 
 

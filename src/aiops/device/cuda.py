@@ -34,20 +34,20 @@ class Event:
     """The point that a stream's queued work has reached when this is made."""
 
     def __init__(self, device: int, stream: int) -> None:
-        cuda = cupy().cuda
-        self.device = device
+        cuda = self._cuda = cupy().cuda
+        self._device = device
         with cuda.Device(device):
             self._event = cuda.Event(block=True, disable_timing=True)  # Sleeps, and does not spin.
             cuda.runtime.eventRecord(self._event.ptr, stream)
 
     def hold_back(self, stream: int) -> None:
         """Makes the stream's later work wait for this. The caller does not wait."""
-        cuda = cupy().cuda
-        with cuda.Device(self.device):
-            cuda.runtime.streamWaitEvent(stream, self._event.ptr)
+        with self._cuda.Device(self._device):
+            self._cuda.runtime.streamWaitEvent(stream, self._event.ptr)
 
     def wait(self) -> None:
-        """Blocks this thread, without the GIL."""
+        """For our own threads. Blocks without the GIL."""
+        self._cuda.Device(self._device).use()
         self._event.synchronize()
 
 

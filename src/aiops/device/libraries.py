@@ -23,6 +23,7 @@ class DeviceArray(ABC):
     device: int
     pointer: int
     contiguous: bool
+    strides: tuple[int, ...]
 
     def __init__(self, native: Any) -> None:
         self.native = native
@@ -57,6 +58,7 @@ class CupyArray(DeviceArray):
         super().__init__(native)
         self.dtype, self.device = native.dtype, native.device.id
         self.pointer, self.contiguous = native.data.ptr, native.flags.c_contiguous
+        self.strides = native.strides
 
     def stream(self) -> int:
         return int(cuda.cupy().cuda.get_current_stream(self.device).ptr)
@@ -80,6 +82,7 @@ class TorchArray(DeviceArray):
         cuda.cupy()  # Says what is missing, before anything is sent.
         self.dtype, self.device = torch_dtype(native), native.device.index
         self.pointer, self.contiguous = native.data_ptr(), native.is_contiguous()
+        self.strides = native.stride()
 
     def stream(self) -> int:
         return int(sys.modules["torch"].cuda.current_stream(self.device).cuda_stream)
@@ -109,13 +112,17 @@ def from_torch(what: str, tensor: Any) -> Any:
         raise InvalidType(f"{what} must be a plain dense tensor, got layout {tensor.layout}")
     # Unlike detach(), this has its own version counter: our writes must not upset autograd.
     tensor = tensor.data
-    if tensor.is_cuda:
+    if _is_on_gpu(tensor):
         return TorchArray(tensor)
     if not tensor.is_cpu:
         raise InvalidType(f"{what} is on the device {tensor.device}; it must be on a CPU or CUDA")
     if torch_dtype(tensor) == BFLOAT16:
         return tensor.view(torch.int16).numpy().view(BFLOAT16)
     return np.asarray(tensor.numpy())
+
+
+def _is_on_gpu(tensor: Any) -> bool:
+    return bool(tensor.is_cuda)
 
 
 class DeviceSpan:

@@ -294,7 +294,6 @@ class Staging:
         def settle() -> None:
             for buffer in buffers:
                 if (event := buffer.last_copy) is not None:
-                    cuda.use(event.device)
                     event.wait()
 
         buffers = [buffer for ring in self._rings for buffer in tuple(ring.buffers)]

@@ -1,0 +1,8 @@
+"""PyTorch on aiops. It is built on the public client alone, and needs the extra `torch`."""
+
+from aiops.torch.client import shared_client
+from aiops.torch.data_parallel import DataParallel
+from aiops.torch.optimizer import ServerOptimizer
+from aiops.torch.state import pull_state_dict
+
+__all__ = ["DataParallel", "ServerOptimizer", "pull_state_dict", "shared_client"]

@@ -1,0 +1,26 @@
+"""The client that the wrappers use."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+
+import aiops
+
+
+@functools.cache
+def shared_client() -> aiops.BlockingClient:
+    """This process's client, connected from the environment on first use and closed at exit."""
+    client = aiops.connect_blocking()
+    atexit.register(client.close)
+    return client
+
+
+def trainer(client: aiops.BlockingClient | None) -> aiops.BlockingClient:
+    if client is None:
+        return shared_client()
+    if not isinstance(client, aiops.BlockingClient):
+        raise aiops.InvalidType(
+            f"client must come from aiops.connect_blocking(), got {type(client).__name__}"
+        )
+    return client

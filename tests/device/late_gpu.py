@@ -1,0 +1,147 @@
+"""A stand-in for the part of CuPy that aiops uses. Its "GPU" is host memory, its streams are
+threads, and its copies finish late, so whatever is not ordered by an event goes wrong."""
+
+import ctypes
+import itertools
+import queue
+import sys
+import threading
+import time
+import types
+
+import numpy as np
+
+COPY_DELAY_SECONDS = 0.002
+_handles, _numbers, _local = {}, itertools.count(1), threading.local()
+pinned_blocks, waits_on_main_thread = [], []
+
+
+class Stream:
+    def __init__(self, non_blocking=False):
+        self.ptr = next(_numbers)
+        _handles[self.ptr], self._work = self, queue.SimpleQueue()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def __enter__(self):
+        _local.stream = self
+        return self
+
+    def __exit__(self, *_):
+        del _local.stream
+
+    def launch_host_func(self, function, argument):
+        self.put(lambda: function(argument))
+
+    def put(self, function):
+        self._work.put(function)
+
+    def _run(self):
+        for function in iter(self._work.get, None):
+            function()
+            del function
+
+
+class HostStream:
+    """Stream 0 stands for torch on the CPU, which does its work at once."""
+
+    ptr = 0
+
+    def put(self, function):
+        function()
+
+
+class Event:
+    def __init__(self, block, disable_timing):
+        self.ptr, self.reached = next(_numbers), threading.Event()
+        _handles[self.ptr] = self
+
+    def synchronize(self):
+        if threading.current_thread() is threading.main_thread():
+            waits_on_main_thread.append(self)
+        self.reached.wait()
+
+
+class Device:
+    def __init__(self, id=0):
+        self.id = id
+
+    def __enter__(self): ...
+
+    def __exit__(self, *_): ...
+
+    def use(self): ...
+
+
+def get_current_stream(device=0):
+    return getattr(_local, "stream", _handles[0])
+
+
+def memcpy(target, source, nbytes, kind, stream):
+    on_host = target if kind == 2 else source
+    assert any(0 <= on_host - block.ctypes.data <= block.nbytes - nbytes for block in pinned_blocks)
+    _handles[stream].put(lambda: time.sleep(COPY_DELAY_SECONDS))
+    _handles[stream].put(lambda: ctypes.memmove(target, source, nbytes))
+
+
+def alloc_pinned_memory(nbytes):
+    pinned_blocks.append(np.zeros(nbytes, np.uint8))
+    return pinned_blocks[-1].data
+
+
+class ndarray:
+    def __init__(self, memory):
+        self._memory, self.shape, self.dtype = memory, memory.shape, memory.dtype
+        self.flags, self.strides, self.device = memory.flags, memory.strides, Device()
+        self.data = types.SimpleNamespace(ptr=memory.ctypes.data)
+
+    @property
+    def T(self):
+        return ndarray(self._memory.T)
+
+    def __setitem__(self, rows, values):
+        get_current_stream().put(lambda: self._memory.__setitem__(rows._memory, values._memory))
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, **_):
+        return self
+
+    def fill(self, value):
+        get_current_stream().put(lambda: self._memory.fill(value))
+
+    def get(self):
+        result = queue.SimpleQueue()
+        get_current_stream().put(lambda: result.put(self._memory.copy()))
+        return result.get(timeout=30)
+
+
+def asarray(array):
+    return ndarray(np.array(array))
+
+
+def empty(shape, dtype):
+    return ndarray(np.full(shape, 77, dtype))
+
+
+def copyto(target, source, casting="same_kind"):
+    get_current_stream().put(lambda: np.copyto(target._memory, source._memory, casting))
+
+
+def from_dlpack(value):
+    return value.__dlpack__()
+
+
+def is_available():
+    return True
+
+
+_handles[0] = HostStream()
+cuda = sys.modules[__name__]
+runtime = types.SimpleNamespace(
+    memcpyHostToDevice=1,
+    memcpyDeviceToHost=2,
+    memcpyAsync=memcpy,
+    eventRecord=lambda event, stream: _handles[stream].put(_handles[event].reached.set),
+    streamWaitEvent=lambda stream, event: _handles[stream].put(_handles[event].reached.wait),
+)
