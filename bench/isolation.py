@@ -33,6 +33,13 @@ def available() -> bool:
         return False
 
 
+def require_inside() -> None:
+    if os.getpid() != 1:
+        raise SystemExit(
+            "this changes the network and the mounts, so it runs only in its namespaces"
+        )
+
+
 if __name__ == "__main__":
     with socket.socket() as sock:
         fcntl.ioctl(sock, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))

@@ -21,5 +21,12 @@ def describe() -> dict[str, Any]:
         "cores": len(os.sched_getaffinity(0)),
         "congestion_control": CONGESTION_CONTROL_FILE.read_text().strip(),
         "python": platform.python_version(),
-        "packages": {name: metadata.version(name) for name in PACKAGES},
+        "packages": {name: _version(name) for name in PACKAGES},
     }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # Such as aiops itself, when it runs from PYTHONPATH.
+        return None

@@ -11,7 +11,7 @@ from typing import Protocol, cast
 from wire.decoder import FrameDecoder, Receiver
 from wire.dtypes import Array
 from wire.outbox import Frame, Outbox
-from wire.sockets import tune
+from wire.sockets import WakeMark, tune
 
 QUEUED_BYTES_MAX = 8 << 20  # With more than this waiting to go out, reading pauses.
 _TURN_BYTES = 4 << 20  # One fast reader must not keep the loop to itself.
@@ -47,6 +47,7 @@ class Connection(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport
         self._socket: socket.socket | None = None
+        self._wake_mark: WakeMark | None = None
         self._frame: Frame | None = None
         self._awaiting_room = False
         self._reading_paused = False
@@ -58,7 +59,8 @@ class Connection(asyncio.BufferedProtocol):
             # A loop refuses to watch a descriptor that a transport owns, so use a duplicate.
             self._socket = socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno()))
             self._socket.setblocking(False)
-            tune(self._socket)
+            if not tune(self._socket):
+                self._wake_mark = WakeMark(self._socket)
             self.peer = "{}:{}".format(*self._socket.getpeername())
         except OSError:  # Out of descriptors, or the peer has already gone.
             self.abort()
@@ -78,6 +80,8 @@ class Connection(asyncio.BufferedProtocol):
             self.decoder.advance(nbytes)
         except Exception as error:  # The loop would swallow it.
             self._handler.failed(error)
+        if self._wake_mark is not None and self._close_timer is None:
+            self._wake_mark.follow(self.decoder)
         self._handler.after_read()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -101,6 +105,8 @@ class Connection(asyncio.BufferedProtocol):
         because closing with unread input resets the connection and loses the last words."""
         if self._close_timer is None and self._socket is not None:
             self._close_timer = self._loop.call_later(within_seconds, self.abort)
+            if self._wake_mark is not None:
+                self._wake_mark.follow(None)
             self.flush()
 
     def abort(self) -> None:

@@ -6,14 +6,40 @@ import contextlib
 import ipaddress
 import socket
 
-# What waits in the kernel cannot be overtaken, and has left the cache by the time it is read.
-_UNSENT_BYTES_MAX = 64 << 10
+from wire.decoder import FrameDecoder
+
+# What waits in the kernel cannot be overtaken. On loopback it also leaves the cache before it is
+# read; on a network, too little lets the link run dry while the sender waits for a core.
+_UNSENT_BYTES_MAX, _UNSENT_BYTES_MAX_ON_LOOPBACK = 1 << 20, 64 << 10
+_WAKE_BYTES_MAX = 1 << 20
 
 
-def tune(sock: socket.socket) -> None:
+def tune(sock: socket.socket) -> bool:
+    """Says whether the peer is on loopback."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    loopback = False
     with contextlib.suppress(OSError, AttributeError):  # Not every system has these.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES_MAX)
-        if ipaddress.ip_address(sock.getpeername()[0]).is_loopback:
-            # Loopback has no congestion, and BBR's pacing timers slow it by a third.
+        loopback = ipaddress.ip_address(sock.getpeername()[0]).is_loopback
+        unsent = _UNSENT_BYTES_MAX_ON_LOOPBACK if loopback else _UNSENT_BYTES_MAX
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, unsent)
+        if loopback:  # It has no congestion, and BBR's pacing timers slow it by a third.
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+    return loopback
+
+
+class WakeMark:
+    """Has a reader woken once for a tensor that trickles in, and not for each packet."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._nbytes = 1
+
+    def follow(self, decoder: FrameDecoder | None) -> None:
+        """Call after every read: the mark must never exceed what the peer still owes."""
+        nbytes = 1
+        if decoder is not None and decoder.in_tensor:
+            nbytes = min(len(decoder.free_space()), _WAKE_BYTES_MAX)
+        if nbytes != self._nbytes:
+            self._nbytes = nbytes
+            with contextlib.suppress(OSError):  # Closed meanwhile.
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, nbytes)

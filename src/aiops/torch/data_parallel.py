@@ -31,7 +31,7 @@ class DataParallel(nn.Module):
         module: nn.Module,
         *,
         client: aiops.BlockingClient | None = None,
-        bucket_cap_mb: float = 2,
+        bucket_cap_mb: float = 1,
         broadcast_buffers: bool = True,
     ) -> None:
         super().__init__()
