@@ -303,6 +303,8 @@ async def test_a_joiner_never_deadlocks_with_the_others_collectives(team, connec
 
     joiner = await connect(rank=1, world_size=2, timeout=600)
     await asyncio.gather(a.barrier(), joiner.barrier())
+
+    joiner = await connect(rank=1, world_size=2, timeout=600)
     step = asyncio.create_task(a.step())
     with pytest.raises(aiops.InvalidArgument, match=r"call step\(\) first"):
         await joiner.all_reduce("loss", loss)

@@ -13,6 +13,7 @@ from tests.support import MIB, Proxy, eventually, step_all
 
 # More blocks than there are pinned buffers, and each different.
 START = np.random.default_rng(0).integers(0, 1000, (24 * 1024, 256)).astype("f4")
+HOLD_SECONDS = 20
 SGD = aiops.SGD(lr=1)
 
 
@@ -20,7 +21,7 @@ def hold(cp):
     """Stalls the current stream until the result is set. CUDA may wait for it when it allocates,
     so it also ends by itself."""
     gate = threading.Event()
-    cp.cuda.get_current_stream().launch_host_func(gate.wait, 5)
+    cp.cuda.get_current_stream().launch_host_func(gate.wait, HOLD_SECONDS)
     return gate
 
 
@@ -191,3 +192,32 @@ async def test_a_copy_that_fails_ends_the_step(simulated_cupy, connect, monkeypa
     await client.send_grad("w", simulated_cupy.asarray(START))
     with pytest.raises(aiops.Error, match="copy from the GPU failed: division"):
         await client.step()
+
+
+async def test_no_copy_lands_after_what_is_queued_once_the_client_is_closed(
+    simulated_cupy, connect, monkeypatch
+):
+    client, weights = (
+        await connect(1, mode=aiops.Sync(eager=True)),
+        simulated_cupy.asarray(START[:1]),
+    )
+    await client.register("w", weights, SGD)
+    monkeypatch.setattr(simulated_cupy, "COPY_DELAY_SECONDS", 0.3)
+    await client.send_grad("w", START[:1])
+    copies = client._parameters.staged["w"].last_copies
+    await eventually(lambda: copies)
+    (copy,) = copies.values()
+    await client.close()
+    weights.fill(42)
+    await asyncio.to_thread(copy.wait)
+    assert (weights.get() == 42).all()
+
+
+async def test_eager_weights_do_not_wait_for_the_rest_of_backward(cp, connect):
+    client, weights = await registered(cp, connect, mode=aiops.Sync(eager=True))
+    await client.send_grad("w", START)
+    gate, start = hold(cp), asyncio.get_running_loop().time()
+    await client.step()
+    assert asyncio.get_running_loop().time() - start < HOLD_SECONDS  # The hold has not run out.
+    gate.set()
+    assert not weights.get().any()

@@ -1,3 +1,6 @@
+import copy
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -73,12 +76,16 @@ class Heads(nn.Module):
         self.heads = nn.ParameterList(torch.ones(2) for _ in range(4))
 
     def forward(self, head):
-        return {"loss": [self.heads[head].sum() * 2]}
+        return {
+            "loss": [
+                (torch.ones(2, requires_grad=True) if head is None else self.heads[head]).sum() * 2
+            ]
+        }
 
 
 def use_heads(client):
     model, seen = DataParallel(Heads(), client=client, bucket_cap_mb=0), []
-    for heads in ([0, 1], [0, 0], [0, 3], [3, 0]):
+    for heads in ([0, 1], [0, 0], [0, 3], [3, 0], [None, 0]):
         model.zero_grad()
         model(heads[client.rank])["loss"][0].backward()
         seen.append([None if p.grad is None else p.grad[0].item() for p in model.parameters()])
@@ -86,7 +93,13 @@ def use_heads(client):
 
 
 def test_unused_parameters_need_no_flag(on_two_trainers):
-    expected = [[1, 1, None, None], [2, None, None, None], [1, None, None, 1], [1, None, None, 1]]
+    expected = [
+        [1, 1, None, None],
+        [2, None, None, None],
+        [1, None, None, 1],
+        [1, None, None, 1],
+        [1, None, None, None],
+    ]
     assert on_two_trainers(use_heads) == [expected] * 2
 
 
@@ -145,12 +158,10 @@ def fail_once(client):
     model, _ = wrap(client, "linear")
     x = models.batch("linear", 0, client.rank)[0].requires_grad_()
     x.register_hook(lambda _: 1 / client.rank and None)
-    try:
+    with pytest.raises(aiops.Error if client.rank else ZeroDivisionError):
         model(x).sum().backward()
-    except ZeroDivisionError:
-        assert client.rank == 0
-    value = loss(model, "linear", 1, client.rank)
     model.zero_grad()
+    value = loss(model, "linear", 1, client.rank)
     value.backward()
     return [param.grad for param in model.parameters()]
 
@@ -187,3 +198,21 @@ def test_buckets_leave_before_backward_ends(client):
     x.register_hook(wait_for_the_last_layer)
     model(x).sum().backward()
     assert x.grad is not None
+
+
+def test_a_restarted_trainer_is_refused_and_the_others_go_on(servers, job):
+    def connect(rank):
+        return aiops.connect_blocking(servers[:2], job=job, rank=rank, world_size=2, timeout=600)
+
+    with connect(0) as survivor:
+        connect(1).close()
+        model, optimizer = wrap(survivor, "linear")
+        joiner = connect(1)
+        training = threading.Thread(target=train, args=(model, optimizer, "linear"))
+        training.start()
+        with pytest.raises(aiops.InvalidArgument, match="cannot join"):
+            wrap(joiner, "linear")
+        training.join()
+    assert_same(model.module.state_dict(), reference("linear"))
+    with pytest.raises(aiops.InvalidType, match=r"\.module"):
+        copy.deepcopy(model)

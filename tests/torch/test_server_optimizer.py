@@ -279,10 +279,54 @@ def test_what_the_servers_lack_is_refused_by_name(client, make, words):
     assert client.names() == []
 
 
-def test_two_models_need_two_names(client):
-    _keep = wrap(client, "linear")
-    with pytest.raises(aiops.InvalidArgument, match="own name="):
-        wrap(client, "linear")
+def test_each_new_optimizer_starts_fresh_and_takes_its_parameters_over(client):
+    def run(wrapper):
+        model, states = build("linear"), []
+        for part in (model, model[1], model):
+            optimizer = wrapper(model, models.local_optimizer(part, ""))
+            states.append(copy.deepcopy(train(model, optimizer, "linear")))
+        other = build("linear", 1)
+        return [*states, train(other, wrapper(other, models.local_optimizer(other, "")), "linear")]
+
+    assert_same(run(lambda *pair: ServerOptimizer(*pair, client=client)), run(lambda _, o: o))
+    model, old = wrap(client, "linear")
+    new = ServerOptimizer(model, models.local_optimizer(model, ""), client=client)
+    assert (old.name, new.name) == ("5", "6")
+    with pytest.raises(aiops.InvalidArgument, match="taken over"):
+        old.step()
+    with pytest.raises(aiops.InvalidArgument, match="name='6' already"):
+        ServerOptimizer(model, models.local_optimizer(model, ""), client=client, name="6")
+
+
+def load_on_rank_0(client):
+    model = build("linear", client.rank)
+    optimizer = ServerOptimizer(model, torch.optim.SGD(model[1].parameters()), client=client)
+    if client.rank == 0:
+        model.load_state_dict(build("linear", 7).state_dict())
+    optimizer.step()
+    return dict(model.state_dict()), pull_state_dict(client)
+
+
+def test_loaded_weights_spread_to_all_trainers_whether_trained_or_not(on_two_trainers):
+    expected = dict(build("linear", 7).state_dict())
+    assert_same(on_two_trainers(load_on_rank_0), [(expected, expected)] * 2, 0)
+
+
+@pytest.mark.parametrize(
+    ("late", "words"),
+    [
+        (lambda _, optimizer: optimizer.param_groups[0].update(lr=0), "hyperparameter"),
+        (lambda model, _: model[0].bias.detach().mul_(2), "value of '0.bias'"),
+        (lambda _, optimizer: setattr(optimizer, "found_inf", torch.zeros(1)), "GradScaler"),
+        (lambda model, o: wrap(o._training.client, "linear"), "only one"),
+    ],
+    ids=["lr", "weight", "scaler", "second optimizer"],
+)
+def test_what_eager_mode_cannot_follow_is_an_error(servers, job, late, words):
+    with aiops.connect_blocking(servers[:2], job=job, mode=aiops.Sync(eager=True)) as client:
+        model, optimizer = wrap(client, "linear")
+        with pytest.raises(aiops.InvalidArgument, match=words):
+            train(model, optimizer, "linear", before_step=lambda _: late(model, optimizer))
 
 
 def test_without_a_client_the_wrappers_share_one_from_the_environment(own_server):

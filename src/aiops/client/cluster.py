@@ -132,10 +132,10 @@ class Cluster:
         self.ended.set()
         for channel in self.channels:
             channel.close(ClientClosed(f"this client was closed meanwhile ({why})"))
-        self.staging.close()
         self.monitor.notify()
         if self.embedded is not None:
             self.embedded.stop()
+        self.staging.close()
 
     async def leave(self, seconds: float) -> None:
         """Says goodbye, so that the job knows before this returns. Never fails."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import AsyncIterator, Callable, Collection
 from typing import TypeVar
 
@@ -13,6 +12,7 @@ import numpy as np
 from aiops import device
 from aiops.client.cluster import Cluster
 from aiops.device import Destination, DeviceArray, DeviceDestination, Flat, HostDestination
+from aiops.device.staging import Gate
 from aiops.errors import Error, Timeout
 from wire import Array
 
@@ -70,14 +70,14 @@ class Transfers:
         return await self._off_the_loop(functools.partial(self._staging.copy_to_host, flat))
 
     async def fill(self, destination: DeviceDestination, flat: Array) -> None:
-        stop = threading.Event()
+        gate = Gate()
         async with self.filling([destination]):
             try:
                 await self._off_the_loop(
-                    lambda: self._staging.copy_to_device(flat, destination, stop)
+                    lambda: self._staging.copy_to_device(flat, destination, gate)
                 )
             finally:
-                stop.set()
+                gate.close()
 
     async def _to_device(self, array: Array, beside: DeviceArray) -> DeviceArray:
         result = beside.empty(array.shape, array.dtype)

@@ -7,6 +7,7 @@ those threads ever wait for the GPU. The caller's stream is ordered against them
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -175,6 +176,7 @@ class DeviceDestination:
         self.dtype = wire_dtype(what, array.dtype)
         self.target = array if array.contiguous else array.copied(self.dtype)
         self.fence: cuda.Event  # Until here, the caller's stream may use the old values.
+        self.begun = False
         self.last_copies: dict[_Ring, cuda.Event] = {}
         self._staging = staging
         self._rows: list[tuple[Array, Array]] = []
@@ -220,11 +222,23 @@ class DeviceDestination:
         return max(start, other_start) < min(stop, other_stop)
 
 
+class Gate:
+    """Once `close()` has returned, a helper thread starts no more copies."""
+
+    def __init__(self) -> None:
+        self.lock, self.closed = threading.Lock(), False
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+
+
 class Staging:
     """The way to the GPU for one client, and whole copies in either direction."""
 
     def __init__(self) -> None:
         self.in_use = False
+        self._begun: weakref.WeakSet[DeviceDestination] = weakref.WeakSet()
         self._rings: list[_Ring] = []
         self._local = threading.local()
         self._shared_ring = self._new_ring()  # For helper threads, which come and go.
@@ -241,6 +255,10 @@ class Staging:
         self.in_use = True
         fences: dict[tuple[type, int], cuda.Event] = {}
         for destination in destinations:
+            if destination.begun:  # By an eager push: a later fence would hold up its way back.
+                continue
+            destination.begun = True
+            self._begun.add(destination)
             array = destination.array
             if (key := (type(array), array.device)) not in fences:
                 fences[key] = array.fence()
@@ -250,7 +268,7 @@ class Staging:
         """On the caller's thread: what it queues from now on sees the new values."""
         streams: dict[tuple[type, int], int] = {}
         for destination in destinations:
-            array = destination.array
+            array, destination.begun = destination.array, False
             if (key := (type(array), array.device)) not in streams:
                 streams[key] = array.stream()
             while destination.last_copies:
@@ -275,21 +293,22 @@ class Staging:
                     result[piece] = copy
         return result
 
-    def copy_to_device(
-        self, flat: Array, destination: DeviceDestination, stop: threading.Event
-    ) -> None:
+    def copy_to_device(self, flat: Array, destination: DeviceDestination, gate: Gate) -> None:
         """Blocks, so it is for a helper thread."""
         with self._shared_lock:
             self._local.ring = self._shared_ring
             for piece in _pieces(flat.size, flat.dtype):
                 copy = destination.landing(piece)
-                if stop.is_set():
-                    return
                 copy[:] = flat[piece]
-                destination.landed(piece, copy)
+                with gate.lock:
+                    if gate.closed:
+                        return
+                    destination.landed(piece, copy)
 
     def close(self) -> None:
-        """Keeps the buffers from CuPy's pool until their copies are over, without waiting."""
+        """Once nothing lands any more. Puts the last copies ahead of what the caller queues next,
+        and keeps the buffers from CuPy's pool until they are over, without waiting."""
+        self.end([destination for destination in self._begun if destination.last_copies])
 
         def settle() -> None:
             for buffer in buffers:

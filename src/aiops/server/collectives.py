@@ -71,10 +71,8 @@ class Meetings:
             # in a different call: that would last until somebody is dropped.
             present = [member for member in self._roster if member in meeting.callers]
             absent = [member for member in self._roster if member not in meeting.callers]
-            if not all(member.voted for member in absent):
-                continue
-            if not all(member.newcomer for member in absent):
-                if all(member.newcomer for member in present):
+            if not all(member.newcomer and member.voted for member in absent):
+                if all(member.newcomer for member in present) and self._are_elsewhere(absent):
                     fault = "the other trainers are past it; after joining, call step() first"
                     self._fail(name, InvalidArgument(f"{meeting.call} failed: {fault}"))
                 continue
@@ -82,6 +80,8 @@ class Meetings:
                 fault = f"its root, rank {meeting.root}, is not among the trainers that call it"
                 self._fail(name, InvalidArgument(f"{meeting.call} failed: {fault}"))
                 continue
+            for member in present:
+                member.newcomer = False
             self._tickets += 1
             fields = {
                 "ticket": self._tickets,
@@ -99,6 +99,12 @@ class Meetings:
                 missing = name_ranks(absent + self._roster.ranks_never_seen())
                 waited = f"waited {late[0].timeout:g} s for {missing}"
                 self._fail(name, Timeout(f"{meeting.call} {waited}; every trainer must call it"))
+
+    def _are_elsewhere(self, members: list[Member]) -> bool:
+        """Whether those of them that are not new all wait in another call."""
+        meeting = {member for each in self._open.values() for member in each.callers}
+        established = [member for member in members if not member.newcomer]
+        return bool(established) and all(each.voted or each in meeting for each in established)
 
     def _fail(self, name: str, error: Error) -> None:
         for caller in self._open.pop(name).callers.values():

@@ -18,7 +18,7 @@ class Member:
     link: Link
     present: bool = True
     last_push: float = 0.0
-    newcomer: bool = False  # It joined a running job, and has not been in a round yet.
+    newcomer: bool = False  # It joined a running job, and has been in no round or collective.
     voted: bool = False  # On the arbiter: it waits for a verdict.
     # By parameter id: what it registered. Plain state has no gradient.
     gradients: dict[int, HeldGradient | None] = field(default_factory=dict)

@@ -23,6 +23,7 @@ _WORKERS = 3  # So that the link stays busy while a bucket waits for the other t
 class _Pass:
     """One backward pass."""
 
+    accumulates: bool  # False under autograd.grad(), which may well reach no parameter.
     hook_calls: Counter[Tensor] = field(default_factory=Counter)
     sent: int = 0  # Buckets go in one order on all trainers.
     late: set[Tensor] = field(default_factory=set)  # Changed after their bucket had gone.
@@ -45,7 +46,6 @@ class Averager:
         self._model, self._client, self._name = model, client, name
         self._bucket_bytes, self._buffers = bucket_bytes, buffers
         self._workers = ThreadPoolExecutor(_WORKERS, "aiops averaging")
-        self._streams: dict[str, torch.cuda.Stream] = {}
         self._lock = threading.RLock()  # Each GPU's hooks run on a thread of their own.
         self._names: dict[Tensor, str] = {}
         self._kinds: list[tuple[torch.device, torch.dtype]] = []
@@ -58,7 +58,7 @@ class Averager:
 
     def before_forward(self) -> None:
         if self._pass is not None and torch._C._current_graph_task_id() == -1:
-            self._finish()  # That backward raised, and the other trainers still wait for us.
+            self._finish(failed=True)  # That backward raised, and the others still wait for us.
         if self._pass is None and self._track_parameters():
             sparse = {
                 module.weight
@@ -75,7 +75,7 @@ class Averager:
         checkpointing, the callback would run at the end of that segment, not of the pass."""
         with self._lock:
             if self._pass is None and not self.paused:
-                self._pass = _Pass()
+                self._pass = _Pass(torch.autograd._is_checkpoint_valid())
                 torch.autograd.Variable._execution_engine.queue_callback(self._finish)
 
     def gradient_ready(self, param: Tensor) -> None:
@@ -84,8 +84,7 @@ class Averager:
             self.backward_began()
             if (current := self._pass) is None:
                 return
-            if not current.hook_calls and self._buffers:
-                self._start(current, f"{self._name}/buffers", self._buffers.pack(), broadcast=True)
+            self._send_buffers(current)
             current.hook_calls[param] += 1
             if self._bucket_of.get(param, current.sent) < current.sent:
                 current.late.add(param)
@@ -101,6 +100,11 @@ class Averager:
                 self._expected_calls = None
         before, self._kinds = self._kinds, [(param.device, param.dtype) for param in self._names]
         return before != self._kinds
+
+    def _send_buffers(self, current: _Pass) -> None:
+        """They go first."""
+        if self._buffers and not current.transfers:
+            self._start(current, f"{self._name}/buffers", self._buffers.pack(), broadcast=True)
 
     def _next_is_ready(self, current: _Pass) -> bool:
         expected = self._expected_calls
@@ -118,7 +122,7 @@ class Averager:
     def _start(
         self, current: _Pass, name: str, tensor: Tensor, op: str = "mean", broadcast: bool = False
     ) -> None:
-        handover, client = Handover.of(tensor, self._streams, name), self._client
+        handover, client = Handover(tensor), self._client
 
         def run() -> None:
             with handover.on_worker():
@@ -129,31 +133,41 @@ class Averager:
 
         current.transfers.append((self._workers.submit(run), handover))
 
-    def _finish(self) -> None:
+    def _finish(self, failed: bool = False) -> None:
         with self._lock, torch.no_grad():
             current, self._pass = self._pass, None
-            if current is None or not current.hook_calls:  # Such as autograd.grad() of an input.
+            if current is None or not (current.hook_calls or self._others_may_have_some(current)):
                 return
             touched, self._touched = self._touched, set()
             self._expected_calls = (self._expected_calls or Counter()) | current.hook_calls
-            notes = self._notes(current, touched)
+            self._send_buffers(current)
+            while current.sent < len(self._buckets):
+                self._send_next(current)
+            notes = self._notes(current, touched, failed)
             self._start(current, f"{self._name}/notes", notes, "max")
             self._wait(current)
+            if failed:
+                return
+            *rows, (any_failed, _, _) = notes.tolist()
+            if any_failed:
+                raise aiops.Error("backward raised on another trainer, so skip this batch here too")
             if self._buffers:
                 self._buffers.unpack()
-            for param, (dense, sparse, late) in zip(self._names, notes.tolist(), strict=True):
+            for param, (dense, sparse, late) in zip(self._names, rows, strict=True):
                 if dense or sparse:
                     param.grad = self._mean(param, dense, sparse or late)
 
-    def _notes(self, current: _Pass, touched: set[Tensor]) -> Tensor:
-        while current.sent < len(self._buckets):
-            self._send_next(current)
+    def _others_may_have_some(self, current: _Pass) -> bool:
+        """Gradients, of a pass that reached no parameter here."""
+        return current.accumulates and any(param.requires_grad for param in self._names)
+
+    def _notes(self, current: _Pass, touched: set[Tensor], failed: bool) -> Tensor:
         notes = []
         for param in self._names:
             used = param in touched and param.grad is not None
             sparse = param.grad is not None and param.grad.is_sparse
             notes.append([used and not sparse, used and sparse, param in current.late])
-        return torch.tensor(notes, dtype=torch.uint8)
+        return torch.tensor([*notes, [failed] * 3], dtype=torch.uint8)
 
     def _wait(self, current: _Pass) -> None:
         """Each transfer has the client's deadline. After a failure, the rest do not begin."""

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 import aiops
+
+_worker = threading.local()
 
 
 class Bucket:
@@ -43,27 +45,33 @@ def group(prefix: str, params: Iterable[Tensor], bucket_bytes: float) -> list[Bu
     return [Bucket(f"{prefix}/bucket {index}", members) for index, members in enumerate(groups)]
 
 
-@dataclass(frozen=True)
 class Handover:
-    """Orders a tensor's use on a worker thread against the stream of the thread that made it."""
+    """Orders a tensor's use on a worker thread against the stream of the thread that fills it."""
 
-    stream: torch.cuda.Stream | None
+    def __init__(self, tensor: Tensor) -> None:
+        self._device = tensor.device
+        self._event = (
+            torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+        )
 
-    @classmethod
-    def of(cls, tensor: Tensor, streams: dict[str, torch.cuda.Stream], name: str) -> Handover:
-        if not tensor.is_cuda:
-            return cls(None)
-        if name not in streams or streams[name].device != tensor.device:
-            streams[name] = torch.cuda.Stream(tensor.device)
-        streams[name].wait_stream(torch.cuda.current_stream(tensor.device))
-        return cls(streams[name])
-
-    def on_worker(self) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+    @contextlib.contextmanager
+    def on_worker(self) -> Iterator[None]:
+        """Each worker has a stream of its own, so it never waits for the rest of backward."""
+        if self._event is None:
+            yield
+            return
+        torch.cuda.set_device(self._device)  # Never set back: that would make a context on GPU 0.
+        streams = vars(_worker)
+        if (key := str(self._device)) not in streams:
+            streams[key] = torch.cuda.Stream(self._device)
+        torch.cuda.set_stream(stream := streams[key])
+        stream.wait_event(self._event)
+        yield
+        self._event = stream.record_event()
 
     def take_back(self) -> None:
-        if self.stream is not None:
-            torch.cuda.current_stream(self.stream.device).wait_stream(self.stream)
+        if self._event is not None:
+            torch.cuda.current_stream(self._device).wait_event(self._event)
 
 
 def mean_of_sparse(client: aiops.BlockingClient, name: str, param: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +40,7 @@ class DataParallel(nn.Module):
         if not isinstance(bucket_cap_mb, int | float) or not bucket_cap_mb >= 0:
             raise aiops.InvalidArgument(f"bucket_cap_mb must be at least 0, got {bucket_cap_mb!r}")
         self.module = module
+        self._no_sync = False
         client, buffers = trainer(client), PackedBuffers(module)
         name = f"model {next(_numbers.setdefault(client, itertools.count()))}"
         _require_same_count(client, name, module)
@@ -53,6 +54,8 @@ class DataParallel(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         averager = self._averager
         averager.before_forward()
+        if torch.is_grad_enabled():
+            averager.paused = self._no_sync
         output = self.module(*args, **kwargs)
         for tensor in _tensors_in(output):
             if tensor.grad_fn is not None:
@@ -61,19 +64,29 @@ class DataParallel(nn.Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Inside it, backward only accumulates. The next one outside averages the total."""
-        before, self._averager.paused = self._averager.paused, True
+        """After a forward pass inside it, backward only accumulates, until one outside."""
+        before, self._no_sync = self._no_sync, True
         try:
             yield
         finally:
-            self._averager.paused = before
+            self._no_sync = before
+
+    def __getstate__(self) -> NoReturn:
+        raise aiops.InvalidType("a DataParallel cannot be copied or saved; use its .module")
 
 
 def _require_same_count(client: aiops.BlockingClient, name: str, module: nn.Module) -> None:
     """Else the trainers would wait for each other in different broadcasts."""
     count = len(list(module.parameters()))
     extremes = torch.tensor([count, -count])
-    client.all_reduce(f"{name}/count", extremes, "max")
+    try:
+        client.all_reduce(f"{name}/count", extremes, "max")
+    except aiops.InvalidArgument as error:
+        client.close()  # They would wait for this trainer's gradients.
+        raise aiops.InvalidArgument(
+            "the other trainers are training already, and DataParallel cannot join them, because "
+            "its optimizer's state is local; restart them all, or use ServerOptimizer"
+        ) from error
     most, fewest = extremes.abs().tolist()
     if most != fewest:
         raise aiops.Mismatch(

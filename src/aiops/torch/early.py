@@ -19,11 +19,12 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @dataclass(eq=False)
 class Slot:
-    """A parameter that the servers train."""
+    """A parameter that the servers hold."""
 
     name: str
     param: Tensor
-    optimizer: aiops.Optimizer  # As registered.
+    optimizer: aiops.Optimizer | None  # As registered.
+    taken_over: bool = False
     hooked: bool = False
     # What was sent is a copy. It cannot be torn by an edit, and comparing with it finds every
     # edit, even one through `.data`, which no version counter sees.
@@ -57,7 +58,7 @@ class EarlySender:
         grad = slot.param.grad
         if slot.sent:
             if self._client.mode.eager:
-                raise changed_when_eager([slot])
+                raise too_late_for_eager(f"the gradient of {named([slot])}")
             self.take_back([slot])
         if slot.replaced or slot.replacements >= _REPLACEMENTS_MAX or slot.edited:
             return
@@ -108,21 +109,22 @@ class EarlySender:
         if given_up and not self._said_so:
             self._said_so = True
             log.warning(
-                "the gradient of %s keeps changing after backward, so it is now sent at step(), "
-                "without overlap. To keep the overlap, accumulate under no_sync(), and clip with "
-                "aiops.Sync(max_grad_norm=...)",
-                _named(given_up),
+                "the gradient of %s keeps changing after its hook has sent it, so it is now sent "
+                "at step(), without overlap. If accumulation is the cause, use no_sync(); if "
+                "clipping is, aiops.Sync(max_grad_norm=...)",
+                named(given_up),
             )
 
 
-def changed_when_eager(slots: list[Slot]) -> aiops.InvalidArgument:
+def too_late_for_eager(what: str) -> aiops.InvalidArgument:
     return aiops.InvalidArgument(
-        f"the gradient of {_named(slots)} changed after it was sent, and with eager=True it is "
-        "applied as sent; accumulate under no_sync(), leave .grad alone, or use eager=False"
+        f"{what} changed after it was sent, and with eager=True the update is applied at once, "
+        "without that change; make changes before backward, accumulate under no_sync(), or use "
+        "eager=False"
     )
 
 
-def _named(slots: list[Slot]) -> str:
+def named(slots: list[Slot]) -> str:
     return repr(slots[0].name) + (f" (and {len(slots) - 1} more)" if len(slots) > 1 else "")
 
 

@@ -19,7 +19,8 @@ class ServerOptimizer(torch.optim.Optimizer):
     """Runs `optimizer` on the servers, on the mean of all trainers' gradients.
 
     Gradients leave during backward, yet what is applied is what `.grad` holds at `step()`.
-    `name` tells apart several that share a client.
+    `name` is the prefix of its names on the servers: by default none for a client's first, and
+    then "2", "3" and so on.
     """
 
     # GradScaler then calls step() even on overflow, so the other trainers learn of it.
@@ -31,7 +32,7 @@ class ServerOptimizer(torch.optim.Optimizer):
         optimizer: torch.optim.Optimizer,
         *,
         client: aiops.BlockingClient | None = None,
-        name: str = "",
+        name: str | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise aiops.InvalidType(f"model must be an nn.Module, got {type(model).__name__}")
@@ -40,6 +41,10 @@ class ServerOptimizer(torch.optim.Optimizer):
         super().__init__(optimizer.param_groups, optimizer.defaults)
         self._training = Training(model, kind, self.param_groups, self.defaults, client, name)
         optimizer.state.clear()
+
+    @property
+    def name(self) -> str:
+        return self._training.name
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every trainer must add the same group, at the same step."""
@@ -70,6 +75,11 @@ class ServerOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        if found_inf is not None and self._training.client.mode.eager:
+            raise aiops.InvalidArgument(
+                "GradScaler cannot be used with eager=True, and the servers may have applied "
+                "scaled gradients already; call delete_job(), and start again with eager=False"
+            )
         overflowed = found_inf is not None and bool(found_inf)
         result = self._training.step(
             self.param_groups, overflowed, 1.0 if scale is None else float(scale)

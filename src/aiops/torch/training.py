@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,15 +11,11 @@ import torch
 from torch import Tensor, nn
 
 import aiops
-from aiops.torch import state, translate
+from aiops.torch import bindings, state, translate
 from aiops.torch.buffers import PackedBuffers
 from aiops.torch.client import trainer
-from aiops.torch.early import EarlySender, Slot, changed_when_eager
+from aiops.torch.early import EarlySender, Slot, named, too_late_for_eager
 from aiops.torch.hooks import after_accumulation
-
-_by_client: weakref.WeakKeyDictionary[
-    aiops.BlockingClient, weakref.WeakValueDictionary[str, Training]
-] = weakref.WeakKeyDictionary()
 
 
 class Training:
@@ -33,30 +28,33 @@ class Training:
         groups: list[dict[str, Any]],
         defaults: dict[str, Any],
         client: aiops.BlockingClient | None,
-        name: str,
+        name: str | None,
     ) -> None:
         self._model, self._kind, self._groups, self._defaults = model, kind, groups, defaults
-        self._names = state.Names(name)
-        self._slots: dict[Tensor, Slot] = {}
-        planned = [slot for group in groups for slot in self._slots_of(group)]
-        self._client = trainer(client)
-        self._peers = _by_client.setdefault(self._client, weakref.WeakValueDictionary())
-        if name in self._peers and self._peers[name]._model is not model:
+        optimizers = [self._checked(group) for group in groups]
+        self.client = trainer(client)
+        self._bindings = bindings.of(self.client)
+        if self.client.mode.eager and self._bindings.trainings:
             raise aiops.InvalidArgument(
-                f"this client has a ServerOptimizer with name={name!r} for another model; "
-                "give each its own name="
+                "with eager=True a client can have only one ServerOptimizer, because any backward "
+                "pass would update them all; delete the other, or use eager=False"
             )
-        self._sender = EarlySender(self._client)
+        self._bindings.release_unowned(self.client)
+        self.name = self._bindings.claim_name(name)
+        self._names = state.Names(self.name)
+        self._trained: dict[Tensor, Slot] = {}
+        self._untrained: list[Slot] = []
+        self._sender = EarlySender(self.client)
         self._lock = threading.RLock()  # Each GPU's hooks run on a thread of their own.
-        self._paused = self._tuned = False
-        self._register_model(planned)
-        if (old := self._peers.get(name)) is not None:
-            old._sender.take_back(old._slots.values())
-        self._peers[name] = self
+        self._paused = False
+        self._settings_sent: list[dict[str, Any]] | None = None
+        for group, optimizer in zip(groups, optimizers, strict=True):
+            self._register_group(group, optimizer)
+        self._register_the_rest()
+        self._bindings.trainings[self.name] = self
 
     def add(self, group: dict[str, Any]) -> None:
-        for slot in self._slots_of(group):
-            self._register(slot)
+        self._register_group(group, self._checked(group))
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -67,23 +65,19 @@ class Training:
             self._paused = before
 
     def step(self, groups: list[dict[str, Any]], skip: bool, scale: float) -> aiops.StepResult:
-        if not self._is_current():
+        client, slots, self._groups = self.client, self._trained.values(), groups
+        if lost := [slot for slot in slots if slot.taken_over]:
             raise aiops.InvalidArgument(
-                "a later ServerOptimizer of the same name has taken this one's place; to use both, "
-                "give each its own name="
+                f"a later ServerOptimizer has taken over {named(lost)}; step that one instead"
             )
-        client, slots, self._groups = self._client, self._slots.values(), groups
-        for other in self._peers.values():
+        for other in self._bindings.trainings.values():
             if other is not self:  # A step commits all that the client has sent.
-                other._sender.take_back(other._slots.values())
-        changed = self._sender.changed(slots)
-        if not client.mode.eager:
-            self._sender.take_back(changed)
-        if not (client.mode.eager and self._tuned):
-            self._tune()
-        for slot in slots:
-            if slot.edited:
+                other._sender.take_back(other._trained.values())
+        too_late = self._catch_up_with_changes()
+        for slot in (*slots, *self._untrained):
+            if slot.edited and not slot.taken_over:
                 self._adopt_edit(slot)
+        for slot in slots:
             if not (slot.sent or skip) and slot.param.grad is not None:
                 client.send_grad(slot.name, slot.param.grad)
             self._hook(slot)
@@ -94,49 +88,73 @@ class Training:
         finally:
             if client.step_count != before:  # Also after NonFinite, which ends the step.
                 self._end_step()
-        if changed and client.mode.eager:
-            raise changed_when_eager(changed)
+        if too_late:
+            raise too_late_for_eager(too_late)
         return result
 
-    def _slots_of(self, group: dict[str, Any]) -> list[Slot]:
-        # Checked with its learning rate, but registered without: that is sent with each step,
-        # and a run that continues a job may start from another.
-        settings = translate.settings(self._kind, group, self._defaults)
-        self._kind(**settings)
-        del settings["lr"]
-        optimizer = self._kind(**settings)
-        names: dict[Tensor, str] = {param: name for name, param in self._model.named_parameters()}
+    def gradient_ready(self, param: Tensor) -> None:
+        with self._lock:
+            slot = self._trained[param]
+            if slot.taken_over or (self._paused and not slot.sent):
+                return
+            if self.client.mode.eager and self._settings_sent is None:
+                self._tune()
+            self._sender.offer(slot)
+
+    def _catch_up_with_changes(self) -> str | None:
+        """Those since the hooks ran. If eager mode cannot follow one, says which."""
+        slots = self._trained.values()
+        changed = self._sender.changed(slots)
+        if not self.client.mode.eager or self._settings_sent is None:
+            self._sender.take_back(changed)
+            self._tune()
+        elif changed:
+            return f"the gradient of {named(changed)}"
+        elif edited := [slot for slot in slots if slot.sent and slot.edited]:
+            return f"the value of {named(edited)}"
+        elif self._settings() != self._settings_sent:
+            return "a hyperparameter, such as lr,"
+        return None
+
+    def _checked(self, group: dict[str, Any]) -> aiops.Optimizer:
+        """The group's optimizer as it is registered: without its learning rate, which is sent
+        with each step, so that a run that continues a job may start from another."""
+        own = set(self._model.parameters())
         for param in group["params"]:
-            if param not in names:
+            if param not in own:
                 raise aiops.InvalidArgument(
                     f"the optimizer has a parameter of shape {tuple(param.shape)} that is not in "
                     "the model; pass a module that holds them all, such as an nn.ModuleDict"
                 )
-        return [Slot(self._names.trained(names[p]), p, optimizer) for p in group["params"]]
+        settings = translate.settings(self._kind, group, self._defaults)
+        self._kind(**settings)
+        del settings["lr"]
+        return self._kind(**settings)
 
-    def _register_model(self, planned: list[Slot]) -> None:
-        client, names = self._client, self._names
-        self._buffers = PackedBuffers(self._model)
-        layout = state.describe(self._model, self._buffers)
-        for slot in planned:
-            self._register(slot)
-        elsewhere = {param for peer in self._peers.values() for param in peer._slots}
+    def _register_group(self, group: dict[str, Any], optimizer: aiops.Optimizer) -> None:
+        names: dict[Tensor, str] = {param: name for name, param in self._model.named_parameters()}
+        for param in group["params"]:
+            slot = Slot(self._names.trained(names[param]), param, optimizer)
+            self._bindings.bind(self.client, self.name, slot)
+            self._trained[param] = slot
+            self._hook(slot)
+
+    def _register_the_rest(self) -> None:
+        client, names = self.client, self._names
         for name, param in self._model.named_parameters():
-            if param not in self._slots:
-                client.register(
-                    names.untrained(name), param.clone() if param in elsewhere else param
-                )
-                client.unregister(names.untrained(name))  # It may be trained later, or elsewhere.
+            if param in self._trained:
+                continue
+            if self._bindings.is_trained(param):  # By another optimizer, which keeps it.
+                client.register(names.untrained(name), param.detach().clone())
+                client.unregister(names.untrained(name))
+            else:
+                self._untrained.append(slot := Slot(names.untrained(name), param, None))
+                self._bindings.bind(client, self.name, slot)
+        self._buffers = PackedBuffers(self._model)
         self._agreed_buffers = self._buffers.pack().to("cpu", copy=True)
         client.register(names.buffers, self._agreed_buffers)
         self._take_buffers()
-        client.register(names.layout, layout)
-
-    def _register(self, slot: Slot) -> None:
-        self._client.register(slot.name, slot.param, slot.optimizer)
-        slot.remember()
-        self._slots[slot.param] = slot
-        self._hook(slot)
+        client.register(names.layout, state.describe(self._model, self._buffers))
 
     def _hook(self, slot: Slot) -> None:
         """A frozen parameter cannot have one until it is unfrozen."""
@@ -144,38 +162,28 @@ class Training:
             slot.hooked = True
             after_accumulation(slot.param, self.gradient_ready)
 
-    def gradient_ready(self, param: Tensor) -> None:
-        with self._lock:
-            slot = self._slots[param]
-            if (self._paused and not slot.sent) or not self._is_current():
-                return
-            if self._client.mode.eager and not self._tuned:
-                self._tune()
-            self._sender.offer(slot)
-
-    def _is_current(self) -> bool:
-        return self._peers.get(self._names.model) is self
+    def _settings(self) -> list[dict[str, Any]]:
+        return [translate.settings(self._kind, group, self._defaults) for group in self._groups]
 
     def _tune(self) -> None:
         """Every step, so that a trainer that has just joined cannot reset the schedule."""
-        for group in self._groups:
-            if names := [self._slots[param].name for param in group["params"]]:
-                settings = translate.settings(self._kind, group, self._defaults)
-                self._client.set_hyperparameters(names, **settings)
-        self._tuned = True
+        self._settings_sent = self._settings()
+        for group, settings in zip(self._groups, self._settings_sent, strict=True):
+            if names := [self._trained[param].name for param in group["params"]]:
+                self.client.set_hyperparameters(names, **settings)
 
     def _adopt_edit(self, slot: Slot) -> None:
         """After `model.load_state_dict()`, a clamp, or a move to another device."""
-        if self._client.rank == self._client.lowest_rank:
-            self._client.assign(slot.name, slot.param)
-        self._client.register(slot.name, slot.param, slot.optimizer)
+        if self.client.rank == self.client.lowest_rank:
+            self.client.assign(slot.name, slot.param)
+        self.client.register(slot.name, slot.param, slot.optimizer)
         slot.remember()
 
     def _offer_buffers(self) -> None:
-        if self._buffers and self._client.rank == self._client.lowest_rank:
+        if self._buffers and self.client.rank == self.client.lowest_rank:
             packed = self._buffers.pack().cpu()
             if not torch.equal(packed, self._agreed_buffers):
-                self._client.assign(self._names.buffers, packed)
+                self.client.assign(self._names.buffers, packed)
 
     def _take_buffers(self) -> None:
         if self._buffers:
@@ -184,5 +192,5 @@ class Training:
 
     def _end_step(self) -> None:
         self._take_buffers()
-        self._sender.end_step(self._slots.values())
-        self._tuned = False
+        self._sender.end_step(self._trained.values())
+        self._settings_sent = None
