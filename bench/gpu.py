@@ -43,6 +43,7 @@ def step_times(args: argparse.Namespace) -> dict[str, Any]:
         for way in field.values():
             way.step(loss)
         steps.check(model, field[steps.ALONE], list(field.values()), 1e-2)
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
         plan = Plan(turns=5, warm_up=3, timed=10) if on_gpu else Plan(1, 0, 1)
         times = steps.race(field, loss, plan, torch.cuda.synchronize if on_gpu else lambda: None)
     return {

@@ -1,7 +1,6 @@
-"""Step time of two CPU trainers, on links where sending the gradients takes as long as backward.
+"""Step time of two CPU trainers, on links where communication takes as long as backward.
 
-Each trainer has its own network namespace, joined to the servers' by a full-duplex veth link.
-Needs iproute2.
+Each trainer has its own network namespace, joined to the servers' by a veth link. Needs iproute2.
 """
 
 from __future__ import annotations
@@ -49,13 +48,20 @@ def build_network() -> None:
         )
 
 
-def slow_down(bits_per_second: float) -> None:
+def slow_down(bits_per_second: float, half_duplex: bool) -> None:
     limit = f"root tbf rate {bits_per_second:.0f}bit burst 256k latency 20ms"
     for rank in RANKS:
-        shell(
-            f"tc qdisc add dev port{rank} {limit}",
-            f"tc -n trainer{rank} qdisc add dev eth0 {limit}",
-        )
+        if half_duplex:  # Both directions go through one queue.
+            shell(
+                f"ip link add name queue{rank} up type ifb", f"tc qdisc add dev queue{rank} {limit}"
+            )
+            shell(f"tc qdisc add dev port{rank} clsact")
+            for direction in ("ingress", "egress"):
+                redirect = f"u32 match u32 0 0 action mirred egress redirect dev queue{rank}"
+                shell(f"tc filter add dev port{rank} {direction} {redirect}")
+        else:
+            shell(f"tc qdisc add dev port{rank} {limit}")
+            shell(f"tc -n trainer{rank} qdisc add dev eth0 {limit}")
 
 
 def on_both_trainers(*args: str) -> str:
@@ -109,11 +115,12 @@ def train(servers: str | None) -> object:
         return times
 
 
-def drive() -> None:
+def drive(half_duplex: bool) -> None:
     build_network()
     backward_seconds = json.loads(on_both_trainers("--role", "trainer"))
     rate = 8 * sum(param.nbytes for param in models.mlp().parameters()) / backward_seconds
-    slow_down(rate)
+    rate *= 1 + half_duplex  # Up and down then take turns.
+    slow_down(rate, half_duplex)
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(ServerProcess(["--host", HUB, "--insecure"])) for _ in RANKS]
         addresses = ",".join(server.wait_until_ready() for server in servers)
@@ -135,6 +142,7 @@ def drive() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.overlap", description=__doc__)
+    parser.add_argument("--half-duplex", action="store_true", help="both directions share the rate")
     parser.add_argument("--role", choices=["hub", "trainer"], help=argparse.SUPPRESS)
     parser.add_argument("--servers", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -142,9 +150,10 @@ def main() -> None:
         print(json.dumps(train(args.servers)))
     elif args.role == "hub":
         isolation.require_inside()
-        drive()
+        drive(args.half_duplex)
     else:
-        sys.exit(subprocess.run(isolation.command("bench.overlap", "--role", "hub")).returncode)
+        command = isolation.command("bench.overlap", "--role", "hub", *sys.argv[1:])
+        sys.exit(subprocess.run(command).returncode)
 
 
 if __name__ == "__main__":
