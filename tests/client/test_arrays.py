@@ -72,6 +72,7 @@ async def test_plain_state_of_any_numeric_dtype(connect, dtype):
     await b.assign("state", np.array([0, 1, 1], dtype))
     await asyncio.gather(a.step(), b.step())
     assert first.tolist() == second.tolist() == [0, 1, 1]
+    assert (await a.pull_rows("state", [2, 0])).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("shards", [1, 2])

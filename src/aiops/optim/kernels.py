@@ -18,7 +18,7 @@ from aiops.optim.compiler import inlined, kernel
 from wire import Array
 
 SGD, MOMENTUM, ADAGRAD, RMSPROP, ADAM = range(5)
-_ROWS_AHEAD = 8
+_ROWS_AHEAD = 32
 _CACHE_LINE_ELEMENTS = 16
 _PREFETCH_ELEMENTS_MAX = 256
 
@@ -55,8 +55,10 @@ _float_of = _bitcast(types.uint32, types.float32)
 @inlined
 def _prefetch_row(array: Array, start: int, width: int) -> None:
     if len(array):
-        for offset in range(0, min(width, _PREFETCH_ELEMENTS_MAX), _CACHE_LINE_ELEMENTS):
+        count = min(width, _PREFETCH_ELEMENTS_MAX)
+        for offset in range(0, count, _CACHE_LINE_ELEMENTS):
             _prefetch(array, start + offset)
+        _prefetch(array, start + count - 1)  # Rows do not begin where cache lines do.
 
 
 # Each rule updates a run of `n` elements, from `at` in the weights and state and from `src` in
@@ -213,6 +215,16 @@ def update(
     return fine
 
 
+@kernel("void(u4[::1], i8[::1], i8, u4[::1])")
+def gather_rows(source: Array, rows: Array, width: int, target: Array) -> None:
+    for i in range(len(rows)):
+        if i + _ROWS_AHEAD < len(rows):
+            _prefetch_row(source, rows[i + _ROWS_AHEAD] * width, width)
+        at, src = u64(i * width), u64(rows[i] * width)
+        for j in range(u64(width)):
+            target[at + j] = source[src + j]
+
+
 @kernel("b1({real}[::1])")
 def all_finite(values: Array) -> bool:
     fine = True
@@ -250,8 +262,8 @@ def sum_rows(
     """Adds rows to the `count` distinct ones held, in order, and returns the new count.
     `slots[row]` is one more than the row's place among them, or zero."""
     for i in range(len(rows)):
-        if i + 2 * _ROWS_AHEAD < len(rows):
-            _prefetch(slots, rows[i + 2 * _ROWS_AHEAD])
+        if i + _ROWS_AHEAD < len(rows):
+            _prefetch(slots, rows[i + _ROWS_AHEAD])
         row, src = rows[i], u64(i * width)
         if slots[row]:
             at = u64((slots[row] - 1) * width)

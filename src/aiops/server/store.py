@@ -97,7 +97,12 @@ class Parameter:
         return Message("values", request, fields, (self.block_values[index],))
 
     def gather(self, local_rows: Array) -> Array:
-        return self.values.reshape(-1, self.width).take(local_rows, axis=0).reshape(-1)
+        words, odd_bytes = divmod(self.width * self.dtype.itemsize, 4)
+        if odd_bytes:
+            return self.values.reshape(-1, self.width).take(local_rows, axis=0).reshape(-1)
+        rows = np.empty(len(local_rows) * self.width, self.dtype)
+        kernels.gather_rows(self.values.view(np.uint32), local_rows, words, rows.view(np.uint32))
+        return rows
 
     def row_messages(self, request: int, local_rows: Array) -> Iterator[Message]:
         """Each chunk is gathered when its turn comes, so a large update is never copied whole."""
