@@ -1,12 +1,15 @@
 import asyncio
+import contextlib
 import queue
+import select
 import socket
 
 import numpy as np
 import pytest
 import uvloop
 
-from wire import Connection, Message, ThreadedConnection
+from wire import Connection, FrameDecoder, Message, Outbox, ThreadedConnection
+from wire.sockets import WakeMark
 
 
 class Echo:
@@ -79,3 +82,30 @@ def test_a_matrix_arrives_exact_through_tiny_socket_buffers(shape):
     for number, message in enumerate(uvloop.run(echo())):
         assert message.request == number
         assert np.array_equal(message.tensors[0].reshape(shape), matrix)
+
+
+def test_a_reader_is_woken_for_a_whole_tensor_and_then_for_any_byte():
+    outbox, decoder = Outbox(), FrameDecoder(Inbox())
+    outbox.put(Message("large", 1, {}, [np.ones(5000)]))
+    head, payload = outbox.next_frame().views
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()) as writer,
+        listener.accept()[0] as reader,
+    ):
+        mark = WakeMark(reader)
+
+        def wakes_for(data, seconds=30):
+            writer.sendall(data)
+            if not select.select([reader], [], [], seconds)[0]:
+                return False
+            with contextlib.suppress(BlockingIOError):
+                while True:
+                    decoder.advance(reader.recv_into(decoder.free_space(), 0, socket.MSG_DONTWAIT))
+                    mark.follow(decoder)
+            return True
+
+        assert wakes_for(head)
+        assert not wakes_for(payload[:-1], seconds=0)
+        assert wakes_for(payload[-1:])
+        assert wakes_for(head[:1])
