@@ -53,6 +53,24 @@ class JobNotFound(InvalidArgument):
     code = "job_not_found"
 
 
+class BadCheckpoint(InvalidArgument):
+    """A checkpoint is missing, cut, altered, or of a newer format. Nothing changed."""
+
+    code = "bad_checkpoint"
+
+
+class StorageError(Error, OSError):
+    """A file could not be written. What the folder held before is still whole."""
+
+    code = "storage_error"
+
+
+class AccessDenied(Error, PermissionError):
+    """One side could not prove the token, or its certificate was refused."""
+
+    code = "access_denied"
+
+
 class NonFinite(Error, ValueError):
     """NaN or infinity was kept out of the weights. The client is still usable."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import ssl
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -90,6 +91,7 @@ def connect_blocking(
     transport: str = "auto",
     compression: str | None = None,
     dispatcher: str = "balanced",
+    tls: ssl.SSLContext | None = None,
 ) -> BlockingClient:
     """Like `aiops.connect()`, for code without `await`."""
     return BlockingClient(run_blocking(open_client(resolve(**locals()), ThreadMonitor())))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ssl
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Self
 
@@ -306,6 +307,7 @@ def connect(
     transport: str = "auto",
     compression: str | None = None,
     dispatcher: str = "balanced",
+    tls: ssl.SSLContext | None = None,
 ) -> Connecting:
     """Joins `job` on `servers`, a comma-separated string or a list of HOST:PORT in any order.
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from aiops import checks, protocol
 from aiops.addresses import format_address, parse_address
+from aiops.client import environment
 from aiops.errors import InvalidArgument, InvalidType, LimitExceeded
 from aiops.modes import Sync
 from aiops.placement import DISPATCHERS
@@ -24,6 +26,7 @@ class Settings:
     timeout: float
     dispatcher: str
     token: str | None = field(repr=False)
+    tls: ssl.SSLContext | None
 
 
 def resolve(
@@ -40,6 +43,7 @@ def resolve(
     transport: str,
     compression: str | None,
     dispatcher: str,
+    tls: ssl.SSLContext | None,
 ) -> Settings:
     addresses = _addresses(servers)
     if not isinstance(mode, Sync):
@@ -49,11 +53,13 @@ def resolve(
         raise InvalidArgument(f"in this version, compression must be None; got {compression!r}")
     if token is not None and not isinstance(token, str):
         raise InvalidType(f"token must be a string, got {type(token).__name__}")
+    if tls is not None and not isinstance(tls, ssl.SSLContext):
+        raise InvalidType(f"tls must be an ssl.SSLContext or None, got {type(tls).__name__}")
     if not checks.flag("readonly", readonly):
         rank, world_size = _place(rank, world_size)
     elif rank is not None:
         raise InvalidArgument(f"a readonly client has no rank, got rank={rank}; leave one out")
-    if not addresses and (readonly or world_size != 1):
+    if not addresses and (readonly or not environment.can_host(world_size)):
         who = "a readonly client" if readonly else f"a job of {world_size} trainers"
         raise InvalidArgument(
             f"{who} needs servers: start them with `aiops server`, and name them in servers= or "
@@ -71,6 +77,7 @@ def resolve(
         ),
         dispatcher=checks.choice("dispatcher", dispatcher, DISPATCHERS),
         token=(os.environ.get("AIOPS_TOKEN") if token is None else token) or None,
+        tls=tls,
     )
 
 
@@ -92,8 +99,8 @@ def _addresses(servers: str | Sequence[str] | None) -> list[str]:
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    rank = _from_environment("RANK") if rank is None else rank
-    world_size = _from_environment("WORLD_SIZE") if world_size is None else world_size
+    rank = environment.rank() if rank is None else rank
+    world_size = environment.world_size() if world_size is None else world_size
     if world_size is None and rank:
         raise InvalidArgument(f"rank is {rank}, but no world_size is given, nor WORLD_SIZE set")
     size = checks.integer(
@@ -103,11 +110,3 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
         raise InvalidArgument(f"world_size is {size}, but no rank is given, nor RANK set")
     what = f"with world_size={size}, rank"
     return checks.integer(what, 0 if rank is None else rank, 0, size - 1), size
-
-
-def _from_environment(variable: str) -> int | None:
-    text = os.environ.get(variable, "").strip()
-    try:
-        return int(text) if text else None
-    except ValueError:
-        raise InvalidArgument(f"{variable} must be an integer, got {text!r}") from None
