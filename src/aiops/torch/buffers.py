@@ -3,7 +3,7 @@ ones, and a message for each would cost more than its gradients do."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,19 +18,16 @@ class PackedBuffers:
     """Those in `state_dict()`. The others are caches, which may differ between trainers."""
 
     def __init__(self, model: nn.Module) -> None:
-        saved = model.state_dict(keep_vars=True).keys()
         self._owners: list[tuple[nn.Module, str]] = []
         self.layout: list[dict[str, Any]] = []
         self._nbytes = 0
-        for name, buffer in model.named_buffers(remove_duplicate=False):
-            if name in saved:
-                path, _, attribute = name.rpartition(".")
-                self._owners.append((model.get_submodule(path), attribute))
-                dtype, shape = str(buffer.dtype).removeprefix("torch."), list(buffer.shape)
-                self.layout.append(
-                    {"name": name, "dtype": dtype, "shape": shape, "at": self._nbytes}
-                )
-                self._nbytes += -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
+        own = dict(model.named_buffers(remove_duplicate=False))
+        for key, name in saved(model.state_dict(keep_vars=True), own).items():
+            buffer, (path, _, attribute) = own[name], name.rpartition(".")
+            self._owners.append((model.get_submodule(path), attribute))
+            dtype, shape = str(buffer.dtype).removeprefix("torch."), list(buffer.shape)
+            self.layout.append({"name": key, "dtype": dtype, "shape": shape, "at": self._nbytes})
+            self._nbytes += -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
         self._allocate(self._buffers())
 
     def __bool__(self) -> bool:
@@ -62,6 +59,13 @@ class PackedBuffers:
         device = buffers[0].device if buffers else "cpu"
         self.packed = torch.zeros(self._nbytes, dtype=torch.uint8, device=device)
         self._views = list(views(self.packed, self.layout).values())
+
+
+def saved(state: Mapping[str, Any], own: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each key of `state` that is one of `own`, its name there. Wrappers rename keys."""
+    by_identity = {id(tensor): name for name, tensor in own.items()}
+    names = {key: key if key in own else by_identity.get(id(state[key])) for key in state}
+    return {key: name for key, name in names.items() if name is not None}
 
 
 def views(packed: Tensor, layout: Iterable[dict[str, Any]]) -> dict[str, Tensor]:

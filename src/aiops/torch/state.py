@@ -40,10 +40,13 @@ class Names:
 def describe(model: nn.Module, packed: buffers.PackedBuffers) -> np.ndarray[Any, Any]:
     """JSON, as an array of bytes: for each key of `state_dict()`, where its value is."""
     first_names = {param: name for name, param in model.named_parameters()}
-    parameters = {
-        name: first_names[param] for name, param in model.named_parameters(remove_duplicate=False)
-    }
-    text = json.dumps({"format": 1, "parameters": parameters, "buffers": packed.layout})
+    state = model.state_dict(keep_vars=True)
+    own = dict(model.named_parameters(remove_duplicate=False))
+    parameters = {key: first_names[own[name]] for key, name in buffers.saved(state, own).items()}
+    unstored = sorted(state.keys() - parameters.keys() - {each["name"] for each in packed.layout})
+    text = json.dumps(
+        {"format": 1, "parameters": parameters, "buffers": packed.layout, "unstored": unstored}
+    )
     return np.frombuffer(text.encode(), np.uint8).copy()
 
 

@@ -1,0 +1,8 @@
+"""Checkpoints on disk, for clients and servers alike. docs/checkpoints.md has the format."""
+
+from aiops.checkpoint.content import PARAMETER, TABLE, Entry, Part
+from aiops.checkpoint.exporting import export
+from aiops.checkpoint.reader import Reader
+from aiops.checkpoint.writer import Writer
+
+__all__ = ["PARAMETER", "TABLE", "Entry", "Part", "Reader", "Writer", "export"]

@@ -1,0 +1,109 @@
+"""Plain files, and the errors that their faults become."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+import numpy as np
+
+from aiops.errors import BadCheckpoint, Error, InvalidArgument, InvalidType, StorageError
+from wire import Array, WireError
+from wire.dtypes import byte_view
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def absolute(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidType(f"a path must be a string or a Path, got {type(path).__name__}")
+    if not (text := os.fsdecode(path)) or "\0" in text:
+        raise InvalidArgument(f"{text!r} is not a path")
+    return Path(os.path.realpath(os.path.expanduser(text)))
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Whatever is wrong inside this block is wrong with that file."""
+    try:
+        yield
+    except BadCheckpoint:
+        raise
+    except (OSError, ValueError, RecursionError, Error, WireError) as error:
+        fault = getattr(error, "strerror", None) or str(error)
+        fault = fault if fault.isprintable() else repr(fault)
+        raise BadCheckpoint(f"cannot read {str(path)!r}: {fault:.2000}") from None
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except OSError as error:
+        raise StorageError(f"cannot write {str(path)!r}: {error.strerror or error}") from error
+
+
+def open_regular(path: Path) -> BinaryIO:
+    """Never waits, as opening a pipe would."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise ValueError("it is not a regular file")
+    return path.open("rb")
+
+
+def raw(tensor: Array) -> memoryview:
+    """Copies only a tensor that is not contiguous."""
+    return byte_view(np.ascontiguousarray(tensor).reshape(-1))
+
+
+def create(path: Path) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written
+
+
+def release_pages(descriptor: int) -> None:
+    """Linux starts to write the file's dirty pages, without waiting, and forgets the clean ones."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    missing = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        sync_folder(each.parent)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[int]:
+    """A new file that takes the place of `path` once it is whole and on the disk."""
+    draft = path.with_name(f"aiops-{os.urandom(8).hex()}.tmp")
+    descriptor = create(draft)
+    try:
+        yield descriptor
+        os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        os.close(descriptor)
+    sync_folder(path.parent)

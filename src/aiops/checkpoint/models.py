@@ -1,0 +1,108 @@
+"""Finds a `ServerOptimizer`'s `state_dict()` among a checkpoint's parameters, without torch.
+
+`aiops.torch.state` writes what this reads.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from aiops.checkpoint import datafile, disk
+from aiops.checkpoint.content import PARAMETER, Entry, Json, Layout, from_json, require_shape
+from aiops.checkpoint.reader import Reader
+from aiops.errors import InvalidArgument
+from wire.dtypes import CODES
+from wire.frames import field, items
+
+log = logging.getLogger(__name__)
+
+_LAYOUT, _BUFFERS = "torch:layout", "torch:buffers"
+_CODES = {dtype.name: code for dtype, code in CODES.items()}
+_FLOAT8 = {
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+
+
+class Weight(NamedTuple):
+    """A tensor to export. Its bytes are those of the rows `tensor` of `entry`, from `offset` on."""
+
+    name: str
+    layout: Layout
+    entry: Entry
+    tensor: str = "values"
+    offset: int = 0
+    stored_as: str | None = None  # A dtype that safetensors has and aiops has not.
+
+    @classmethod
+    def of(cls, name: str, entry: Entry) -> Weight:
+        return cls(name, Layout(CODES[entry.parameter.dtype], entry.parameter.shape), entry)
+
+
+def optimizer_names(reader: Reader) -> list[str]:
+    names = (entry.name.rpartition("/") for entry in reader.entries if entry.kind == PARAMETER)
+    return [owner for owner, _, name in names if name == _LAYOUT]
+
+
+def state_dict(reader: Reader, optimizers: Sequence[str]) -> list[Weight]:
+    """Of the model that these share. A parameter comes from the last of them that trains it."""
+    parameters = {entry.name: entry for entry in reader.entries if entry.kind == PARAMETER}
+    prefixes = [f"{name}/" if name else "" for name in reversed(optimizers)]
+
+    def find(*names: str) -> Entry:
+        for name in names:
+            for prefix in prefixes:
+                if prefix + name in parameters:
+                    return parameters[prefix + name]
+        raise ValueError(f"it lacks {prefixes[0] + names[0]!r}, which is part of the model")
+
+    with disk.reading(reader.folder):
+        layout, *others = (_read_layout(reader, prefix + _LAYOUT) for prefix in prefixes)
+    if any(other != layout for other in others):
+        raise InvalidArgument(
+            f"the optimizers {list(optimizers)} have different models; export one at a time"
+        )
+    with disk.reading(reader.folder):
+        weights = []
+        for key in (sources := field(layout, "parameters", dict)):
+            source = field(sources, key, str)
+            weights.append(Weight.of(key, find(source, f"untrained:{source}")))
+        weights += [_buffer(each, find(_BUFFERS)) for each in items(layout, "buffers", dict)]
+    if unstored := layout.get("unstored"):
+        log.warning("the servers do not hold %r of this model; load with strict=False", unstored)
+    return weights
+
+
+def _read_layout(reader: Reader, name: str) -> Json:
+    def wanted(entry: Entry) -> bool:
+        return (entry.kind, entry.name) == (PARAMETER, name)
+
+    found = next(filter(wanted, reader.entries), None)
+    if found is None or found.parameter.dtype != np.uint8:
+        raise ValueError(f"{name!r} does not describe a model")
+    if found.parameter.nbytes > datafile.HEADER_BYTES_MAX:
+        raise ValueError(f"{name!r} is too large to describe a model")
+    parts = sorted(reader.parts(wanted), key=lambda part: part.start)
+    layout = from_json(b"".join(part.rows["values"].tobytes() for part in parts))
+    if field(layout, "format", int) != 1:
+        raise ValueError(f"{name!r} has format {layout['format']}, not 1; upgrade aiops")
+    return layout
+
+
+def _buffer(fields: Json, packed: Entry) -> Weight:
+    name, dtype = field(fields, "name", str), field(fields, "dtype", str)
+    shape, offset = tuple(items(fields, "shape", int)), field(fields, "at", int)
+    require_shape(name, shape)
+    if dtype not in _CODES and dtype not in _FLOAT8:
+        raise ValueError(f"the buffer {name!r} has dtype {dtype!r}, which safetensors lacks")
+    layout = Layout(_CODES.get(dtype, "u8"), shape)
+    if not 0 <= offset <= packed.parameter.nbytes - layout.nbytes:
+        raise ValueError(f"the buffer {name!r} lies outside {packed.name!r}")
+    return Weight(name, layout, packed, offset=offset, stored_as=_FLOAT8.get(dtype))
