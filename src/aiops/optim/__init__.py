@@ -1,5 +1,14 @@
-"""Update rules. The settings are here; `rules` and `kernels` load numba, so only servers do."""
+"""Update rules. The settings are here; the other modules load numba."""
 
-from aiops.optim.optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
+from aiops.optim.optimizers import (
+    FTRL,
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    Optimizer,
+    RMSprop,
+    RowwiseAdagrad,
+)
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop"]
+__all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "RowwiseAdagrad"]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import time
+import zlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -16,6 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # do without reference counts, which would cost more than a short row's arithmetic.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _LOCK_SECONDS = 30.0
+_PRIMITIVES_CHECKSUM = zlib.crc32(Path(__file__).with_name("primitives.py").read_bytes())
 
 
 def kernel(signature: str, **options: Any) -> Callable[[F], F]:
@@ -23,6 +26,8 @@ def kernel(signature: str, **options: Any) -> Callable[[F], F]:
     signatures = sorted({signature.format(real=real) for real in ("f4", "f8")})
 
     def compile_now(function: F) -> F:
+        # The cache's files are named after this, so a change to the primitives compiles anew.
+        function.__qualname__ += f"_{_PRIMITIVES_CHECKSUM:08x}"
         with _cache_lock():
             try:
                 compiled = numba.njit(signatures, cache=True, **_OPTIONS, **options)(function)

@@ -1,4 +1,4 @@
-"""The compiled arithmetic. It is all in one file because numba's cache watches only this one.
+"""The compiled arithmetic of parameters.
 
 Nothing here checks an index or a size. There is no fastmath in any update: it would drop the
 NaN checks, and make an element's result depend on where its block begins.
@@ -9,56 +9,15 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from aiops.optim.compiler import inlined, kernel
+from aiops.optim.primitives import ROWS_AHEAD, bits_of, float_of, prefetch, prefetch_row
 from wire import Array
 
 SGD, MOMENTUM, ADAGRAD, RMSPROP, ADAM = range(5)
-_ROWS_AHEAD = 32
-_CACHE_LINE_ELEMENTS = 16
-_PREFETCH_ELEMENTS_MAX = 256
+_FLOAT32_MAX = np.finfo(np.float32).max
 
 u32, u64 = np.uint32, np.uint64
-
-
-def _prefetch_for_write(typing_context: Any, array: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        data = context.make_array(signature.args[0])(context, builder, args[0]).data
-        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
-        i32 = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(prefetch, [address, i32(1), i32(3), i32(1)])
-
-    return types.void(array, types.int64), generate
-
-
-def _bitcast(source: Any, target: Any) -> Any:
-    def typer(typing_context: Any, value: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return builder.bitcast(args[0], context.get_value_type(target))
-
-        return target(source), generate
-
-    return intrinsic(typer)
-
-
-_prefetch = intrinsic(_prefetch_for_write)
-_bits_of = _bitcast(types.float32, types.uint32)
-_float_of = _bitcast(types.uint32, types.float32)
-
-
-@inlined
-def _prefetch_row(array: Array, start: int, width: int) -> None:
-    if len(array):
-        count = min(width, _PREFETCH_ELEMENTS_MAX)
-        for offset in range(0, count, _CACHE_LINE_ELEMENTS):
-            _prefetch(array, start + offset)
-        _prefetch(array, start + count - 1)  # Rows do not begin where cache lines do.
 
 
 # Each rule updates a run of `n` elements, from `at` in the weights and state and from `src` in
@@ -186,11 +145,11 @@ def update(
     for a dense block, one per row for a sparse gradient. Unused state arrays are empty."""
     fine = True
     for i in range(len(starts)):
-        if i + _ROWS_AHEAD < len(starts):
-            ahead = starts[i + _ROWS_AHEAD]
-            _prefetch_row(w, ahead, width)
-            _prefetch_row(first, ahead, width)
-            _prefetch_row(second, ahead, width)
+        if i + ROWS_AHEAD < len(starts):
+            ahead = starts[i + ROWS_AHEAD]
+            prefetch_row(w, ahead, width)
+            prefetch_row(first, ahead, width)
+            prefetch_row(second, ahead, width)
         state, run = (first, second, third), (u64(starts[i]), u64(i * width), u64(width))
         # Constant flags give each variant its own loop. Tested inside the loop, they become
         # masked stores to an empty array, which were 50 times slower.
@@ -215,11 +174,70 @@ def update(
     return fine
 
 
+@kernel("b1(" + "f4[::1], " * 4 + "i8[::1], i8)")
+def update_rowwise(c: Array, g: Array, w: Array, sums: Array, rows: Array, width: int) -> bool:
+    divisor, lr, decay, eps = c[0], c[1], c[2], c[3]
+    fine = True
+    for i in range(len(rows)):
+        if i + ROWS_AHEAD < len(rows):
+            prefetch_row(w, rows[i + ROWS_AHEAD] * width, width)
+            prefetch(sums, rows[i + ROWS_AHEAD])
+        at, src, squares = u64(rows[i] * width), u64(i * width), np.float32(0)
+        for j in range(u64(width)):
+            grad = g[src + j] / divisor + decay * w[at + j]
+            squares += grad * grad
+        total = sums[rows[i]] + squares / np.float32(width)
+        if not total <= _FLOAT32_MAX:
+            fine = False
+            continue
+        sums[rows[i]], root = total, np.sqrt(total) + eps
+        for j in range(u64(width)):
+            old = w[at + j]
+            new = old - lr * ((g[src + j] / divisor + decay * old) / root)
+            ok = abs(new) <= _FLOAT32_MAX
+            w[at + j] = new if ok else old
+            fine &= ok
+    return fine
+
+
+@kernel("b1(" + "f4[::1], " * 5 + "i8[::1], i8)")
+def update_ftrl(
+    c: Array, g: Array, w: Array, zs: Array, sums: Array, rows: Array, width: int
+) -> bool:
+    """z, l1 and l2 are all multiplied by lr, so that lr may be zero."""
+    divisor, lr, l1, l2, beta = c[0], c[1], c[2], c[3], c[4]
+    fine = True
+    for i in range(len(rows)):
+        if i + ROWS_AHEAD < len(rows):
+            ahead = rows[i + ROWS_AHEAD] * width
+            prefetch_row(w, ahead, width)
+            prefetch_row(zs, ahead, width)
+            prefetch_row(sums, ahead, width)
+        at, src = u64(rows[i] * width), u64(i * width)
+        for j in range(u64(width)):
+            old, old_z, old_sum, grad = w[at + j], zs[at + j], sums[at + j], g[src + j] / divisor
+            total = old_sum + grad * grad
+            old_root, root = np.sqrt(old_sum), np.sqrt(total)
+            # A weight other than zero implies its z. Taking that one honours assigned weights.
+            implied = -old * (beta + old_root + l2) - np.copysign(l1, old)
+            z = implied if old != 0 else min(max(old_z, -l1), l1)
+            z = -old * beta if (old_sum == 0) & (old_z == 0) else z
+            z += lr * grad - (root - old_root) * old
+            new = (min(max(z, -l1), l1) - z) / (beta + root + l2)
+            new = old if beta + root == 0 else new
+            ok = (abs(new) <= _FLOAT32_MAX) & (total <= _FLOAT32_MAX) & (abs(z) <= _FLOAT32_MAX)
+            w[at + j] = new if ok else old
+            zs[at + j] = z if ok else old_z
+            sums[at + j] = total if ok else old_sum
+            fine &= ok
+    return fine
+
+
 @kernel("void(u4[::1], i8[::1], i8, u4[::1])")
 def gather_rows(source: Array, rows: Array, width: int, target: Array) -> None:
     for i in range(len(rows)):
-        if i + _ROWS_AHEAD < len(rows):
-            _prefetch_row(source, rows[i + _ROWS_AHEAD] * width, width)
+        if i + ROWS_AHEAD < len(rows):
+            prefetch_row(source, rows[i + ROWS_AHEAD] * width, width)
         at, src = u64(i * width), u64(rows[i] * width)
         for j in range(u64(width)):
             target[at + j] = source[src + j]
@@ -262,8 +280,8 @@ def sum_rows(
     """Adds rows to the `count` distinct ones held, in order, and returns the new count.
     `slots[row]` is one more than the row's place among them, or zero."""
     for i in range(len(rows)):
-        if i + _ROWS_AHEAD < len(rows):
-            _prefetch(slots, rows[i + _ROWS_AHEAD])
+        if i + ROWS_AHEAD < len(rows):
+            prefetch(slots, rows[i + ROWS_AHEAD])
         row, src = rows[i], u64(i * width)
         if slots[row]:
             at = u64((slots[row] - 1) * width)
@@ -299,13 +317,13 @@ def add_rows_within(
 @kernel("void(u2[::1], f4[::1])")
 def widen_bfloat16(source: Array, target: Array) -> None:
     for i in range(len(source)):
-        target[i] = _float_of(u32(u32(source[i]) << u32(16)))
+        target[i] = float_of(u32(u32(source[i]) << u32(16)))
 
 
 @kernel("void(f4[::1], u2[::1])")
 def narrow_bfloat16(source: Array, target: Array) -> None:
     for i in range(len(source)):
-        bits = _bits_of(source[i])
+        bits = bits_of(source[i])
         target[i] = (bits + u32(0x7FFF) + ((bits >> u32(16)) & u32(1))) >> u32(16)
 
 
@@ -315,19 +333,19 @@ def widen_float16(source: Array, target: Array) -> None:
         sign, magnitude = u32(source[i] & 0x8000), u32(source[i] & 0x7FFF)
         exponent_shift = u32(0x70000000) if magnitude >= 0x7C00 else u32(0x38000000)
         normal = u32((magnitude << u32(13)) + exponent_shift)
-        subnormal = _bits_of(np.float32(np.int32(magnitude)) * np.float32(2.0**-24))
+        subnormal = bits_of(np.float32(np.int32(magnitude)) * np.float32(2.0**-24))
         bits = subnormal if magnitude < 0x400 else normal
-        target[i] = _float_of(u32(bits | (sign << u32(16))))
+        target[i] = float_of(u32(bits | (sign << u32(16))))
 
 
 @kernel("void(f4[::1], u2[::1])")
 def narrow_float16(source: Array, target: Array) -> None:
     for i in range(len(source)):
-        bits = _bits_of(source[i])
+        bits = bits_of(source[i])
         magnitude = u32(bits & u32(0x7FFFFFFF))
         odd = (magnitude >> u32(13)) & u32(1)
         normal = u32(u32(magnitude - u32(0x38000000) + u32(0xFFF) + odd) >> u32(13))
         # Beside 0.5, a float32 has steps of 2**-24: the addition does the rounding.
-        subnormal = u32(_bits_of(_float_of(magnitude) + np.float32(0.5)) - u32(0x3F000000))
+        subnormal = u32(bits_of(float_of(magnitude) + np.float32(0.5)) - u32(0x3F000000))
         half = subnormal if magnitude < 0x38800000 else normal
         target[i] = half | ((bits >> u32(16)) & u32(0x8000))

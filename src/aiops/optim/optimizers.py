@@ -15,7 +15,7 @@ from wire.frames import field
 
 @dataclass(frozen=True)
 class Optimizer:
-    """The base of the five optimizers. It cannot be extended: the update runs on the servers."""
+    """The base of the optimizers. It cannot be extended: the update runs on the servers."""
 
     def __new__(cls, *args: object, **named: object) -> Self:
         known = cls.__dataclass_fields__
@@ -111,6 +111,46 @@ class AdamW(Optimizer):
     maximize: bool = False
 
 
+@dataclass(frozen=True)
+class RowwiseAdagrad(Optimizer):
+    """Adagrad with one sum for each row: s += mean(g * g). For tables only."""
+
+    lr: float = 1e-2
+    lr_decay: float = 0.0
+    weight_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+    _: KW_ONLY
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class FTRL(Optimizer):
+    """FTRL-Proximal (McMahan et al., 2013), whose `l1` makes weights exactly zero. For tables only.
+
+    z += g - (sqrt(n + g * g) - sqrt(n)) / lr * w; n += g * g;
+    w = 0 if |z| <= l1, else (sign(z) * l1 - z) / ((beta + sqrt(n)) / lr + l2).
+
+    z starts at -w * beta / lr, which centres the search on the row's first value and not on zero.
+    After `assign()` or a change of settings, it goes on from the weights as they are.
+    """
+
+    lr: float = 0.1
+    l1: float = 0.0
+    l2: float = 0.0
+    beta: float = 1.0
+    _: KW_ONLY
+    maximize: bool = False
+
+
+def refuse_if_for_tables(name: str, optimizer: Optimizer | None) -> None:
+    if isinstance(optimizer, RowwiseAdagrad | FTRL):
+        raise InvalidType(
+            f"{type(optimizer).__name__} is for tables, and {name!r} is a parameter; "
+            "use create_table(), or another optimizer such as Adagrad"
+        )
+
+
 def _check_betas(what: str, value: object) -> tuple[float, ...]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise InvalidType(f"{what} must be a pair of numbers, got {type(value).__name__}")
@@ -123,7 +163,7 @@ _CHECKS: dict[str, Any] = {
     "tuple[float, float]": _check_betas,
 }
 _KINDS: dict[str, type[Optimizer]] = {
-    kind.__name__: kind for kind in (SGD, Adagrad, RMSprop, Adam, AdamW)
+    kind.__name__: kind for kind in (SGD, Adagrad, RMSprop, Adam, AdamW, RowwiseAdagrad, FTRL)
 }
 
 

@@ -10,8 +10,17 @@ import ml_dtypes
 import numpy as np
 
 from aiops.optim import kernels
-from aiops.optim.optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
-from aiops.spec import FLOAT16, sum_dtype
+from aiops.optim.optimizers import (
+    FTRL,
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    Optimizer,
+    RMSprop,
+    RowwiseAdagrad,
+)
+from aiops.spec import FLOAT16, FLOAT32, sum_dtype
 from wire import Array, DType
 
 
@@ -25,8 +34,10 @@ def slots(optimizer: Optimizer) -> tuple[str | None, str | None, str | None]:
     match optimizer:
         case SGD(momentum=momentum):
             return "momentum_buffer" if momentum else None, None, None
-        case Adagrad():
+        case Adagrad() | RowwiseAdagrad():
             return "sum", None, None
+        case FTRL():
+            return "linear", "sum", None
         case RMSprop(centered=centered, momentum=momentum):
             mean = "grad_avg" if centered else None
             return "square_avg", mean, "momentum_buffer" if momentum else None
@@ -36,7 +47,9 @@ def slots(optimizer: Optimizer) -> tuple[str | None, str | None, str | None]:
 
 
 def initial_state(optimizer: Optimizer) -> float:
-    return optimizer.initial_accumulator_value if isinstance(optimizer, Adagrad) else 0.0
+    if isinstance(optimizer, Adagrad | RowwiseAdagrad):
+        return optimizer.initial_accumulator_value
+    return 0.0
 
 
 def rule(optimizer: Optimizer, dtype: DType, step: int, divisor: float, *, sparse: bool) -> Rule:
@@ -77,6 +90,35 @@ def _rule(optimizer: Optimizer, dtype: DType, step: int, divisor: float, sparse:
     signed_divisor = -divisor if optimizer.maximize else divisor
     with np.errstate(over="ignore"):
         return Rule(kernel, np.array([signed_divisor, *limits, decay, *own], wide))
+
+
+def update_rows(
+    optimizer: Optimizer,
+    step: int,
+    divisor: float,
+    grad: Array,
+    weights: Array,
+    state: list[Array],
+    rows: Array,
+    width: int,
+) -> bool:
+    """Any optimizer's update of distinct float32 rows. `state` follows `slots()`."""
+    if not isinstance(optimizer, RowwiseAdagrad | FTRL):
+        kind, c = rule(optimizer, FLOAT32, step, divisor, sparse=True)
+        first, second, third = state
+        return kernels.update(kind, c, grad, weights, first, second, third, rows * width, width)
+    lr, divisor = optimizer.lr, -divisor if optimizer.maximize else divisor
+    if isinstance(optimizer, FTRL):
+        c = _float32(divisor, lr, lr * optimizer.l1, lr * optimizer.l2, optimizer.beta)
+        return kernels.update_ftrl(c, grad, weights, state[0], state[1], rows, width)
+    lr /= 1 + (step - 1) * optimizer.lr_decay
+    c = _float32(divisor, lr, optimizer.weight_decay, optimizer.eps)
+    return kernels.update_rowwise(c, grad, weights, state[0], rows, width)
+
+
+def _float32(*coefficients: float) -> Array:
+    with np.errstate(over="ignore"):
+        return np.array(coefficients, FLOAT32)
 
 
 def widen(halves: Array, target: Array) -> Array:

@@ -1,0 +1,98 @@
+"""One shard's table without a network: the time of a round, bytes per row, the longest stall.
+
+python -m bench.table_engine [--rows 2000000 20000000] [--evicting]
+"""
+
+from __future__ import annotations
+
+import argparse
+import mmap
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+
+from aiops.optim import Adagrad
+from aiops.optim.routing import Route
+from aiops.server.memory import Memory, physical_bytes
+from aiops.server.tables import IdSums, Table
+from aiops.tables import TableSpec
+from wire import Array
+
+BATCH, TURNS, ROUNDS = 8192, 8, 25
+
+
+def ids_of(numbers: Array) -> Array:
+    """Distinct numbers give distinct ids from all over the 64 bits."""
+    return numbers * 0x5851F42D4C957F2D
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def filled(spec: TableSpec, rows: int, grad: Array) -> Table:
+    before, table = resident_bytes(), Table(spec, Memory(physical_bytes()))
+    times, extra = [], []
+    for start in range(0, rows, BATCH):
+        ids = ids_of(np.arange(start, min(start + BATCH, rows)))
+        began = time.perf_counter()
+        table.update(ids, grad[: len(ids)])
+        times.append(1e3 * (time.perf_counter() - began))
+        if start >= rows // 2:
+            extra.append((resident_bytes() - before) / table.count() - 8 * spec.dim)
+    assert table.count() == rows
+    print(
+        f"{rows} rows: a batch of new ones takes {statistics.median(times):.2f} ms, at most "
+        f"{max(times):.1f}; from half full on, a row has {min(extra):.1f} to {max(extra):.1f} "
+        "resident bytes beyond values and state"
+    )
+    return table
+
+
+def round_seconds(table: Table, sums: IdSums, ids: Array, grad: Array) -> tuple[float, float]:
+    """The whole round of a pull and a push, and the server's part of it."""
+    dim, began = table.spec.dim, time.perf_counter()
+    route = Route(ids, 1)
+    summed = route.sum(grad, dim)
+    arrived = time.perf_counter()
+    pulled = table.gather(route.ids)
+    sums.add(route.ids, summed, route.counts)
+    fine = sums.all_finite() and table.update(sums.ids, sums.values, sums.counts)
+    sums.clear()
+    served = time.perf_counter()
+    route.expand(pulled, dim)
+    ended = time.perf_counter()
+    assert fine
+    assert (table.gather(route.ids) < pulled).all()
+    return ended - began, served - arrived
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[2_000_000, 20_000_000])
+    parser.add_argument("--dim", type=int, default=32)
+    parser.add_argument("--evicting", action="store_true", help="keep the order of use")
+    args = parser.parse_args()
+    rng = np.random.default_rng(0)
+    grad = rng.random((BATCH, args.dim), np.float32) + 0.5
+    spec = TableSpec("t", args.dim, Adagrad(), max_rows=max(args.rows) if args.evicting else None)
+    tables = {rows: filled(spec, rows, grad) for rows in args.rows}
+    sums = IdSums(spec, Memory(physical_bytes()))
+    for kind in ("uniform", "zipf"):
+        times: dict[int, list[tuple[float, float]]] = {rows: [] for rows in tables}
+        for rows in list(tables) * TURNS:
+            for _ in range(ROUNDS):
+                drawn = rng.zipf(1.1, BATCH) if kind == "zipf" else rng.integers(rows, size=BATCH)
+                ids = ids_of(drawn % rows * 15_485_863 % rows)  # Frequent rows lie apart.
+                times[rows].append(round_seconds(tables[rows], sums, ids, grad))
+        for rows, pairs in times.items():
+            whole, server = 1e3 * np.median(pairs, axis=0)
+            print(
+                f"{kind}, {rows} rows: {whole:.3f} ms a round, {server:.3f} of them on the server"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""An array that grows without being copied: Linux moves its pages to a longer address range."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+from ctypes import c_int, c_long, c_size_t, c_void_p
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from aiops.errors import LimitExceeded
+from wire import Array
+
+_HUGE_PAGE_BYTES = 2 << 20
+_MREMAP_MAYMOVE_FIXED = 3
+_FAILED = c_void_p(-1).value
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_long
+_libc.mmap.restype = c_void_p
+_libc.munmap.argtypes = c_void_p, c_size_t
+_libc.madvise.argtypes = c_void_p, c_size_t, c_int
+if _CAN_REMAP := hasattr(_libc, "mremap"):
+    _libc.mremap.argtypes = c_void_p, c_size_t, c_size_t, c_int, c_void_p
+    _libc.mremap.restype = c_void_p
+
+
+class Column:
+    """`width` numbers for each row, zero at first and not resident until they are written.
+
+    A view of `flat` points at nothing once the column has grown or gone: hand out copies only.
+    """
+
+    def __init__(self, dtype: DTypeLike, width: int = 1) -> None:
+        self.flat: Array = np.empty(0, dtype)
+        self.width = width
+        self._address = self._mapped_bytes = 0
+        self._unmap = _libc.munmap  # The module's names may go before this object does.
+
+    def __del__(self) -> None:
+        if self._mapped_bytes:
+            self._unmap(self._address, self._mapped_bytes)
+
+    @property
+    def rows(self) -> Array:
+        return self.flat.reshape(-1, self.width)
+
+    def grow(self, rows: int) -> None:
+        nbytes = rows * self.width * self.flat.itemsize
+        if nbytes <= self.flat.nbytes:
+            return
+        if nbytes > self._mapped_bytes:
+            self._move(nbytes + nbytes // 4)
+        mapped = (ctypes.c_char * self._mapped_bytes).from_address(self._address)
+        self.flat = np.frombuffer(memoryview(mapped), self.flat.dtype, rows * self.width)
+
+    def _move(self, nbytes: int) -> None:
+        # Huge pages spare a large table most of its TLB misses. They survive only aligned moves.
+        page = _HUGE_PAGE_BYTES if nbytes >= _HUGE_PAGE_BYTES else mmap.PAGESIZE
+        nbytes += -nbytes % page
+        address = _map_aligned(nbytes, page)
+        if self._mapped_bytes and _CAN_REMAP:
+            old = self._address, self._mapped_bytes
+            if _libc.mremap(*old, nbytes, _MREMAP_MAYMOVE_FIXED, address) == _FAILED:
+                raise _refused(nbytes)  # The target may be unmapped already, so it is left alone.
+        elif self._mapped_bytes:
+            ctypes.memmove(address, self._address, self.flat.nbytes)
+            self._unmap(self._address, self._mapped_bytes)
+        self._address, self._mapped_bytes = address, nbytes
+        if page == _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+            _libc.madvise(address, nbytes, mmap.MADV_HUGEPAGE)
+
+
+def _map_aligned(nbytes: int, page: int) -> int:
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    start: int = _libc.mmap(None, nbytes + page, access, flags, -1, 0)
+    if start == _FAILED:
+        raise _refused(nbytes)
+    skipped = -start % page
+    if skipped:
+        _libc.munmap(start, skipped)
+    _libc.munmap(start + skipped + nbytes, page - skipped)
+    return start + skipped
+
+
+def _refused(nbytes: int) -> LimitExceeded:
+    return LimitExceeded(
+        f"the system refused a server {nbytes} bytes for a table "
+        f"({os.strerror(ctypes.get_errno())}); add servers, or give the table max_rows"
+    )
