@@ -147,11 +147,14 @@ def raw_trainer(addresses, job, rank, world_size, name, eager=False):
 
 
 class Valve:
-    """One direction of a proxy. After `allow(n)` it passes n more bytes, and then stalls."""
+    """One direction of a proxy, for all its connections. After `allow(n)` it passes n more bytes,
+    and then stalls. After `cut_after(gaps)` it breaks a connection at the end of each gap."""
 
     def __init__(self):
         self.stalled = threading.Event()
+        self.cuts = 0
         self._changed, self._left = threading.Condition(), float("inf")
+        self.cut_after(())
 
     def allow(self, nbytes=float("inf")):
         with self._changed:
@@ -159,55 +162,110 @@ class Valve:
             self.stalled.clear()
             self._changed.notify_all()
 
+    def cut_after(self, gaps):
+        with self._changed:
+            self._gaps = iter(gaps)
+            self._until_cut = next(self._gaps, float("inf"))
+
     async def until_stalled(self):
         assert await asyncio.to_thread(self.stalled.wait, 30)
 
-    def pump(self, source, target):
+    def pump(self, source, target, flowing, record):
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
+                flowing.wait()
+                record(data)
                 while data:
-                    count = self._take(len(data))
+                    count, cut = self._take(len(data))
                     target.sendall(data[:count])
                     data = data[count:]
-        with contextlib.suppress(OSError):
-            target.shutdown(socket.SHUT_RDWR)
+                    if cut:
+                        raise ConnectionAbortedError
+        flowing.wait()
 
     def _take(self, wanted):
         with self._changed:
             while not self._left:
                 self.stalled.set()
                 self._changed.wait()
-            count = min(wanted, self._left)
+            count = min(wanted, self._left, self._until_cut)
             self._left -= count
-            return count
+            self._until_cut -= count
+            if cut := not self._until_cut:
+                self.cuts += 1
+                self._until_cut = next(self._gaps, float("inf"))
+            return count, cut
 
 
 class Proxy:
-    """Carries one connection to a server, through the valves `up` and `down`."""
+    """Carries any number of connections to `target`, through the valves `up` and `down`. While
+    `target` is None, it hangs up on new ones. `record` is given all that passes."""
 
-    def __init__(self, target):
+    def __init__(self, target, record=lambda data: None):
+        self.target, self.connections = target, 0
         self.up, self.down = Valve(), Valve()
-        listener = socket.create_server(("127.0.0.1", 0))
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
-        self.address = f"127.0.0.1:{listener.getsockname()[1]}"
-        self._sockets = [listener]
-        threading.Thread(target=self._carry, args=(listener, target), daemon=True).start()
+        self._record, self._sockets, self._flowing = record, set(), []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for sock in self._sockets:
-            with contextlib.suppress(OSError):
-                sock.shutdown(socket.SHUT_RDWR)
-            sock.close()
+        _hang_up(self._listener)
+        self._acceptor.join()
+        self._listener.close()
+        self.cut()
         self.up.allow()
         self.down.allow()
+        for _, flowing in self._flowing:
+            flowing.set()
 
-    def _carry(self, listener, target):
+    def cut(self):
+        """Breaks the present connections."""
+        _hang_up(*self._sockets.copy())
+
+    def strand(self, *valves):
+        """In these directions, the present connections carry nothing more, not even their end."""
+        for valve, flowing in self._flowing:
+            if valve in valves:
+                flowing.clear()
+
+    def _accept(self):
         with contextlib.suppress(OSError):
-            client, server = listener.accept()[0], RawClient(target, 65536).sock
-            server.settimeout(None)
-            self._sockets += [client, server]
-            threading.Thread(target=self.down.pump, args=(server, client), daemon=True).start()
-            self.up.pump(client, server)
+            while True:
+                client = self._listener.accept()[0]
+                self._sockets.add(client)
+                self.connections += 1
+                threading.Thread(target=self._carry, args=(client,), daemon=True).start()
+
+    def _carry(self, client):
+        with client, socket.socket() as server, contextlib.suppress(OSError):
+            if (target := self.target) is None:
+                return
+            self._sockets.add(server)
+            server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+            server.connect(("127.0.0.1", int(target.rpartition(":")[2])))
+            down = threading.Thread(
+                target=self._pump, args=(self.down, server, client), daemon=True
+            )
+            down.start()
+            self._pump(self.up, client, server)
+            down.join()
+
+    def _pump(self, valve, source, target):
+        self._flowing.append((valve, flowing := threading.Event()))
+        flowing.set()
+        with contextlib.suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        valve.pump(source, target, flowing, self._record)
+        _hang_up(target)
+
+
+def _hang_up(*sockets):
+    for sock in sockets:
+        with contextlib.suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)

@@ -6,16 +6,24 @@ import asyncio
 import contextlib
 import os
 import socket
+import ssl
 from typing import Protocol, cast
 
 from wire.decoder import FrameDecoder, Receiver
 from wire.dtypes import Array
-from wire.outbox import Frame, Outbox
+from wire.frames import MAGIC
+from wire.outbox import Frame, Outbox, release
 from wire.sockets import WakeMark, tune
+from wire.tls import PIECE_BYTES, Stream, TlsStream
 
 QUEUED_BYTES_MAX = 8 << 20  # With more than this waiting to go out, reading pauses.
 _TURN_BYTES = 4 << 20  # One fast reader must not keep the loop to itself.
-_DRAIN_BYTES = 64 << 10
+_HANDSHAKE_BYTES_MAX = 32 << 10  # Of TLS with certificates, while the decoder's limit holds.
+_SCRATCH = memoryview(bytearray(PIECE_BYTES))  # What is read into it is dealt with at once.
+
+
+class TlsExpected(ssl.SSLError):
+    """The peer sends plain frames. An answer reaches it in plain too."""
 
 
 class Handler(Receiver, Protocol):
@@ -43,10 +51,12 @@ class Connection(asyncio.BufferedProtocol):
         self.bytes_sent = 0
         self.bytes_received = 0
         self.peer = "a peer"
+        self.heard = False  # Set at each sign of life from the peer.
         self._handler = handler
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport
         self._socket: socket.socket | None = None
+        self._stream: Stream | None = None
         self._wake_mark: WakeMark | None = None
         self._frame: Frame | None = None
         self._awaiting_room = False
@@ -59,6 +69,7 @@ class Connection(asyncio.BufferedProtocol):
             # A loop refuses to watch a descriptor that a transport owns, so use a duplicate.
             self._socket = socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno()))
             self._socket.setblocking(False)
+            self._stream = self._socket
             if not tune(self._socket):
                 self._wake_mark = WakeMark(self._socket)
             self.peer = "{}:{}".format(*self._socket.getpeername())
@@ -69,26 +80,43 @@ class Connection(asyncio.BufferedProtocol):
 
     def get_buffer(self, sizehint: int) -> memoryview:
         if self._close_timer is not None:
-            return memoryview(bytearray(_DRAIN_BYTES))
+            return _SCRATCH
         return self.decoder.free_space()
 
     def buffer_updated(self, nbytes: int) -> None:
         self.bytes_received += nbytes
-        if self._close_timer is not None:
+        self.heard = True
+        if self._close_timer is not None or self._socket is None:
             return
         try:
-            self.decoder.advance(nbytes)
+            self._decode(nbytes)
         except Exception as error:  # The loop would swallow it.
             self._handler.failed(error)
         if self._wake_mark is not None and self._close_timer is None:
             self._wake_mark.follow(self.decoder)
         self._handler.after_read()
+        if (ledger := self.outbox.ledger) is not None and ledger.owes_receipt:
+            self.flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._release_socket()
         if self._close_timer is not None:
             self._close_timer.cancel()
         self._handler.disconnected()
+
+    def adopt(self, outbox: Outbox) -> None:
+        """Sends the one small message that is queued, and from then on what `outbox` holds. That
+        one belongs to the caller, and outlives the connection."""
+        self._write()
+        self.outbox = outbox
+        if (ledger := outbox.ledger) is not None:
+            self.decoder.count_in(ledger, lambda count: release(ledger.confirm(count)))
+        self.flush()
+
+    def listen(self) -> None:
+        """Reads what has come even if it is only part of a tensor, so that it is `heard`."""
+        if self._wake_mark is not None:
+            self._wake_mark.follow(None)
 
     def detach(self, memory: Array) -> None:
         """Call before changing `memory`: a half-written frame must end as it began."""
@@ -105,17 +133,19 @@ class Connection(asyncio.BufferedProtocol):
         because closing with unread input resets the connection and loses the last words."""
         if self._close_timer is None and self._socket is not None:
             self._close_timer = self._loop.call_later(within_seconds, self.abort)
-            if self._wake_mark is not None:
-                self._wake_mark.follow(None)
+            self.listen()
             self.flush()
 
     def abort(self) -> None:
         self._release_socket()
         self._transport.abort()
 
+    def _decode(self, nbytes: int) -> None:
+        self.decoder.advance(nbytes)
+
     def _write(self) -> None:
         written = 0
-        while self._socket is not None and written < _TURN_BYTES:
+        while self._socket is not None and self._stream is not None and written < _TURN_BYTES:
             if self._frame is None:
                 self._frame = self.outbox.next_frame() if self.outbox else None
                 if self._frame is None:
@@ -125,7 +155,7 @@ class Connection(asyncio.BufferedProtocol):
                             self._socket.shutdown(socket.SHUT_WR)
                     return
             try:
-                nbytes = self._socket.sendmsg(self._frame.views)
+                nbytes = self._stream.sendmsg(self._frame.views)
             except BlockingIOError:
                 break
             except OSError:
@@ -135,10 +165,12 @@ class Connection(asyncio.BufferedProtocol):
             self.bytes_sent += nbytes
             if not self._frame.advance(nbytes):
                 break
+            release(self._frame.spent)
             self._frame = None
-        self._await_room(True)
+        self._await_room(self._stream is not None)
 
     def _on_room(self) -> None:
+        self.heard |= self._reading_paused  # It is reading, and could not be heard otherwise.
         self._write()
         self._apply_back_pressure()
 
@@ -161,8 +193,42 @@ class Connection(asyncio.BufferedProtocol):
 
     def _release_socket(self) -> None:
         self._await_room(False)
-        self.outbox.clear()
-        self._frame = None
+        self.outbox = Outbox()
+        if self._frame is not None:
+            release(self._frame.spent)
+        self._frame = self._stream = None
         if self._socket is not None:
             self._socket.close()
             self._socket = None
+
+
+class TlsConnection(Connection):
+    """The server's side. A handshake that fails is reported as an `ssl.SSLError`."""
+
+    def __init__(self, handler: Handler, context: ssl.SSLContext) -> None:
+        super().__init__(handler)
+        self._context = context
+        self._tls: TlsStream | None = None
+        self._established = False
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _SCRATCH if self.decoder.frame_bytes_max is None else _SCRATCH[:4096]
+
+    def _decode(self, nbytes: int) -> None:
+        if self._tls is None:
+            if _SCRATCH[0] == MAGIC[0]:
+                raise TlsExpected("it does not use TLS")
+            assert self._socket is not None
+            self._tls = TlsStream(self._socket, self._context, None)
+            self._stream = self._wake_mark = None  # Nothing may be written in plain.
+        if self.decoder.frame_bytes_max is not None and self.bytes_received > _HANDSHAKE_BYTES_MAX:
+            raise ssl.SSLError(f"a handshake of over {_HANDSHAKE_BYTES_MAX} bytes")
+        self._tls.feed(_SCRATCH[:nbytes])
+        if not self._established:
+            if not self._tls.shake_hands():
+                return
+            self._established, self._stream = True, self._tls
+        while self._socket is not None and self._close_timer is None:
+            if not (plain_bytes := self._tls.decrypt_into(self.decoder.free_space())):
+                return
+            self.decoder.advance(plain_bytes)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Protocol, TypeAlias
 
 from wire import frames
 from wire.dtypes import Array, byte_view
 from wire.frames import PREFIX, Descriptor, Message, WireError
+from wire.ledger import Ledger
 
 _SKIP_BYTES = 256 << 10
 _Sections: TypeAlias = Generator[None, None, None]
@@ -31,6 +32,8 @@ class FrameDecoder:
         self.frame_bytes_max: int | None = None  # A tighter limit, for a peer not yet known.
         self.in_tensor = False
         self._receiver = receiver
+        self._ledger = Ledger()
+        self._take_receipt: Callable[[int], None] = _refuse_receipt
         self._prefix = memoryview(bytearray(PREFIX.size))
         self._scratch = memoryview(bytearray())
         self._section = self._prefix
@@ -38,6 +41,10 @@ class FrameDecoder:
         self._needed = PREFIX.size
         self._skipping = False
         self._sections = self._read_frames()
+
+    def count_in(self, ledger: Ledger, take_receipt: Callable[[int], None]) -> None:
+        """From the next message on. One counts when it is whole, be it delivered or skipped."""
+        self._ledger, self._take_receipt = ledger, take_receipt
 
     def free_space(self) -> memoryview:
         return self._section[self._filled :]
@@ -72,11 +79,11 @@ class FrameDecoder:
     def _read_frames(self) -> _Sections:
         """Resumed each time the section that it asked for is full."""
         while True:
-            packed, header_bytes, payload_bytes = frames.unpack_prefix(self._prefix)
+            flags, header_bytes, payload_bytes = frames.unpack_prefix(self._prefix)
             size = header_bytes + payload_bytes
             if self.frame_bytes_max is not None and size > self.frame_bytes_max:
                 raise WireError(f"a frame of {size} bytes: the limit is {self.frame_bytes_max}")
-            if packed:
+            if flags & frames.PACKED:
                 # Reading ahead saves a system call, and a prefix is never part of a tensor.
                 self._expect(body := self._scratch_of(size + PREFIX.size), size)
                 yield
@@ -86,15 +93,26 @@ class FrameDecoder:
             else:
                 self._expect(header := self._scratch_of(header_bytes), header_bytes)
                 yield
-                for message, wanted in frames.unpack_header(header, payload_bytes):
+                for message, wanted in self._messages_in(header, payload_bytes):
                     yield from self._read_in_place(message, wanted)
                 ahead = 0
+            if flags & frames.WANTS_RECEIPT:
+                self._ledger.owes_receipt = True
             self._expect(self._prefix, PREFIX.size, ahead)
             yield
 
+    def _messages_in(
+        self, header: memoryview, payload_bytes: int
+    ) -> list[tuple[Message, list[Descriptor]]]:
+        receipt, messages = frames.unpack_header(header, payload_bytes)
+        if receipt is not None:
+            self._take_receipt(receipt)
+        return messages
+
     def _unpack_whole(self, header: memoryview, payload: memoryview) -> None:
         offset = 0
-        for message, wanted in frames.unpack_header(header, len(payload)):
+        for message, wanted in self._messages_in(header, len(payload)):
+            self._ledger.received += 1
             if wanted and not self._find_destinations(message, wanted):
                 offset += _bytes_of(wanted)
                 continue
@@ -106,6 +124,7 @@ class FrameDecoder:
     def _read_in_place(self, message: Message, wanted: list[Descriptor]) -> _Sections:
         if wanted and not self._find_destinations(message, wanted):
             yield from self._skip(_bytes_of(wanted))
+            self._ledger.received += 1
             return
         self.in_tensor = True
         for tensor in message.tensors:
@@ -115,6 +134,7 @@ class FrameDecoder:
                 self._expect(byte_view(tensor), tensor.nbytes)
                 yield
         skipped, self._skipping, self.in_tensor = self._skipping, False, False
+        self._ledger.received += 1
         if not skipped:
             self._receiver.deliver(message)
 
@@ -133,6 +153,10 @@ class FrameDecoder:
             raise WireError(f"{message.op!r} takes tensors {found}, got {wanted}")
         message.tensors = tensors
         return True
+
+
+def _refuse_receipt(count: int) -> None:
+    raise WireError("a receipt, on a connection that has not agreed on them")
 
 
 def _bytes_of(descriptors: list[Descriptor]) -> int:

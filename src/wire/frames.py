@@ -15,6 +15,7 @@ MAGIC = b"TWF\n"
 VERSION = 1
 PREFIX = struct.Struct("<4sHHII")  # magic, version, flags, header bytes, payload bytes
 PACKED = 1  # Flag: the frame is small, so the receiver may read it whole and copy tensors out.
+WANTS_RECEIPT = 2  # Flag: the sender would like to hear soon that this frame was handled.
 
 HEADER_BYTES_MAX = 4 << 20
 PAYLOAD_BYTES_MAX = 16 << 20
@@ -80,7 +81,7 @@ def pack_entry(packer: msgpack.Packer, message: Message) -> bytes:
 
 
 def pack_head(entries: list[bytes], payload_bytes: int, flags: int) -> bytes:
-    """The prefix and header of a frame that holds these entries."""
+    """The prefix and header of a frame that holds these entries. The first may be a receipt."""
     header = b"".join([b"\xdc", len(entries).to_bytes(2), *entries])  # msgpack's array 16
     return PREFIX.pack(MAGIC, VERSION, flags, len(header), payload_bytes) + header
 
@@ -90,29 +91,33 @@ def check_magic(start: bytes) -> None:
         raise WireError(f"expected a frame that starts with {MAGIC!r}, got {start!r}")
 
 
-def unpack_prefix(prefix: memoryview) -> tuple[bool, int, int]:
-    """Whether the frame is packed, and the sizes of its header and payload."""
+def unpack_prefix(prefix: memoryview) -> tuple[int, int, int]:
+    """The frame's flags, and the sizes of its header and payload."""
     magic, version, flags, header_bytes, payload_bytes = PREFIX.unpack(prefix)
     if magic != MAGIC:
         check_magic(bytes(prefix))
     if version != VERSION:
         raise WireError(f"the peer uses frame version {version}, this side version {VERSION}")
-    if flags > PACKED:
+    if flags > PACKED | WANTS_RECEIPT:
         raise WireError(f"unknown frame flags {flags:#x}")
     if not 0 < header_bytes <= HEADER_BYTES_MAX:
         raise WireError(f"a header of {header_bytes} bytes: the limit is 1 to {HEADER_BYTES_MAX}")
     if payload_bytes > PAYLOAD_BYTES_MAX:
         raise WireError(f"a payload of {payload_bytes} bytes: the limit is {PAYLOAD_BYTES_MAX}")
-    if flags and header_bytes + payload_bytes > PACKED_BYTES_MAX:
+    if flags & PACKED and header_bytes + payload_bytes > PACKED_BYTES_MAX:
         size = header_bytes + payload_bytes
         raise WireError(f"a packed frame of {size} bytes: the limit is {PACKED_BYTES_MAX}")
-    return bool(flags), header_bytes, payload_bytes
+    return flags, header_bytes, payload_bytes
 
 
-def unpack_header(header: memoryview, payload_bytes: int) -> list[tuple[Message, list[Descriptor]]]:
-    """The messages of a frame, each with the tensors that it announces."""
-    entries = _unpack(header)
-    if type(entries) is not list or not 0 < len(entries) <= MESSAGES_MAX:
+def unpack_header(
+    header: memoryview, payload_bytes: int
+) -> tuple[int | None, list[tuple[Message, list[Descriptor]]]]:
+    """A frame's receipt, if it has one, and its messages with the tensors that they announce."""
+    entries, receipt = _unpack(header), None
+    if type(entries) is list and entries and type(entries[0]) is int:
+        receipt = entries.pop(0)
+    if type(entries) is not list or not (receipt is None) <= len(entries) <= MESSAGES_MAX:
         raise WireError(f"a header must be a list of 1 to {MESSAGES_MAX} messages")
     messages = []
     described_bytes = 0
@@ -132,7 +137,7 @@ def unpack_header(header: memoryview, payload_bytes: int) -> list[tuple[Message,
         messages.append((Message(op, request, fields), descriptors))
     if described_bytes != payload_bytes:
         raise WireError(f"tensors of {described_bytes} bytes in a payload of {payload_bytes}")
-    return messages
+    return receipt, messages
 
 
 def _unpack_descriptor(tensor: object) -> Descriptor:

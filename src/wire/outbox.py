@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -13,6 +13,7 @@ import numpy as np
 from wire import frames
 from wire.dtypes import Array, byte_view
 from wire.frames import Message
+from wire.ledger import Ledger
 
 SMALL_BYTES = 32 << 10  # Copying this much is cheaper than a system call of its own.
 _BOOKKEEPING_BYTES = 512  # Charged per entry, so that a queue of empty messages is bounded too.
@@ -30,12 +31,13 @@ _Lane: TypeAlias = deque[tuple[Message | _Stream, int]]
 class Frame:
     """What is left to write of one frame. Its views may point into the sender's arrays."""
 
-    __slots__ = ("borrowed", "messages", "views")
+    __slots__ = ("bare", "borrowed", "spent", "views")
 
     def __init__(
-        self, views: list[memoryview], borrowed: list[Array], messages: list[Message]
+        self, views: list[memoryview], borrowed: list[Array], spent: list[Message], bare: bool
     ) -> None:
-        self.messages = messages
+        self.bare = bare  # It holds a receipt, and no message.
+        self.spent = spent  # To be released once the frame is written, or given up.
         self.views = views
         self.borrowed = borrowed
 
@@ -58,17 +60,21 @@ class Frame:
 class Outbox:
     """Two lanes, each in order: urgent messages overtake the others between frames.
 
-    Tensors are not copied, so they are sent as they are when their turn comes.
+    Tensors are not copied, so they are sent as they are when their turn comes. With a
+    ledger, that goes for a second turn too: a message that was lost is like one still queued.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: Ledger | None = None) -> None:
         self.queued_bytes = 0
+        self.ledger = ledger
+        self._lost: _Lane = deque()  # They have had their turn, so nothing overtakes them.
         self._urgent: _Lane = deque()
         self._bulk: _Lane = deque()
-        self._packer = msgpack.Packer()
+        self._packer = msgpack.Packer(buf_size=256)
 
     def __bool__(self) -> bool:
-        return bool(self._urgent or self._bulk)
+        owes_receipt = self.ledger is not None and self.ledger.owes_receipt
+        return bool(self._urgent or self._bulk or self._lost or owes_receipt)
 
     def put(self, message: Message, *, urgent: bool = False, counted: bool = True) -> None:
         """With `counted=False` its tensors exist anyway, and add nothing to `queued_bytes`."""
@@ -85,7 +91,11 @@ class Outbox:
         self.queued_bytes += cost
 
     def withdraw(self, unwanted: Callable[[Message], bool]) -> list[Message]:
-        """Takes back queued messages. A frame that has begun is always finished."""
+        """Takes back queued messages. A frame that has begun is always finished, and those that
+        may have to go again get copies of what they have borrowed."""
+        for message in self._unconfirmed():
+            if message.release is None and unwanted(message):
+                message.tensors = [tensor.copy() for tensor in message.tensors]
         withdrawn = []
         for lane in (self._urgent, self._bulk):
             for _ in range(len(lane)):
@@ -97,7 +107,16 @@ class Outbox:
                     lane.append((entry, cost))
         return withdrawn
 
+    def rewind(self, count: int) -> list[Message]:
+        """For a new connection: queues again all but the `count` messages that the peer has
+        handled. Returns those that are thereby confirmed."""
+        assert self.ledger is not None
+        confirmed, lost = self.ledger.rewind(count)
+        self._lost.extendleft((message, 0) for message in reversed(lost))
+        return confirmed
+
     def clear(self) -> None:
+        self._lost.clear()
         self._urgent.clear()
         self._bulk.clear()
         self.queued_bytes = 0
@@ -105,6 +124,8 @@ class Outbox:
     def freeze(self, memory: Array) -> None:
         """Makes queued messages, and streams whose `source` it is part of, carry what `memory`
         holds now, whatever happens to it later."""
+        for message in self._unconfirmed():
+            _unshare(message, memory)
         for _ in range(len(self._bulk)):
             entry, cost = self._bulk.popleft()
             if isinstance(entry, Message):
@@ -115,22 +136,20 @@ class Outbox:
                 self._bulk.append((entry, cost))
                 continue
             for message in messages:
-                message.tensors = [
-                    tensor.copy() if np.may_share_memory(tensor, memory) else tensor
-                    for tensor in message.tensors
-                ]
+                _unshare(message, memory)
                 self._bulk.append((message, cost))
                 cost = 0
             self.queued_bytes -= cost
 
     def next_frame(self) -> Frame | None:
         """A run of small messages packed together, or one large message that is not copied."""
+        ledger = self.ledger
         entries: list[bytes] = []
-        messages: list[Message] = []
+        spent: list[Message] = []
         views: list[memoryview] = []
         header_bytes = tensor_bytes = 0
         while len(entries) < frames.MESSAGES_MAX:
-            lane = self._urgent or self._bulk
+            lane = self._lost or self._urgent or self._bulk
             message = self._peek(lane) if lane else None
             if message is None:
                 break
@@ -140,19 +159,42 @@ class Outbox:
                 break
             self.queued_bytes -= lane.popleft()[1]
             entries.append(entry)
-            messages.append(message)
             views += [byte_view(tensor) for tensor in message.tensors if tensor.size]
+            if ledger is None:
+                spent.append(message)
+            else:
+                if message.release is not None and not large:  # Not worth a wait for a receipt.
+                    spent.append(message)
+                    copies = [tensor.copy() for tensor in message.tensors]
+                    message = Message(message.op, message.request, message.fields, copies)
+                ledger.keep(message, _BOOKKEEPING_BYTES + len(entry) + nbytes)
             if large:
-                head = frames.pack_head(entries, nbytes, 0)
-                return Frame([memoryview(head), *views], list(message.tensors), messages)
+                scarce = ledger is not None and message.release is not None
+                head = self._head(entries, nbytes, frames.WANTS_RECEIPT * scarce, spent)
+                return Frame([memoryview(head), *views], list(message.tensors), spent, False)
             header_bytes += len(entry)
             tensor_bytes += nbytes
             if header_bytes + tensor_bytes > frames.PACKED_BYTES_MAX // 2:
                 break
-        if not entries:
+        if not entries and (ledger is None or not ledger.owes_receipt):
             return None
-        head = frames.pack_head(entries, tensor_bytes, frames.PACKED)
-        return Frame([memoryview(b"".join([head, *views]))], [], messages)
+        head = self._head(entries, tensor_bytes, frames.PACKED, spent)
+        return Frame([memoryview(b"".join([head, *views]))], [], spent, not entries)
+
+    def _head(self, entries: list[bytes], nbytes: int, flags: int, spent: list[Message]) -> bytes:
+        if (ledger := self.ledger) is not None:
+            ledger.owes_receipt = False  # Before the count is read: another thread raises both.
+            entries = [self._packer.pack(ledger.received), *entries]
+            if ledger.wants_receipt():
+                flags |= frames.WANTS_RECEIPT
+                spent += ledger.trim()
+        return frames.pack_head(entries, nbytes, flags)
+
+    def _unconfirmed(self) -> Iterator[Message]:
+        if self.ledger is not None:
+            for entry, _ in (*self.ledger.kept, *self._lost):
+                if isinstance(entry, Message) and entry.tensors:
+                    yield entry
 
     def _peek(self, lane: _Lane) -> Message | None:
         while lane:
@@ -166,6 +208,19 @@ class Outbox:
             else:
                 lane.appendleft((message, 0))
         return None
+
+
+def release(messages: Iterable[Message]) -> None:
+    for message in messages:
+        if message.release is not None:
+            message.release()
+
+
+def _unshare(message: Message, memory: Array) -> None:
+    message.tensors = [
+        tensor.copy() if np.may_share_memory(tensor, memory) else tensor
+        for tensor in message.tensors
+    ]
 
 
 def payload_bytes(message: Message) -> int:

@@ -3,6 +3,8 @@
 Blocking socket calls release the GIL for a whole block, where uvloop holds it while it sends.
 But waking a thread takes longer than a small exchange does, so a caller may send a little by
 itself, and may take the receiver's place for a moment with `poll()`.
+
+With a ledger it outlives its socket: the receiving thread asks the handler for another.
 """
 
 from __future__ import annotations
@@ -17,11 +19,13 @@ from typing import Protocol
 
 from wire.decoder import FrameDecoder, Receiver
 from wire.frames import Message
-from wire.outbox import SMALL_BYTES, Frame, Outbox
+from wire.ledger import HEARTBEAT_SECONDS, SILENCE_SECONDS, Ledger
+from wire.outbox import SMALL_BYTES, Frame, Outbox, release
 from wire.sockets import tune
+from wire.tls import Stream, socket_of
 
 # A read that has begun returns at least this often, so that the handler can give up on it.
-_READ_SLICE = struct.pack("ll", 0, 200_000)
+_READ_SECONDS = 0.2
 _JOIN_SECONDS = 5.0
 _STAND_ASIDE_SECONDS = 0.02
 
@@ -35,6 +39,10 @@ class Handler(Receiver, Protocol):
 
     def frame_sent(self) -> None: ...
 
+    def reconnect(self, error: OSError | None, received: int) -> tuple[Stream, int]:
+        """Tells the peer how many messages were `received`, on a new stream. Returns that, and
+        the peer's own count. What it raises ends the connection."""
+
     def disconnected(self, error: BaseException | None) -> None:
         """The last call, made once. `error` is None if the stream simply ended."""
 
@@ -42,21 +50,26 @@ class Handler(Receiver, Protocol):
 class ThreadedConnection:
     """Thread-safe. The handler is called on the connection's threads."""
 
-    def __init__(self, sock: socket.socket, handler: Handler, name: str) -> None:
-        sock.setblocking(True)
-        tune(sock)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _READ_SLICE)
+    def __init__(
+        self, stream: Stream, handler: Handler, name: str, ledger: Ledger | None = None
+    ) -> None:
+        self.reconnecting = False
         self.bytes_sent = 0
         self.bytes_received = 0
-        self.last_progress = time.monotonic()
-        self._socket = sock
+        self.last_progress = time.monotonic()  # Heartbeats are none.
+        self._stream = _prepared(stream)
         self._handler = handler
-        self._outbox = Outbox()
+        self._ledger = ledger or Ledger()
+        self._outbox = Outbox(ledger)
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
-        self._decoder = FrameDecoder(handler)
+        self._decoder = self._new_decoder()
         self._reading = threading.Lock()  # Held by whoever feeds the decoder.
+        self._writing = threading.Lock()  # Held while the sending thread uses a socket.
         self._needed = threading.Event()
+        self._empty_reads = 0
+        self._read_error: OSError | None = None
+        self._write_failed = False
         self._failure: BaseException | None = None
         self._begun: Frame | None = None
         self._sender_busy = False
@@ -95,7 +108,7 @@ class ThreadedConnection:
                     self._sender_busy = True
                     self._work.notify()
                     self._needed.set()
-        _release(sent)
+        release(sent)
 
     def poll(self) -> bool:
         """Handles what has arrived, on this thread and without waiting. False means that the
@@ -118,67 +131,81 @@ class ThreadedConnection:
     def withdraw(self, unwanted: Callable[[Message], bool]) -> None:
         with self._lock:
             withdrawn = self._outbox.withdraw(unwanted)
-        _release(withdrawn)
+        release(withdrawn)
 
-    def close(self) -> None:
-        """Drops what is queued. On return, no thread touches a caller's array any more."""
+    def close(self, last_words: Message | None = None) -> None:
+        """Drops what is queued, and sends `last_words` if that takes no waiting. On return, no
+        thread touches a caller's array any more."""
         with self._lock:
+            if last_words is not None and not (self._closed or self._sender_busy):
+                self._outbox.clear()
+                self._outbox.put(last_words)
+                self._send_without_waiting()
             self._shut_down()
-        for thread in self._threads:
+            threads = self._threads[:1] if self.reconnecting else self._threads
+        for thread in threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(_JOIN_SECONDS)
-        self._socket.close()
+        socket_of(self._stream).close()
 
     def forget(self) -> None:
         """For a forked child: lets go of the socket without disturbing the parent's use of it."""
-        self._socket.close()
+        socket_of(self._stream).close()
 
     def _shut_down(self) -> None:
         self._closed = True
         self._outbox.clear()
+        self._ledger.kept.clear()
         self._work.notify()
         self._needed.set()
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        _hang_up(self._stream)
 
     def _send_without_waiting(self) -> Sequence[Message]:
-        """Returns the messages that have left whole."""
+        """Returns the messages that are spent."""
         frame = self._outbox.next_frame()
         if frame is None:
             return ()
         try:
-            nbytes = self._socket.sendmsg(frame.views, (), socket.MSG_DONTWAIT)
+            nbytes = self._stream.sendmsg(frame.views, (), socket.MSG_DONTWAIT)
         except OSError:  # Full or broken: either is for the threads to deal with.
             nbytes = 0
         self.bytes_sent += nbytes
         if frame.advance(nbytes):
-            return frame.messages
+            return frame.spent
         self._begun = frame
         return ()
 
-    def _next_frame(self) -> Frame | None:
+    def _next_frame(self) -> tuple[Frame, Stream] | None:
         with self._lock:
             while not self._closed:
-                frame, self._begun = self._begun or self._outbox.next_frame(), None
-                if frame is not None:
-                    self._sender_busy = True
-                    return frame
-                self._sender_busy = False
-                self._work.wait()
+                if not self._write_failed:
+                    frame, self._begun = self._begun or self._outbox.next_frame(), None
+                    self._sender_busy = frame is not None
+                    if frame is not None:
+                        return frame, self._stream
+                if not self._work.wait(HEARTBEAT_SECONDS):
+                    self._ledger.owes_receipt = True
         return None
 
     def _send_frames(self) -> None:
-        # On a broken socket the receiver reports, after it has read the peer's last words.
-        with contextlib.suppress(OSError):
-            while (frame := self._next_frame()) is not None:
+        while (work := self._next_frame()) is not None:
+            self._write(*work)
+            del work  # An idle thread must not keep the last gradient alive.
+            self._handler.frame_sent()
+
+    def _write(self, frame: Frame, stream: Stream) -> None:
+        try:
+            with self._writing:
                 while frame.views:
-                    nbytes = self._socket.sendmsg(frame.views)
+                    nbytes = stream.sendmsg(frame.views)
                     self.bytes_sent += nbytes
                     frame.advance(nbytes)
-                _release(frame.messages)
-                del frame  # An idle thread must not keep the last gradient alive.
+            if not frame.bare:
                 self.last_progress = time.monotonic()
-                self._handler.frame_sent()
+        except OSError:  # The receiver acts on it, after it has read the peer's last words.
+            with self._lock:
+                self._write_failed = stream is self._stream
+        release(frame.spent)
 
     def _receive_frames(self) -> None:
         try:
@@ -186,32 +213,85 @@ class ThreadedConnection:
                 self._needed.wait(_STAND_ASIDE_SECONDS)
         except Exception as error:
             self._fail(error)
-        self._fail(None)
         self._handler.disconnected(self._failure)
 
     def _receive_until_polled(self) -> bool:
-        decoder = self._decoder
         with self._reading:
             while not self._closed:
+                decoder = self._decoder
                 if decoder.in_tensor and self._handler.abandons_message():
                     decoder.skip_message()
                 if not self._receive(socket.MSG_WAITALL if decoder.in_tensor else 0):
-                    break
+                    self._replace_stream()
+                    continue
                 self._needed.clear()  # Before asking, so that no call for it is missed.
                 if not decoder.in_tensor and not self._closed and self._handler.will_poll():
                     return True
         return False
 
     def _receive(self, flags: int) -> bool:
-        """One read. False at the end of the stream."""
+        """One read. False once the stream has ended, broken or fallen silent."""
+        decoder, ledger = self._decoder, self._ledger
         try:
-            nbytes = self._socket.recv_into(self._decoder.free_space(), 0, flags)
+            nbytes = self._stream.recv_into(decoder.free_space(), 0, flags)
         except BlockingIOError:
-            return True
+            # Counted, not timed: while the GIL was held elsewhere, nobody was listening.
+            self._empty_reads += flags != socket.MSG_DONTWAIT
+            if self._outbox.ledger is None or self._empty_reads * _READ_SECONDS < SILENCE_SECONDS:
+                return True
+            self._read_error = TimeoutError(f"it was silent for {SILENCE_SECONDS:g} s")
+            return False
+        except OSError as error:
+            self._read_error = error
+            return False
+        self._empty_reads = 0
         self.bytes_received += nbytes
-        self.last_progress = time.monotonic()
-        self._decoder.advance(nbytes)
+        counted = ledger.received
+        decoder.advance(nbytes)
+        if decoder.in_tensor or ledger.received != counted:
+            self.last_progress = time.monotonic()
+        if ledger.owes_receipt and self._outbox.ledger is not None:
+            self.send(())
         return nbytes > 0
+
+    def _take_receipt(self, count: int) -> None:
+        if self._ledger.kept or count != self._ledger.sent:
+            with self._lock:
+                confirmed = self._ledger.confirm(count)
+            release(confirmed)
+
+    def _new_decoder(self) -> FrameDecoder:
+        decoder = FrameDecoder(self._handler)
+        decoder.count_in(self._ledger, self._take_receipt)
+        return decoder
+
+    def _replace_stream(self) -> None:
+        """The old one stays open meanwhile, so a peer that was only slow sees no break."""
+        error, self._read_error, self._empty_reads = self._read_error, None, 0
+        self._decoder = self._new_decoder()
+        with self._lock:
+            self.reconnecting = not self._closed and self._outbox.ledger is not None
+        if not self.reconnecting:
+            self._fail(error)
+            return
+        stream, handled = self._handler.reconnect(error, self._ledger.received)
+        spent: list[Message] = []
+        with self._lock:
+            try:
+                if not self._closed:
+                    spent = self._outbox.rewind(handled)
+                    spent += self._begun.spent if self._begun else ()
+                    stream, self._stream = self._stream, _prepared(stream)
+                    self._begun, self._write_failed, self._sender_busy = None, False, True
+                    self.reconnecting, self.last_progress = False, time.monotonic()
+                    self._work.notify()
+            except BaseException:
+                socket_of(stream).close()
+                raise
+        _hang_up(stream)
+        with self._writing:
+            socket_of(stream).close()
+        release(spent)
 
     def _fail(self, error: BaseException | None) -> None:
         with self._lock:
@@ -219,7 +299,15 @@ class ThreadedConnection:
             self._shut_down()
 
 
-def _release(messages: Sequence[Message]) -> None:
-    for message in messages:
-        if message.release is not None:
-            message.release()
+def _prepared(stream: Stream) -> Stream:
+    sock = socket_of(stream)
+    sock.setblocking(True)
+    tune(sock)
+    timeval = struct.pack("ll", 0, int(_READ_SECONDS * 1e6))
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+    return stream
+
+
+def _hang_up(stream: Stream) -> None:
+    with contextlib.suppress(OSError):
+        socket_of(stream).shutdown(socket.SHUT_RDWR)

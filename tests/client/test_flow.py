@@ -260,7 +260,7 @@ async def test_close_wakes_a_waiting_step(team):
 
 
 async def test_a_server_that_dies_fails_the_step_by_name(team, own_server):
-    a, _ = await team(2, at=own_server.address, timeout=600)
+    a, _ = await team(2, at=own_server.address, timeout=1)
     step = asyncio.create_task(a.step())
     await asyncio.sleep(0)
     own_server.stop()

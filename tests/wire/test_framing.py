@@ -149,7 +149,7 @@ def test_detaching_and_freezing_keep_the_old_values():
     [
         (b"GET ", "starts with"),
         (PREFIX.pack(b"TWF\n", 2, 0, 1, 0), "version 2"),
-        (PREFIX.pack(b"TWF\n", 1, 2, 1, 0), "flags"),
+        (PREFIX.pack(b"TWF\n", 1, 4, 1, 0), "flags"),
         (PREFIX.pack(b"TWF\n", 1, 0, 0, 0), "header of 0"),
         (PREFIX.pack(b"TWF\n", 1, 0, frames.HEADER_BYTES_MAX + 1, 0), "header of"),
         (PREFIX.pack(b"TWF\n", 1, 0, 1, frames.PAYLOAD_BYTES_MAX + 1), "payload of"),
@@ -158,6 +158,7 @@ def test_detaching_and_freezing_keep_the_old_values():
         (frame(b"\x91" * 2000), "msgpack"),
         (frame(msgpack.packb([["a", 1, {1: 2}, []]])), "msgpack"),
         (frame([]), "list of 1"),
+        (frame([0]), "not agreed"),
         (frame([["a", 1, {}, []]] * 1025), "list of 1"),
         (frame([["a", "1", {}, []]]), "integer"),
         (frame([["a", 1, {}, [["f32", 0]] * 9]]), "at most 8"),

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import functools
 import itertools
-import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from aiops import errors
+from aiops.client.dial import Route
 from aiops.client.waiting import Monitor
 from aiops.device import DeviceSpan, Flat, Uploader
 from aiops.protocol import UNSOLICITED
-from wire import Array, Message, ThreadedConnection, WireError
+from wire import Array, Ledger, Message, ThreadedConnection, WireError
 from wire.frames import Descriptor
+from wire.tls import Stream
 
 _ABANDON_SECONDS = 5.0
 
 
 class Sink(Protocol):
-    """Where a request's tensors go. Called on the receiving thread."""
+    """Where a request's tensors go. Called on the receiving thread. If the connection breaks
+    within a message, `destinations()` is asked again for it before it has `landed()`."""
 
     def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]: ...
 
@@ -41,22 +43,30 @@ class Call:
         return not self.pending or self.error is not None
 
 
+class _Request(NamedTuple):
+    call: Call
+    sink: Sink | None
+    message: Message
+
+
 class Channel:
+    """Any thread may send. Each message is handled once, however often the connection breaks."""
+
     def __init__(
-        self, address: str, sock: socket.socket, monitor: Monitor, replicas: Mapping[int, Sink]
+        self, route: Route, stream: Stream, monitor: Monitor, replicas: Mapping[int, Sink]
     ) -> None:
-        self.address = address
-        self.connection = ThreadedConnection(sock, self, f"aiops {address}")
+        self.route = route
+        self.address = route.address
+        self.connection = ThreadedConnection(stream, self, f"aiops {self.address}", Ledger())
         self.failure: errors.Error | None = None
-        self.greeted = False
         self.answers_quickly = False
         self._answered = False
         self._uploader: Uploader | None = None
         self._uploader_lock = threading.Lock()
         self._monitor = monitor
         self._replicas = replicas
-        self._numbers = itertools.count(1)
-        self._requests: dict[int, tuple[Call, Sink | None]] = {}
+        self._numbers = itertools.count(2)  # The handshake has used 1.
+        self._requests: dict[int, _Request] = {}  # Those not yet answered.
         self._sink: Sink | None = None  # That of the message being received.
         self._landing: Call | None = None
         self._landing_ended = threading.Condition()
@@ -96,7 +106,7 @@ class Channel:
         with self._uploader_lock:
             if self._uploader is not None:
                 self._uploader.close()
-        self.connection.close()
+        self.connection.close(self.message("goodbye", {}))
 
     def request(
         self,
@@ -110,7 +120,7 @@ class Channel:
     ) -> None:
         message = self.message(op, fields, tensors, call)
         call.pending.add((self, message.request))
-        self._requests[message.request] = call, sink
+        self._requests[message.request] = _Request(call, sink, message)
         if self.failure is not None:
             call.error = call.error or self.failure
         self.send((message,), urgent=urgent)
@@ -118,8 +128,8 @@ class Channel:
     def abandon(self, call: Call) -> None:
         """For a call marked as abandoned. On return, nothing more is written to its arrays."""
         self.withdraw(lambda tag: tag is call)
-        for number, (owner, _) in self._requests.copy().items():
-            if owner is call:
+        for number, request in self._requests.copy().items():
+            if request.call is call:
                 self._requests.pop(number, None)
         with self._landing_ended:
             self._landing_ended.wait_for(lambda: self._landing is not call, _ABANDON_SECONDS)
@@ -129,7 +139,7 @@ class Channel:
             self._sink = self._replicas.get(message.get("param", int))
         else:
             # Marked before it is checked, so `abandon()` either sees the mark or is seen.
-            self._landing, self._sink = self._requests.get(message.request, (None, None))
+            self._landing, self._sink, _ = self._requests.get(message.request, (None, None, None))
             if self.abandons_message():
                 return None
             if self._landing is not None and self._sink is None:
@@ -152,9 +162,9 @@ class Channel:
             if message.op == "error":
                 raise self._error_in(message)
             return
-        call, _ = self._requests.get(message.request, (None, None))
-        if call is None:
+        if (request := self._requests.get(message.request)) is None:
             return
+        call = request.call
         if message.op == "error":
             call.error = call.error or self._error_in(message)
         if message.op == "ok" or message.op == "error":
@@ -173,13 +183,17 @@ class Channel:
     def frame_sent(self) -> None:
         self._monitor.notify()
 
+    def reconnect(self, error: OSError | None, received: int) -> tuple[Stream, int]:
+        self._end_landing()
+        return self.route.resume(error, received)
+
     def disconnected(self, error: BaseException | None) -> None:
         self.fail(self._explain(error))
         self._end_landing()
 
     def fail(self, error: errors.Error) -> None:
         self.failure = self.failure or error
-        for call, _ in self._requests.copy().values():
+        for call, _, _ in self._requests.copy().values():
             call.error = call.error or self.failure
         self._monitor.notify()
 
@@ -211,10 +225,6 @@ class Channel:
         if error is not None and not isinstance(error, Exception):
             return errors.ConnectionLost(f"{type(error).__name__} broke off a read")
         cause = "it closed the connection" if error is None else str(error)
-        if not self.greeted:
-            return errors.ProtocolError(
-                f"{self.address} did not answer as an aiops server does ({cause}); check the port"
-            )
         if error is None or isinstance(error, OSError):
             return errors.ConnectionLost(f"lost the server at {self.address}: {cause}")
         failure = errors.ProtocolError(f"bad answer from the server at {self.address}: {cause}")

@@ -108,10 +108,13 @@ class Cluster:
             queued = self.queued_bytes()
             return not queued or queued + nbytes <= limit
 
+        def ready_or_failed() -> bool:
+            return ready() or any(channel.failure for channel in self.channels)
+
         start = time.monotonic()
         patience = left = self.settings.timeout
         while not ready():
-            await self.monitor.wait(ready, left)
+            await self.monitor.wait(ready_or_failed, left)
             self.check()
             owing = {channel for channel in self.channels if channel.queued_bytes}
             left = self._time_left(owing, start, patience, doing)
@@ -143,6 +146,7 @@ class Cluster:
         try:
             for channel in self.channels:
                 channel.withdraw(lambda tag: isinstance(tag, Placement))
+                channel.route.awaits_server = False
                 channel.request(call, "leave", {})
                 channel.connection.resume_receiver()
             await self.monitor.wait(call.settled, seconds)
@@ -171,12 +175,14 @@ class Cluster:
     def _time_left(self, owing: set[Channel], start: float, patience: float, doing: str) -> float:
         now, left = time.monotonic(), patience
         for channel in owing:
+            if channel.connection.reconnecting:  # That has a deadline of its own.
+                continue
             left = min(left, max(start, channel.connection.last_progress) + patience - now)
             if left <= 0:
                 silent = f"{self.settings.timeout:g} s"
-                hint = "check that it runs" if channel.greeted else "is it an aiops server?"
                 raise Timeout(
-                    f"{doing} timed out: nothing came from {channel.address} for {silent}; {hint}"
+                    f"{doing} timed out: nothing came from {channel.address} for {silent}; "
+                    "check that it runs"
                 )
         return left
 

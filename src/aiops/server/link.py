@@ -13,6 +13,10 @@ _RANKS_NAMED_MAX = 16
 
 
 class Link(Protocol):
+    """A message may go out a second time, with its tensors as they are then, until the client has
+    confirmed it. So it counts as queued for that long, and its buffers are not free for reuse
+    before its `release` is called."""
+
     def send(self, message: Message, *, urgent: bool = False, counted: bool = True) -> None: ...
 
     def stream(

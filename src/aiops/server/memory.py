@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import Counter, defaultdict, deque
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -16,8 +18,27 @@ _SPARES = 4  # Scratch blocks kept beyond the reservations, for sums and convers
 Sizes: TypeAlias = Counter[tuple[DType, int]]
 
 
-def physical_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def available_bytes(root: Path = Path("/")) -> int:
+    """The machine's memory, or less if a cgroup of this process or one above it says so."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for file in _limit_files(root):
+        with contextlib.suppress(OSError, ValueError):  # Not there, or "max".
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def _limit_files(root: Path) -> list[Path]:
+    files = []
+    with contextlib.suppress(OSError, ValueError):
+        for entry in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = entry.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            mount = root / "sys/fs/cgroup" / controllers
+            name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 1, or 2.
+            group = Path(path.lstrip("/"))  # In a container, only the top may be visible.
+            files += [mount / folder / name for folder in (group, *group.parents)]
+    return files
 
 
 class Memory:
@@ -36,7 +57,7 @@ class Memory:
             raise LimitExceeded(
                 f"{what} needs {nbytes} bytes on a server that has "
                 f"{max(0, self.limit_bytes - self.used_bytes)} of {self.limit_bytes} left; "
-                "add servers, or delete a job"
+                "add servers, delete a job, or raise the server's --max-memory"
             )
 
     def reserve(self, sizes: Sizes) -> None:

@@ -4,37 +4,35 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import os
 import resource
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator
 from typing import Any
 
 from aiops import errors
-from aiops.protocol import POLL_SECONDS, UNSOLICITED
+from aiops.protocol import POLL_SECONDS
 from aiops.server.job import Job
-from aiops.server.memory import Memory, physical_bytes
-from aiops.server.session import Session
+from aiops.server.line import Line
+from aiops.server.memory import Memory
+from aiops.server.peer import Peer
+from aiops.server.policy import STRANGERS_MAX, Policy
 from aiops.server.shard import Shard
-from wire import Array, Connection, Message, WireError
-from wire.frames import Descriptor
 
-log = logging.getLogger("aiops.server")
-
-CONNECTIONS_MAX = 4096
-GREETING_BYTES_MAX = 4096
-GREETING_SECONDS = 10.0
 _TICK_SECONDS = 0.05
-_FAREWELL_SECONDS = 10.0
+_AGE_SECONDS = 0.25
 
 
 class Service:
-    def __init__(self) -> None:
-        self.shard = Shard(Memory(physical_bytes()))
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.shard = Shard(Memory(policy.memory_bytes))
         self.peers: set[Peer] = set()
-        self.unflushed: dict[Connection, None] = {}
+        self.strangers: dict[Peer, None] = {}  # Peers without a session, oldest first.
+        self.lines: set[Line] = set()
+        self.resumable: dict[str, Line] = {}
+        self.unflushed: dict[Line, None] = {}
         self.closed_bytes_sent = self.closed_bytes_received = 0
         self._loop = asyncio.get_running_loop()
         self._busy_jobs: set[Job] = set()
@@ -48,17 +46,35 @@ class Service:
             lambda: Peer(self).connection, sock=listener, backlog=1024
         )
         self._tick()
+        self._age()
         try:
             yield
         finally:
             self._timer.cancel()
+            self._ageing.cancel()
             server.close()
             # All are told before any leaves, so that no round goes on without its trainers.
-            for peer in self.peers:
-                peer.dismiss(errors.ConnectionLost("the server was stopped"))
+            for line in self.lines:
+                line.dismiss(errors.ConnectionLost("the server was stopped"))
+            for line in self.lines:
+                line.shut_down()
             for peer in list(self.peers):
-                peer.shut_down()
+                peer.connection.abort()
             await asyncio.sleep(0)
+
+    def meet(self, peer: Peer) -> None:
+        """The oldest stranger makes room: a real client is through in a few round trips."""
+        if len(self.strangers) >= STRANGERS_MAX:
+            del self.strangers[oldest := next(iter(self.strangers))]
+            oldest.turn_away(f"{STRANGERS_MAX} others are connecting")
+        self.peers.add(peer)
+        self.strangers[peer] = None
+
+    def part(self, peer: Peer) -> None:
+        self.peers.discard(peer)
+        self.strangers.pop(peer, None)
+        self.closed_bytes_sent += peer.connection.bytes_sent
+        self.closed_bytes_received += peer.connection.bytes_received
 
     def progress(self, job: Job | None) -> None:
         """Gives the job a turn, then sends what is queued: a block leaves while still cached."""
@@ -111,96 +127,9 @@ class Service:
                 job.expire(now)
                 self.progress(job)
 
-
-class Peer:
-    """Joins a connection to its session: the handler of the one, and the link of the other."""
-
-    def __init__(self, service: Service) -> None:
-        self.connection = Connection(self)
-        self.connection.decoder.frame_bytes_max = GREETING_BYTES_MAX
-        self._service = service
-        self._session = Session(service.shard, self, service.stats)
-        self._open = True
-        self._delivered = False
-        self._greeting_timer: asyncio.TimerHandle | None = None
-
-    def connected(self) -> None:
-        if len(self._service.peers) >= CONNECTIONS_MAX:
-            log.warning("refused %s: already %d connections", self.connection.peer, CONNECTIONS_MAX)
-            self.connection.abort()
-            return
-        self._service.peers.add(self)
-        loop = asyncio.get_running_loop()
-        self._greeting_timer = loop.call_later(GREETING_SECONDS, self.connection.abort)
-
-    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array] | None:
-        return self._session.destinations(message, wanted) if self._open else None
-
-    def deliver(self, message: Message) -> None:
-        if not self._open:
-            return
-        self._session.handle(message, time.monotonic())
-        self._delivered = True
-        if message.op == "commit":
-            self._service.note_commit()
-        if self._greeting_timer is not None and self._session.greeted:
-            self._greeting_timer.cancel()
-            self._greeting_timer = self.connection.decoder.frame_bytes_max = None
-
-    def after_read(self) -> None:
-        if self._delivered:
-            self._delivered = False
-            self._service.progress(self._session.job)
-
-    def failed(self, error: Exception) -> None:
-        if isinstance(error, WireError | errors.Error):
-            log.warning("closing the connection of %s: %s", self.connection.peer, error)
-        else:
-            log.error("closing the connection of %s", self.connection.peer, exc_info=error)
-        self.dismiss(errors.ProtocolError(f"the server closed the connection: {error}"))
-        self._end("broke the protocol")
-
-    def disconnected(self) -> None:
-        self._open = False
-        if self._greeting_timer is not None:
-            self._greeting_timer.cancel()
-        self._service.peers.discard(self)
-        self._service.closed_bytes_sent += self.connection.bytes_sent
-        self._service.closed_bytes_received += self.connection.bytes_received
-        self._end("lost its connection")
-
-    def shut_down(self) -> None:
-        self._session.end(time.monotonic(), "was cut off: the server stops", logging.INFO)
-        self.connection.abort()
-
-    def send(self, message: Message, *, urgent: bool = False, counted: bool = True) -> None:
-        if self._open:
-            self.connection.outbox.put(message, urgent=urgent, counted=counted)
-            self._service.unflushed[self.connection] = None
-
-    def stream(
-        self, messages: Iterator[Message], held_bytes: int = 0, source: Array | None = None
-    ) -> None:
-        if self._open:
-            self.connection.outbox.put_stream(messages, held_bytes, source)
-            self._service.unflushed[self.connection] = None
-
-    def detach(self, memory: Array) -> None:
-        self.connection.detach(memory)
-
-    def freeze(self, memory: Array) -> None:
-        self.connection.outbox.freeze(memory)
-
-    def dismiss(self, error: errors.Error) -> None:
-        if not self._open:
-            return
-        if not isinstance(error, errors.JobDeleted):
-            # A deleted job's weights are final, and a trainer may still be owed its last step.
-            self.connection.outbox.clear()
-        self.send(Message("error", UNSOLICITED, errors.to_fields(error)))
-        self._open = False
-        self.connection.close(_FAREWELL_SECONDS)
-
-    def _end(self, why: str) -> None:
-        self._session.end(time.monotonic(), why)
-        self._service.progress(self._session.job)
+    def _age(self) -> None:
+        self._ageing = self._loop.call_later(_AGE_SECONDS, self._age)
+        for peer in list(self.strangers):
+            peer.age(_AGE_SECONDS)
+        for line in list(self.lines):
+            line.age(_AGE_SECONDS)

@@ -1,0 +1,23 @@
+"""Whom a server lets in, and how much it gives them."""
+
+from __future__ import annotations
+
+import ssl
+from dataclasses import dataclass, field
+
+CONNECTIONS_MAX = 4096
+GRACE_SECONDS = 3.0
+
+# For peers that have no session yet.
+STRANGERS_MAX = 1024
+GREETING_BYTES_MAX = 4096
+GREETING_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Policy:
+    memory_bytes: int
+    token: str | None = field(default=None, repr=False)
+    tls: ssl.SSLContext | None = None
+    connections_max: int = CONNECTIONS_MAX
+    grace_seconds: float = GRACE_SECONDS  # For a session whose connection broke.

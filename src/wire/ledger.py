@@ -1,0 +1,69 @@
+"""What lets a conversation outlive its connection: counts, and the messages not yet confirmed."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from wire.frames import Message, WireError
+
+# Past this the oldest are let go unconfirmed, as no network holds so much. Waiting for a receipt
+# instead could last for ever: it may lie behind requests that back-pressure keeps unread.
+KEPT_BYTES_MAX = 64 << 20
+RECEIPT_BYTES = 8 << 20  # A receipt is asked for each time that this much has been sent.
+HEARTBEAT_SECONDS = 1.0  # A heartbeat is a frame with a receipt and nothing else.
+SILENCE_SECONDS = 4.0  # After this long without one, a connection counts as broken.
+
+
+class Ledger:
+    """One side's books. Messages count in the order that they leave, so they need no numbers."""
+
+    def __init__(self) -> None:
+        self.sent = 0
+        self.received = 0
+        self.owes_receipt = False
+        self.kept: deque[tuple[Message, int]] = deque()  # The last ones sent, with their sizes.
+        self._kept_bytes = 0
+        self._unasked_bytes = 0
+
+    def keep(self, message: Message, nbytes: int) -> None:
+        self.sent += 1
+        self.kept.append((message, nbytes))
+        self._kept_bytes += nbytes
+        self._unasked_bytes += nbytes
+
+    def wants_receipt(self) -> bool:
+        if self._unasked_bytes < RECEIPT_BYTES:
+            return False
+        self._unasked_bytes = 0
+        return True
+
+    def trim(self) -> list[Message]:
+        """Returns the messages that no longer fit."""
+        dropped = []
+        while self._kept_bytes > KEPT_BYTES_MAX:
+            message, nbytes = self.kept.popleft()
+            self._kept_bytes -= nbytes
+            dropped.append(message)
+        return dropped
+
+    def confirm(self, count: int) -> list[Message]:
+        """The peer has handled `count` messages in all. Returns those that this lets go."""
+        if not 0 <= count <= self.sent:
+            raise WireError(f"a receipt for {count} messages, but {self.sent} were sent")
+        confirmed = []
+        for _ in range(len(self.kept) - (self.sent - count)):
+            message, nbytes = self.kept.popleft()
+            self._kept_bytes -= nbytes
+            confirmed.append(message)
+        if not self.kept:
+            self._unasked_bytes = 0
+        return confirmed
+
+    def rewind(self, count: int) -> tuple[list[Message], list[Message]]:
+        """The peer will handle no more than `count`. Returns the confirmed and the lost ones."""
+        if count < (oldest := self.sent - len(self.kept)):
+            raise WireError(f"message {count + 1} is wanted again, but {oldest} are gone")
+        confirmed = self.confirm(count)
+        lost = self.confirm(self.sent)
+        self.sent = count
+        return confirmed, lost
