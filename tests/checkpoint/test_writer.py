@@ -102,6 +102,12 @@ def test_the_kernel_refuses_to_grow_a_file(folder):
     assert load(folder) == BEFORE
 
 
+def test_a_forked_child_writes_large_parts(folder):
+    parts = [whole("w", np.arange(1 << 18))]
+    assert in_child(lambda: save(folder, parts)) == 0
+    assert load(folder) == ({}, summary(parts))
+
+
 def test_everything_is_on_the_disk_before_the_manifest_names_it(folder, monkeypatch):
     synced, replace = [], os.replace
     monkeypatch.setattr(datafile, "FILE_BYTES", 1)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
 
@@ -24,6 +26,7 @@ METADATA = "__metadata__"
 # The header comes first and is known last, so the data starts after this much room.
 _HEADER_ROOM = 256 << 10
 _FRAMING_BYTES = 64  # Around the parts' own text: the length, the braces and the padding.
+_THREAD_BYTES_MIN = 512 << 10
 
 
 class Stored(NamedTuple):
@@ -47,6 +50,33 @@ def frame(header: str, room: int = 0) -> bytes:
     return size.to_bytes(8, "little") + header.encode().ljust(size)
 
 
+class _Checksum:
+    """Takes about as long as writing the same bytes, so a large one runs beside that."""
+
+    def __init__(self, buffers: list[memoryview]) -> None:
+        self._buffers = buffers
+        self._thread: threading.Thread | None = None
+        self.value = 0
+
+    def __enter__(self) -> Self:
+        if sum(map(len, self._buffers)) >= _THREAD_BYTES_MIN:
+            with contextlib.suppress(RuntimeError):  # No thread is to be had, as at exit.
+                thread = threading.Thread(target=self._compute, name="aiops-checksum")
+                thread.start()
+                self._thread = thread
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._thread:
+            self._thread.join()
+        else:
+            self._compute()
+
+    def _compute(self) -> None:
+        for buffer in self._buffers:
+            self.value = zlib.crc32(buffer, self.value)
+
+
 class Draft:
     """A file that is being written."""
 
@@ -59,24 +89,25 @@ class Draft:
         self._room = _HEADER_ROOM
         self._data_bytes = 0
 
-    def append(self, entry: int, outline: Outline, buffers: list[memoryview], crc32: int) -> bool:
+    def append(self, entry: int, outline: Outline, buffers: list[memoryview]) -> bool:
         """Returns False if there is no room. The first part always fits."""
         number = len(self._records)
-        fields = {"entry": entry, "start": outline.start, "meta": outline.meta, "crc32": crc32}
+        fields = {"entry": entry, "start": outline.start, "meta": outline.meta}
         for group, layouts in (("rows", outline.rows), ("extras", outline.extras)):
             fields[group] = [{"name": name, **each._asdict()} for name, each in layouts.items()]
-        record = f'"{number}":{to_json(to_json(fields))}'
+        widest = _record(number, fields, 0xFFFFFFFF)
         tensors = to_json(dict(_describe_part(number, outline, self._data_bytes)))[1:-1]
-        header_bytes = self._header_bytes + len(record) + len(tensors) + 2
+        header_bytes = self._header_bytes + len(widest) + len(tensors) + 2
         if not number:
             self._room = max(self._room, -(-header_bytes // 4096) * 4096)
         elif header_bytes > self._room or self._data_bytes + outline.nbytes > FILE_BYTES:
             return False
-        for buffer in buffers:
-            disk.write_at(self.descriptor, buffer, self._room + self._data_bytes)
-            self._data_bytes += len(buffer)
+        with _Checksum(buffers) as checksum:
+            for buffer in buffers:
+                disk.write_at(self.descriptor, buffer, self._room + self._data_bytes)
+                self._data_bytes += len(buffer)
         self._header_bytes = header_bytes
-        self._records.append(record)
+        self._records.append(_record(number, fields, checksum.value))
         if tensors:
             self._tensors.append(tensors)
         return True
@@ -133,6 +164,10 @@ def read_part(stream: BinaryIO, stored: Stored) -> Part:
     if crc32 != stored.crc32:
         raise ValueError(f"the checksum of a part of {outline.entry} is wrong, so it was altered")
     return Part(outline.entry, rows, outline.start, outline.meta, extras)
+
+
+def _record(number: int, fields: Json, crc32: int) -> str:
+    return f'"{number}":{to_json(to_json(fields | {"crc32": crc32}))}'
 
 
 def _describe_part(number: int, outline: Outline, offset: int) -> Iterator[tuple[str, Json]]:

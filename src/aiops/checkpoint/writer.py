@@ -6,7 +6,6 @@ import contextlib
 import operator
 import os
 import re
-import zlib
 from collections.abc import Iterator
 from typing import Self
 
@@ -21,8 +20,8 @@ _OUR_FILE = re.compile(rf"{manifest.DATA_FILE.pattern}|aiops-[0-9a-f]{{16}}\.tmp
 class Writer:
     """Until `commit()`, the folder's previous checkpoint stands. Any error closes the writer.
 
-    It blocks, starts no thread and takes no lock of Python's, so it may be made in a forked child
-    or used from any one thread at a time. `shard=(i, n)` lets parameters have gaps.
+    It blocks, and no thread of its own outlives a call, so it may be made in a forked child or
+    used from any one thread at a time. `shard=(i, n)` lets parameters have gaps.
     """
 
     def __init__(self, folder: disk.PathLike, shard: tuple[int, int] | None = None) -> None:
@@ -70,10 +69,7 @@ class Writer:
                 outline.require_bounded()
                 self._census.count(outline)
                 buffers = [disk.raw(each) for each in (*cut.rows.values(), *cut.extras.values())]
-                crc32 = 0
-                for buffer in buffers:
-                    crc32 = zlib.crc32(buffer, crc32)
-                while not (self._draft and self._draft.append(number, outline, buffers, crc32)):
+                while not (self._draft and self._draft.append(number, outline, buffers)):
                     self._next_file()
 
     def commit(self, meta: Json) -> None:
