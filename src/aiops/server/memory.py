@@ -18,9 +18,13 @@ _SPARES = 4  # Scratch blocks kept beyond the reservations, for sums and convers
 Sizes: TypeAlias = Counter[tuple[DType, int]]
 
 
+def physical_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def available_bytes(root: Path = Path("/")) -> int:
     """The machine's memory, or less if a cgroup of this process or one above it says so."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [physical_bytes()]
     for file in _limit_files(root):
         with contextlib.suppress(OSError, ValueError):  # Not there, or "max".
             limits.append(int(file.read_text()))
