@@ -26,8 +26,8 @@ def test_the_example_as_two_trainers(own_server):
 
 
 def test_importing_aiops_loads_nothing_heavy():
-    heavy = {"torch", "cupy", "ray", "numba", "rich"}
-    with python(f"import sys, aiops; print(sys.modules.keys() & {heavy})") as process:
+    heavy = {"torch", "cupy", "ray", "numba", "rich", "multiprocessing"}
+    with python(f"import sys, aiops.launch; print(sys.modules.keys() & {heavy})") as process:
         assert process.stdout.read() == "set()\n"
 
 
@@ -40,15 +40,30 @@ def test_importing_aiops_loads_nothing_heavy():
         ("aiops/optim", ["aiops.client", "aiops.server", "asyncio", "socket"]),
         ("aiops/device", ["aiops.client", "aiops.server"]),
         ("aiops/torch", ["aiops.client", "aiops.server", "aiops.device", "wire"]),
-        ("", ["pickle", "multiprocessing"]),
+        ("aiops/launch", ["aiops.server", "aiops.torch", "numba"]),
     ],
 )
 def test_imports_point_downwards(folder, forbidden):
+    paths = list((ROOT / "src" / folder).rglob("*.py"))
+    assert paths
+    assert not [path for path in paths if imports(path, forbidden)]
+
+
+def test_the_client_loads_the_launcher_only_when_it_needs_it():
+    paths = (ROOT / "src/aiops/client").rglob("*.py")
+    assert not [path for path in paths if imports(path, ["aiops.launch"], ast.iter_child_nodes)]
+
+
+def test_pickle_is_only_for_a_parent_and_its_own_children():
+    paths = (ROOT / "src").rglob("*.py")
+    users = [path for path in paths if imports(path, ["pickle", "multiprocessing"])]
+    assert users == [ROOT / "src/aiops/launch/calls.py"]
+
+
+def imports(path, modules, nodes=ast.walk):
     imported = set()
-    for path in (ROOT / "src" / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                imported |= {prefix + alias.name for alias in node.names}
-    assert imported
-    assert not {name for name in imported if name.startswith(tuple(forbidden))}
+    for node in nodes(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            imported |= {prefix + alias.name for alias in node.names}
+    return any(name.startswith(tuple(modules)) for name in imported)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +15,7 @@ from aiops.version import __version__
 # Each module has `main(argv, prog)`, and is loaded only when asked for.
 _COMMANDS = {
     "server": ("aiops.server.command", "run one shard of the parameter server"),
+    "run": ("aiops.launch.command", "run a training script as several local trainers"),
     "demo": ("aiops.demo.command", "train a small language model through local servers"),
 }
 
@@ -34,4 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"{prog}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # As after `| head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

@@ -3,41 +3,67 @@
 from __future__ import annotations
 
 import os
+import secrets
 import select
+import socket
 import subprocess
 import sys
 import time
 import weakref
 from collections.abc import Sequence
-from typing import IO, Self
+from typing import IO, ClassVar, Self
 
 from aiops.errors import ServerUnavailable
 from aiops.protocol import READY_LINE
 
 START_SECONDS = 180.0  # The first start on a machine compiles the kernels.
 _STOP_SECONDS = 10.0
+ONE_THREAD = dict.fromkeys(["OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"], "1")
 
 _children: weakref.WeakSet[ServerProcess] = weakref.WeakSet()
 
 
 def child_environment() -> dict[str, str]:
     """The child imports what this process does, and keeps to one core."""
-    one_thread = dict.fromkeys(["OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"], "1")
-    return {**os.environ, **one_thread, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return {**os.environ, **ONE_THREAD, **import_path()}
+
+
+def import_path() -> dict[str, str]:
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
+def fresh_token() -> str:
+    return secrets.token_hex(32)
+
+
+def address_family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+def free_port(ip: str) -> int:
+    with socket.socket(address_family(ip)) as sock:
+        sock.bind((ip, 0))
+        return int(sock.getsockname()[1])
 
 
 class ServerProcess:
     """Starts at once, on a free loopback port. `wait_until_ready()` gives its address."""
 
-    def __init__(self, args: Sequence[str] = (), *, stderr: IO[bytes] | None = None) -> None:
-        command = [sys.executable, "-P", "-m", "aiops.server", "--stop-with-stdin", "--port", "0"]
+    COMMAND: ClassVar[Sequence[str]] = (
+        *("-m", "aiops.server", "--stop-with-stdin"),
+        *("--port", "0", "--log-level", "warning"),
+    )
+
+    def __init__(
+        self, args: Sequence[str] = (), *, stderr: IO[bytes] | None = None, token: str | None = None
+    ) -> None:
         self.process = subprocess.Popen(
-            [*command, "--log-level", "warning", *args],
+            [sys.executable, "-P", *self.COMMAND, *args],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stderr,
             bufsize=0,
-            env=child_environment(),
+            env=child_environment() | ({} if token is None else {"AIOPS_TOKEN": token}),
             start_new_session=True,  # Ctrl-C is for the parent to handle.
         )
         self._address: str | None = None

@@ -5,9 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import selectors
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,10 +16,11 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 import aiops
 from aiops.demo import corpus, model, text, trainer
-from aiops.spawn import ServerProcess, child_environment
+from aiops.launch import trainers
+from aiops.launch.local import local_servers
+from aiops.spawn import ONE_THREAD, import_path
 
 _PROCESSES_MAX = 32
-_SILENCE_SECONDS = 180.0
 
 
 def main(argv: Sequence[str], prog: str) -> int:
@@ -37,18 +35,23 @@ def main(argv: Sequence[str], prog: str) -> int:
     )
     with contextlib.ExitStack() as stack:
         with console.status("Starting the servers (the first time, they compile their kernels)"):
-            servers = [stack.enter_context(ServerProcess()) for _ in range(args.servers)]
-            addresses = ",".join(server.wait_until_ready() for server in servers)
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "corpus.npz"
-        np.savez(path, examples=data.train, unigram=data.unigram())
-        trainers = [
-            stack.enter_context(_trainer(path, addresses, rank, args.trainers))
-            for rank in range(args.trainers)
+            servers = stack.enter_context(local_servers(args.servers))
+        # Nameless, so that it is gone even if this process is killed.
+        file = stack.enter_context(tempfile.TemporaryFile())
+        np.savez(file, examples=data.train, unigram=data.unigram())
+        file.flush()
+        path = f"/proc/self/fd/{file.fileno()}"
+        arguments = ["-P", "-m", "aiops.demo.trainer", path, args.mode, args.compression or "none"]
+        team = [
+            trainers.Trainer(arguments, environment | ONE_THREAD | import_path(), [file.fileno()])
+            for environment in servers.environments([""] * args.trainers)
         ]
         steps, batch = trainer.schedule(len(data.train), args.trainers)
         title = f"Trainers: {args.trainers}, servers: {args.servers}"
-        reports = _follow(trainers, steps, title, console)
-        with aiops.connect_blocking(addresses, readonly=True, token="") as reader:
+        reports = _follow(team, steps, title, console)
+        with aiops.connect_blocking(
+            servers.addresses, readonly=True, token=servers.token
+        ) as reader:
             weights = {name: reader.pull(name) for name in reader.names()}
     ours, baseline = model.perplexity(weights, data.held_out), data.unigram_perplexity()
     console.print(f"Held-out perplexity: {ours:.1f} (unigram baseline: {baseline:.1f})")
@@ -74,6 +77,15 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     )
     for role in ("trainers", "servers"):
         parser.add_argument(f"--{role}", type=_count, default=2, help="default: %(default)s")
+    parser.add_argument(
+        "--mode",
+        choices=["sync", "async", "geo", "diloco"],
+        default="sync",
+        help="how the trainers' updates are combined (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--compression", choices=["fp16", "bf16", "int8"], help="of gradients (default: none)"
+    )
     parser.add_argument("--encoding", help="that of TEXT_FILE, such as cp1251 (default: detected)")
     return parser
 
@@ -84,49 +96,31 @@ def _count(argument: str) -> int:
     return int(argument)
 
 
-@contextlib.contextmanager
-def _trainer(path: Path, servers: str, rank: int, count: int) -> Iterator[subprocess.Popen[bytes]]:
-    place = {"AIOPS_SERVERS": servers, "RANK": str(rank), "WORLD_SIZE": str(count)}
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "aiops.demo.trainer", path],
-        env={**child_environment(), **place, "AIOPS_TOKEN": ""},
-        stdout=subprocess.PIPE,
-        bufsize=0,
-        start_new_session=True,  # If this process dies, the servers stop, and then so do these.
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
 def _follow(
-    trainers: list[subprocess.Popen[bytes]], steps: int, title: str, console: Console
+    team: list[trainers.Trainer], steps: int, title: str, console: Console
 ) -> list[dict[str, Any]]:
-    """Shows rank 0's progress, and returns each trainer's last report."""
+    """Runs the trainers, shows rank 0's progress, and returns each one's last report."""
     reports = []
+    unread = [bytearray() for _ in team]
     columns = (
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
         TextColumn("{task.fields[loss]}"),
     )
-    with selectors.DefaultSelector() as selector, Progress(*columns, console=console) as progress:
+
+    def read(rank: int, piece: bytes) -> None:
+        unread[rank] += piece
+        if piece.endswith(b"\n"):
+            if "loss" not in (report := json.loads(unread[rank])):
+                reports.append(report)
+            elif rank == 0:
+                progress.update(bar, advance=1, loss=f"loss {report['loss']:.2f}")
+            unread[rank].clear()
+
+    with Progress(*columns, console=console) as progress:
         bar = progress.add_task(title, total=steps, loss="")
-        for rank, process in enumerate(trainers):
-            assert process.stdout is not None
-            selector.register(process.stdout, selectors.EVENT_READ, (rank, process.stdout))
-        while selector.get_map():
-            if not (events := selector.select(_SILENCE_SECONDS)):
-                raise aiops.Timeout(f"no trainer made progress for {_SILENCE_SECONDS:g} s")
-            for rank, output in (key.data for key, _ in events):
-                if not (line := output.readline()):
-                    selector.unregister(output)
-                    if status := trainers[rank].wait(_SILENCE_SECONDS):
-                        raise aiops.Error(f"the trainer of rank {rank} exited with status {status}")
-                elif "loss" not in (report := json.loads(line)):
-                    reports.append(report)
-                elif rank == 0:
-                    progress.update(bar, advance=1, loss=f"loss {report['loss']:.2f}")
+        if (failure := trainers.run(team, read)) is not None:
+            raise aiops.Error(str(failure))
     return reports
 
 

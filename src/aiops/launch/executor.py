@@ -1,0 +1,127 @@
+"""`aiops run` from Python."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Coroutine, Iterable
+from typing import IO, Any, NoReturn, TypeVar
+
+from aiops import checks
+from aiops.client import connect_blocking
+from aiops.errors import Error, InvalidArgument, InvalidType
+from aiops.launch import trainers
+from aiops.launch.devices import resolve
+from aiops.launch.local import PROCESSES_MAX, LocalServers, local_servers
+from aiops.spawn import import_path
+
+T = TypeVar("T")
+
+
+class TrainerTraceback(Exception):
+    """The cause of an exception that a trainer raised: the traceback that it had there."""
+
+
+class ParallelExecutor:
+    """Runs one replica of a training function on each device, in a process of its own.
+
+    A device is "cpu", or a GPU as 0 or "cuda:0". Each trainer sees only its own, as "cuda".
+    """
+
+    def __init__(self, devices: Iterable[object], *, servers: int = 1) -> None:
+        if isinstance(devices, str | bytes) or not isinstance(devices, Iterable):
+            raise InvalidType(f"devices must be a list such as [0, 1] or ['cpu'], got {devices!r}")
+        devices = list(devices)
+        checks.integer("the number of devices", len(devices), 1, PROCESSES_MAX)
+        self._servers = checks.integer("servers", servers, 1, PROCESSES_MAX)
+        self._gpus = resolve(devices)
+
+    def run(
+        self,
+        function: Callable[..., Coroutine[Any, Any, T] | T],
+        /,
+        *args: Any,
+        save: str | os.PathLike[str] | None = None,
+        **kwargs: Any,
+    ) -> list[T]:
+        """Calls `function(*args, **kwargs)` on each trainer, and returns the results by rank.
+
+        In it, `aiops.connect()` and the PyTorch wrappers need no arguments. The first exception
+        stops all trainers and is raised here. `save` names a folder for a checkpoint of the job
+        "default", which is taken from the servers once all have finished.
+        """
+        from aiops.launch import calls  # Only here is multiprocessing worth loading.
+
+        if not callable(function):
+            raise InvalidType(f"run() needs a function, got {type(function).__name__}")
+        if save is not None:
+            _require_writable(save)
+        with contextlib.ExitStack() as stack:
+            call = stack.enter_context(tempfile.TemporaryFile())
+            outcomes = [stack.enter_context(tempfile.TemporaryFile()) for _ in self._gpus]
+            arguments = calls.write_call(call, function, args, kwargs)
+            servers = stack.enter_context(local_servers(self._servers))
+            replicas = [
+                trainers.Trainer(
+                    [*arguments, str(outcome.fileno())],
+                    environment | import_path(),
+                    [call.fileno(), outcome.fileno()],
+                )
+                for outcome, environment in zip(
+                    outcomes, servers.environments(self._gpus), strict=True
+                )
+            ]
+            if (failure := trainers.run(replicas)) is not None:
+                _raise_first(failure, outcomes)
+            for rank, outcome in enumerate(outcomes):
+                if not os.fstat(outcome.fileno()).st_size:
+                    raise Error(f"the trainer of rank {rank} exited before its function returned")
+            results = [calls.read_outcome(outcome) for outcome in outcomes]
+            if save is not None:
+                _save(servers, save, results)
+            return results
+
+
+def _raise_first(failure: trainers.Failure, outcomes: list[IO[bytes]]) -> NoReturn:
+    from aiops.launch import calls
+
+    raised = {}
+    for rank, file in enumerate(outcomes):
+        with contextlib.suppress(Exception):  # It was stopped before or while it wrote.
+            if isinstance(outcome := calls.read_outcome(file), calls.Raised):
+                raised[rank] = outcome
+    if failure.rank not in raised:
+        raise Error(str(failure))
+    # The first to raise need not be the first to exit.
+    rank = min(raised, key=lambda rank: raised[rank].when)
+    cause = TrainerTraceback(f"in the trainer of rank {rank}\n{raised[rank].traceback.rstrip()}")
+    raise raised[rank].error() from cause
+
+
+def _require_writable(path: str | os.PathLike[str]) -> None:
+    """Before the training, not after it."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidType(f"save must be a folder's path, got {type(path).__name__}")
+    existing = os.path.abspath(path)
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    if not os.path.isdir(existing) or not os.access(existing, os.W_OK):
+        raise InvalidArgument(
+            f"cannot save to {os.fspath(path)!r}: {existing!r} is not a writable folder"
+        )
+
+
+def _save(servers: LocalServers, path: str | os.PathLike[str], results: list[Any]) -> None:
+    try:
+        with connect_blocking(servers.addresses, token=servers.token, readonly=True) as reader:
+            if not reader.names():
+                raise InvalidArgument(
+                    "there is nothing to save: the servers hold no parameter of the job 'default'. "
+                    "With DataParallel the model stays in the trainers, so return its state_dict()"
+                )
+            reader.save(path)  # type: ignore[attr-defined, unused-ignore]
+    except Error as error:
+        vars(error)["results"] = results
+        error.add_note("The trainers' results are in this exception's `results`.")
+        raise

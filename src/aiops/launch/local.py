@@ -1,0 +1,52 @@
+"""A job's servers on this machine, and the environment that leads its trainers to them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from aiops.spawn import ServerProcess, free_port, fresh_token
+
+PROCESSES_MAX = 256  # Of each kind.
+
+
+@dataclass(frozen=True)
+class LocalServers:
+    addresses: list[str]
+    token: str = field(repr=False)
+
+    def environments(self, gpus: Sequence[str]) -> list[dict[str, str]]:
+        """One for each trainer, given its CUDA_VISIBLE_DEVICES."""
+        spare_cores = len(os.sched_getaffinity(0)) - len(self.addresses)
+        shared = {
+            "OMP_NUM_THREADS": str(max(1, spare_cores // len(gpus))),
+            **os.environ,
+            "PYTHONUNBUFFERED": "1",
+            "AIOPS_SERVERS": ",".join(self.addresses),
+            "AIOPS_TOKEN": self.token,
+            "WORLD_SIZE": str(len(gpus)),
+            "LOCAL_WORLD_SIZE": str(len(gpus)),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port("127.0.0.1")),
+        }
+        shared.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # No agent has a store on that port.
+        return [
+            # Scripts use LOCAL_RANK as their GPU's index, and a trainer sees only its own.
+            shared
+            | {
+                "RANK": str(rank),
+                "LOCAL_RANK": str(0 if gpu else rank),
+                "CUDA_VISIBLE_DEVICES": gpu,
+            }
+            for rank, gpu in enumerate(gpus)
+        ]
+
+
+@contextlib.contextmanager
+def local_servers(count: int) -> Iterator[LocalServers]:
+    token = fresh_token()
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(ServerProcess(token=token)) for _ in range(count)]
+        yield LocalServers([process.wait_until_ready() for process in processes], token)

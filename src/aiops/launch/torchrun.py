@@ -1,0 +1,173 @@
+"""Under torchrun with no servers named: each node starts one, and publishes it in torchrun's store.
+
+The store outlasts a restart, and nodes count restarts differently. So an entry is believed only
+once its holder has granted a lease.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import datetime
+import ipaddress
+import os
+import socket
+import threading
+import time
+from typing import Any
+
+from aiops.errors import ConnectionLost, InvalidArgument, ServerUnavailable, Timeout
+from aiops.launch.leases import Holder, Lease
+from aiops.spawn import fresh_token
+
+_POLL_SECONDS = 0.05
+
+_lock = threading.Lock()
+_meetings: list[_Meeting] = []  # The one that succeeded. Its leases last as long as the process.
+
+
+def find_servers(token: str | None, timeout: float) -> tuple[list[str], str]:
+    """The job's servers and their token. The first call waits for all ranks to make theirs."""
+    with _lock:
+        if not _meetings:
+            meeting = _Meeting(token, timeout)
+            try:
+                meeting.attend()
+            except BaseException:
+                meeting.leave()
+                raise
+            _meetings.append(meeting)
+            atexit.register(meeting.leave)
+            # Readonly clients and child processes find the servers there.
+            os.environ.update(AIOPS_SERVERS=",".join(meeting.servers()), AIOPS_TOKEN=meeting.token)
+        return _meetings[0].servers(), _meetings[0].token
+
+
+class _Meeting:
+    def __init__(self, token: str | None, timeout: float) -> None:
+        self._timeout, self._deadline = timeout, time.monotonic() + timeout
+        self._rank, self._world_size = int(_variable("RANK")), int(_variable("WORLD_SIZE"))
+        self._node, self._nodes = int(_variable("GROUP_RANK")), int(_variable("GROUP_WORLD_SIZE"))
+        self._master = _variable("MASTER_ADDR").strip("[]"), int(_variable("MASTER_PORT"))
+        self._leases: dict[int, Lease] = {}
+        self._holder: Holder | None = None
+        self._store = self._open_store()
+        # The store asks for no password, so a token of the user's own stays out of it.
+        self.token: str = token or self._store.compare_set("token", "", fresh_token()).decode()
+
+    def attend(self) -> None:
+        # A restarted trainer finds its node's server still there if other nodes have gone on.
+        if _variable("LOCAL_RANK") == "0" and self._try_to_lease(self._node) is not None:
+            self._holder = Holder([self._own_host(), str(self._world_size)], token=self.token)
+            self._store.set(f"holder/{self._node}", self._holder.wait_until_ready())
+        for node in range(self._nodes):
+            while (obstacle := self._try_to_lease(node)) is not None:
+                self._pause(f"the server of node {node} ({obstacle})")
+        for node, lease in self._leases.items():
+            try:
+                lease.wait_for_all(self._deadline - time.monotonic())
+            except TimeoutError:
+                raise self._timed_out(self._ranks_missing()) from None
+            except OSError as error:
+                raise ConnectionLost(f"lost the server of node {node}: {error}") from None
+
+    def servers(self) -> list[str]:
+        return [lease.server for _, lease in sorted(self._leases.items())]
+
+    def leave(self) -> None:
+        for lease in self._leases.values():
+            lease.close()
+        if self._holder is not None:
+            self._holder.close_pipes()
+
+    def _open_store(self) -> Any:
+        from torch import distributed
+
+        agent_has_it = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        try:
+            store = distributed.TCPStore(
+                *self._master,
+                is_master=self._rank == 0 and not agent_has_it,
+                timeout=datetime.timedelta(seconds=self._timeout),
+                wait_for_workers=False,
+                multi_tenant=True,
+            )
+        except RuntimeError as error:
+            raise ServerUnavailable(
+                f"cannot reach torchrun's store at {self._master[0]}, port {self._master[1]} "
+                f"({str(error).splitlines()[0]}); name servers in AIOPS_SERVERS to do without it"
+            ) from None
+        return distributed.PrefixStore(f"aiops/{_variable('TORCHELASTIC_RUN_ID')}", store)
+
+    def _try_to_lease(self, node: int) -> str | None:
+        """Returns what is in the way, if anything."""
+        if node not in self._leases:
+            if (address := self._read(f"holder/{node}")) is None:
+                return "it has started none"
+            try:
+                self._leases[node] = Lease(address, self.token, self._rank)
+            except OSError as error:
+                return f"{address}: {error}"
+            self._store.set(f"rank/{self._rank}", "")
+        return None
+
+    def _own_host(self) -> str:
+        """The address with which this node reaches the master."""
+        if self._nodes == 1:
+            return "127.0.0.1"
+        own, master = _route(*self._master)
+        self._store.set(f"master/{self._node}", master)
+        # On the master its own name often means loopback. The other nodes know better.
+        for node in range(self._nodes):
+            if ipaddress.ip_address(own).is_loopback:
+                while (seen := self._read(f"master/{node}")) is None:
+                    self._pause(f"node {node}")
+                if not ipaddress.ip_address(seen).is_loopback:
+                    return seen
+        return own
+
+    def _read(self, key: str) -> str | None:
+        return self._store.get(key).decode() if self._store.check([key]) else None
+
+    def _ranks_missing(self) -> str:
+        ranks = [rank for rank in range(self._world_size) if self._read(f"rank/{rank}") is None]
+        return ", ".join(f"rank {rank}" for rank in ranks) or "the other trainers"
+
+    def _pause(self, awaited: str) -> None:
+        if time.monotonic() > self._deadline:
+            raise self._timed_out(awaited)
+        time.sleep(_POLL_SECONDS)
+
+    def _timed_out(self, awaited: str) -> Timeout:
+        return Timeout(
+            f"connect() waited {self._timeout:g} s for {awaited}; under torchrun every trainer has "
+            "to connect, unless servers are named in AIOPS_SERVERS"
+        )
+
+
+def _route(host: str, port: int) -> tuple[str, str]:
+    """This side's address and the other's. No packet is sent."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+    for family, kind, *_, address in sorted(found, key=lambda entry: entry[0] != socket.AF_INET):
+        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return probe.getsockname()[0], probe.getpeername()[0]
+    raise ServerUnavailable(f"there is no route to MASTER_ADDR, which is {host!r}")
+
+
+def _variable(name: str) -> str:
+    if not (value := os.environ.get(name)):
+        raise InvalidArgument(
+            f"TORCHELASTIC_RUN_ID is set, as by torchrun, but {name} is not; name servers in "
+            "AIOPS_SERVERS"
+        )
+    return value
+
+
+def _let_go_in_child() -> None:
+    """A forked child that kept the leases would keep the servers alive."""
+    for meeting in _meetings:
+        meeting.leave()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
