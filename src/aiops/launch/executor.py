@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import IO, Any, NoReturn, TypeVar
 
 from aiops import checks
@@ -83,7 +83,7 @@ class ParallelExecutor:
             return results
 
 
-def _raise_first(failure: trainers.Failure, outcomes: list[IO[bytes]]) -> NoReturn:
+def _raise_first(failure: trainers.Failure, outcomes: Sequence[IO[bytes]]) -> NoReturn:
     from aiops.launch import calls
 
     raised = {}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import datetime
+import importlib
 import ipaddress
 import os
 import socket
@@ -81,7 +82,7 @@ class _Meeting:
             self._holder.close_pipes()
 
     def _open_store(self) -> Any:
-        from torch import distributed
+        distributed = importlib.import_module("torch.distributed")
 
         agent_has_it = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         try:
