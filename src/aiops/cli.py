@@ -17,6 +17,7 @@ _COMMANDS = {
     "server": ("aiops.server.command", "run one shard of the parameter server"),
     "run": ("aiops.launch.command", "run a training script as several local trainers"),
     "demo": ("aiops.demo.command", "train a small language model through local servers"),
+    "export": ("aiops.checkpoint.command", "write a checkpoint's weights to a safetensors file"),
 }
 
 

@@ -68,13 +68,16 @@ def ray_cluster():
         # Without this file Ray asks cloud metadata addresses, even with usage stats off.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         os.environ.update(
-            HOME=home, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
+            HOME=home,
+            RAY_TMPDIR=home,
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         )
         import ray  # It reads those variables at import.
         from ray.cluster_utils import Cluster
 
         node = {"num_cpus": 1, "object_store_memory": 100 << 20, "node_ip_address": "127.0.0.1"}
-        head = {**node, "include_dashboard": False, "temp_dir": home}
+        head = {**node, "include_dashboard": False}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             cluster.add_node(**node)
