@@ -51,21 +51,23 @@ def filled(spec: TableSpec, rows: int, grad: Array) -> Table:
     return table
 
 
-def round_seconds(table: Table, sums: IdSums, ids: Array, grad: Array) -> tuple[float, float]:
+def round_seconds(
+    table: Table, sums: IdSums, ids: Array, grad: Array, room: Array
+) -> tuple[float, float]:
     """The whole round of a pull and a push, and the server's part of it."""
     dim, began = table.spec.dim, time.perf_counter()
     route = Route(ids, 1)
-    summed = route.sum(grad, dim)
+    summed = route.sum(grad, dim, room[0, : len(route.ids)])
     arrived = time.perf_counter()
-    pulled = table.gather(route.ids)
+    pulled = table.gather(route.ids, room[1, : len(route.ids)])
     sums.add(route.ids, summed, route.counts)
     fine = sums.all_finite() and table.update(sums.ids, sums.values, sums.counts)
     sums.clear()
     served = time.perf_counter()
-    route.expand(pulled, dim)
+    route.expand(pulled, dim, room[2])
     ended = time.perf_counter()
     assert fine
-    assert (table.gather(route.ids) < pulled).all()
+    assert (table.gather(route.ids, summed) < pulled).all()
     return ended - began, served - arrived
 
 
@@ -80,13 +82,14 @@ def main() -> None:
     spec = TableSpec("t", args.dim, Adagrad(), max_rows=max(args.rows) if args.evicting else None)
     tables = {rows: filled(spec, rows, grad) for rows in args.rows}
     sums = IdSums(spec, Memory(physical_bytes()))
+    room = np.empty((3, BATCH, args.dim), np.float32)
     for kind in ("uniform", "zipf"):
         times: dict[int, list[tuple[float, float]]] = {rows: [] for rows in tables}
         for rows in list(tables) * TURNS:
             for _ in range(ROUNDS):
                 drawn = rng.zipf(1.1, BATCH) if kind == "zipf" else rng.integers(rows, size=BATCH)
                 ids = ids_of(drawn % rows * 15_485_863 % rows)  # Frequent rows lie apart.
-                times[rows].append(round_seconds(tables[rows], sums, ids, grad))
+                times[rows].append(round_seconds(tables[rows], sums, ids, grad, room))
         for rows, pairs in times.items():
             whole, server = 1e3 * np.median(pairs, axis=0)
             print(
