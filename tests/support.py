@@ -88,9 +88,12 @@ class RawClient:
 
     def receive(self):
         """The next (operation, fields, tensors)."""
-        if not self._inbox:
+        while not self._inbox:
             *_, header_bytes, _ = PREFIX.unpack(self._read(PREFIX.size))
-            for op, _, fields, described in msgpack.unpackb(self._read(header_bytes)):
+            entries = msgpack.unpackb(self._read(header_bytes))
+            if isinstance(entries[0], int):
+                self.receipt = entries.pop(0)
+            for op, _, fields, described in entries:
                 tensors = [
                     np.frombuffer(self._read(DTYPES[code].itemsize * count), DTYPES[code])
                     for code, count in described
@@ -221,12 +224,12 @@ class Proxy:
         self.cut()
         self.up.allow()
         self.down.allow()
-        for _, flowing in self._flowing:
-            flowing.set()
 
     def cut(self):
         """Breaks the present connections."""
         _hang_up(*self._sockets.copy())
+        for _, flowing in self._flowing:
+            flowing.set()
 
     def strand(self, *valves):
         """In these directions, the present connections carry nothing more, not even their end."""

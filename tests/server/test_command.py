@@ -1,3 +1,5 @@
+import contextlib
+import logging
 import re
 import signal
 import socket
@@ -46,7 +48,72 @@ def test_a_port_in_use():
 def test_listening_beyond_loopback_must_be_asked_for():
     done = run("--host", "0.0.0.0", "--port", "0")
     assert done.returncode == 1
-    assert "--insecure" in done.stderr
+    assert re.search("AIOPS_TOKEN.*--token-file.*--insecure", done.stderr)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `main()` here, with no socket and no loop. Gives its policy, or else its complaint."""
+    from aiops.server import command
+
+    def run(*args):
+        served = []
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
+        monkeypatch.setattr(logging.getLogger("aiops"), "setLevel", lambda _: None)
+        monkeypatch.setattr(socket, "create_server", lambda *_, **__: contextlib.nullcontext())
+        monkeypatch.setattr(command, "_serve", lambda _, policy, *__, **___: policy)
+        monkeypatch.setattr(command.uvloop, "run", served.append)
+        with contextlib.suppress(SystemExit):
+            command.main(args, "server")
+        return served[0] if served else capsys.readouterr().err
+
+    return run
+
+
+def test_a_token_allows_any_host_and_a_file_wins(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("AIOPS_TOKEN", " ")
+    assert "not a loopback address" in command("--host", "0.0.0.0")
+    assert command("--host", "0.0.0.0", "--insecure").token is None
+    monkeypatch.setenv("AIOPS_TOKEN", "sesame")
+    assert command("--host", "0.0.0.0").token == "sesame"
+    (tmp_path / "token").write_bytes("\ufeffsésame\r\n".encode())
+    policy = command("--token-file", str(tmp_path / "token"))
+    assert policy.token == "sésame"
+    assert "same" not in repr(policy)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b" \n", b"sesame\nsesame", b"sesame\xff", "sesame".encode("utf-16"), b"x" * 5000],
+)
+def test_a_bad_token_file_is_refused_and_not_quoted(command, tmp_path, content):
+    (tmp_path / "token").write_bytes(content)
+    complaint = command("--token-file", str(tmp_path / "token"))
+    assert "must hold one line" in complaint
+    assert "sesame" not in complaint.replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ("--token-file absent", "cannot read --token-file 'absent'"),
+        ("--tls-cert absent", "cannot use --tls-cert 'absent'"),
+        ("--tls-client-ca absent", "need --tls-cert"),
+        ("--max-memory 0", "512M or 8G, got '0'"),
+        ("--max-memory lots", "512M or 8G, got 'lots'"),
+        ("--max-connections 0", "positive"),
+    ],
+)
+def test_nonsense_flags_are_refused(command, args, words):
+    assert words in command(*args.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "nbytes"), [("8G", 8 << 30), ("1.5gib", 3 << 29), ("512 MB", 1 << 29), ("4096", 4096)]
+)
+def test_sizes(command, text, nbytes):
+    assert command("--max-memory", text).memory_bytes == nbytes
 
 
 def test_nothing_is_compiled_after_it_is_ready():

@@ -19,7 +19,7 @@ from aiops.client.settings import Settings
 from wire import Message, WireError
 from wire.frames import items
 from wire.ledger import SILENCE_SECONDS
-from wire.tls import Stream
+from wire.tls import Stream, socket_of
 
 log = logging.getLogger("aiops.client")
 
@@ -41,7 +41,7 @@ class Route:
         self._tls = settings.tls if settings.servers else None
         self._session = ""
         self._attempts = itertools.count(1)
-        self._lost_at = self._resumed_at = -float("inf")
+        self._advanced_at = self._resumed_at = 0.0
         self._counts: tuple[int, int] | None = None
         self._pause = 0.0
 
@@ -93,19 +93,16 @@ class Route:
 
     def resume(self, cause: OSError | None, received: int) -> tuple[Stream, int]:
         """Returns a new stream, and how many messages the server has handled."""
-        timeout, now = self._settings.timeout, time.monotonic()
+        timeout, start = self._settings.timeout, time.monotonic()
         reason = cause or ConnectionAbortedError("it closed the connection")
-        # Connections that break before they have carried anything are all one outage.
-        if self._counts is None or now - self._resumed_at > 2 * SILENCE_SECONDS:
-            self._lost_at, self._pause = now, 0.0
         log.warning("lost the server at %s (%s); trying for %g s", self.address, reason, timeout)
-        for left in self._tries(self._lost_at + timeout):
+        for left in self._tries(start + timeout):
             try:
                 stream, handled = self._ask_to_resume(received, left)
-            except errors.Error as error:
-                if not isinstance(error, errors.ServerUnavailable):
-                    raise
+            except errors.ServerUnavailable as error:
                 reason = error
+            except errors.Error:
+                raise
             except OSError as error:
                 reason = error
                 if isinstance(error, ConnectionRefusedError) and not self.awaits_server:
@@ -113,16 +110,24 @@ class Route:
                         f"lost the server at {self.address}: its process has ended"
                     ) from None
             else:
-                self._resumed_at = time.monotonic()
-                if self._counts != (received, handled):
-                    self._lost_at, self._pause = self._resumed_at, 0.0
-                self._counts = received, handled
-                log.warning("%s is back after %.1f s", self.address, self._resumed_at - now)
+                if self._seconds_in_vain((received, handled)) > timeout:
+                    socket_of(stream).close()
+                    reason = ConnectionAbortedError("each connection broke before it was of use")
+                    break
+                log.warning("%s is back after %.1f s", self.address, time.monotonic() - start)
                 return stream, handled
         raise errors.ConnectionLost(
             f"lost the server at {self.address}, and could not get it back within {timeout:g} s "
             f"({reason}); check that it runs, and connect again"
         )
+
+    def _seconds_in_vain(self, counts: tuple[int, int]) -> float:
+        """For how long one connection after another has soon broken, with no message carried."""
+        now = time.monotonic()
+        if counts != self._counts or now - self._resumed_at > 2 * SILENCE_SECONDS:
+            self._advanced_at, self._pause = now, 0.0
+        self._counts, self._resumed_at = counts, now
+        return now - self._advanced_at
 
     def _greet(self, sock: socket.socket, seconds: float) -> Stream:
         self._session = secrets.token_hex(16)
@@ -138,6 +143,7 @@ class Route:
             self.greeting.get("incarnation", str)
             if protocol.RESUME not in items(self.greeting.fields, "features", str):
                 raise WireError("it cannot resume a session, so it needs an upgrade")
+            self._pause = 0.0
             return handshake.stream
 
     def _ask_to_resume(self, received: int, left: float) -> tuple[Stream, int]:
@@ -178,8 +184,7 @@ class Route:
                 raise errors.ClientClosed(f"gave up connecting to {self.address}")
             last = left <= self._pause
             self._pause = min(max(2 * self._pause, _PAUSE_SECONDS_MIN), _PAUSE_SECONDS_MAX)
-            if left > 0 or self._pause == _PAUSE_SECONDS_MIN:
-                yield max(deadline - time.monotonic(), 0.05)
+            yield max(deadline - time.monotonic(), 0.05)
 
     def _not_aiops(self, cause: Exception) -> errors.ProtocolError:
         return errors.ProtocolError(
