@@ -6,7 +6,6 @@ once its holder has granted a lease.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import datetime
 import importlib
@@ -38,7 +37,6 @@ def find_servers(token: str | None, timeout: float) -> tuple[list[str], str]:
                 meeting.leave()
                 raise
             _meetings.append(meeting)
-            atexit.register(meeting.leave)
             # Readonly clients and child processes find the servers there.
             os.environ.update(AIOPS_SERVERS=",".join(meeting.servers()), AIOPS_TOKEN=meeting.token)
         return _meetings[0].servers(), _meetings[0].token
