@@ -2,6 +2,8 @@
 
 from aiops.client import BlockingClient, Client, StepResult, connect, connect_blocking
 from aiops.errors import (
+    AccessDenied,
+    BadCheckpoint,
     ClientClosed,
     ConnectionLost,
     Dropped,
@@ -16,25 +18,32 @@ from aiops.errors import (
     NonFinite,
     ProtocolError,
     ServerUnavailable,
+    StorageError,
     Timeout,
     UnknownName,
 )
-from aiops.modes import Sync
+from aiops.launch import ParallelExecutor
+from aiops.modes import Async, DiLoCo, Geo, Sync
 from aiops.optim import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
 from aiops.rows import SelectedRows
 from aiops.version import __version__
 
 __all__ = [
     "SGD",
+    "AccessDenied",
     "Adagrad",
     "Adam",
     "AdamW",
+    "Async",
+    "BadCheckpoint",
     "BlockingClient",
     "Client",
     "ClientClosed",
     "ConnectionLost",
+    "DiLoCo",
     "Dropped",
     "Error",
+    "Geo",
     "InvalidArgument",
     "InvalidType",
     "JobDeleted",
@@ -44,11 +53,13 @@ __all__ = [
     "Mismatch",
     "NonFinite",
     "Optimizer",
+    "ParallelExecutor",
     "ProtocolError",
     "RMSprop",
     "SelectedRows",
     "ServerUnavailable",
     "StepResult",
+    "StorageError",
     "Sync",
     "Timeout",
     "UnknownName",

@@ -54,12 +54,14 @@ class Placement:
         self.id = id
         self.spec = spec
         self.owners = owners
+        self.shards: list[int] = owners.tolist()
         self.nbytes = spec.nbytes
+        self.size = _size(spec)
         self.height, self.width = grid(spec)
         self.row_bounds = _row_bounds(self.height, len(owners))
         self.bounds = [row * self.width for row in self.row_bounds]
         self.blocks_by_shard: dict[int, list[int]] = {}
-        for block, shard in enumerate(owners.tolist()):
+        for block, shard in enumerate(self.shards):
             self.blocks_by_shard.setdefault(shard, []).append(block)
 
     def span(self, block: int) -> slice:
@@ -79,8 +81,12 @@ class Placement:
         owners = self.owners[self.blocks_of_rows(rows)]
         return {shard: np.flatnonzero(owners == shard) for shard in self.blocks_by_shard}
 
+    @property
+    def has_rows(self) -> bool:
+        return _has_rows(self.spec)
+
     def require_rows(self) -> None:
-        if not _has_rows(self.spec):
+        if not self.has_rows:
             raise InvalidArgument(
                 f"{self.spec.name!r} has shape {self.spec.shape}, and only a parameter with rows "
                 f"of at most {BLOCK_BYTES_MAX} bytes can be used by row; use the whole array"

@@ -22,6 +22,29 @@ class SelectedRows:
     values: Any
 
 
+class RowSet:
+    """Rows of a parameter. Time and resident memory follow their number, not its height."""
+
+    def __init__(self, height: int) -> None:
+        self._present = np.zeros(height, bool)
+        self._rows = np.empty(height, np.int64)
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, distinct: Array) -> None:
+        new = distinct[~self._present[distinct]]
+        self._present[new] = True
+        self._rows[self._count : self._count + len(new)] = new
+        self._count += len(new)
+
+    def take(self) -> Array:
+        rows, self._count = self._rows[: self._count].copy(), 0
+        self._present[rows] = False
+        return rows
+
+
 def row_ids(name: str, array: Array, height: int) -> Array:
     """A private int64 copy of the ids, in their shape, each checked to be a row of `name`."""
     if not array.size:

@@ -40,6 +40,7 @@ class Spec:
                 f"the optimizer of {self.name!r} must be one of aiops, such as aiops.SGD(lr=0.1), "
                 f"or None; got {self.optimizer!r}"
             )
+        optimizers.refuse_if_for_tables(self.name, self.optimizer)
         if self.optimizer is not None and self.dtype not in TRAINABLE_DTYPES:
             raise InvalidType(
                 f"{self.name!r} has dtype {self.dtype}, and an optimizer needs float32, float64, "

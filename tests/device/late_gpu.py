@@ -101,6 +101,11 @@ class ndarray:
     def __setitem__(self, rows, values):
         get_current_stream().put(lambda: self._memory.__setitem__(rows._memory, values._memory))
 
+    def __getitem__(self, rows):
+        result = empty(rows.shape + self.shape[1:], self.dtype)
+        get_current_stream().put(lambda: self._memory.take(rows._memory, 0, result._memory))
+        return result
+
     def __dlpack_device__(self):
         return 2, 0
 

@@ -2,6 +2,6 @@
 
 from aiops.client.blocking import BlockingClient, connect_blocking
 from aiops.client.client import Client, connect
-from aiops.client.sync import StepResult
+from aiops.client.modes import StepResult
 
 __all__ = ["BlockingClient", "Client", "StepResult", "connect", "connect_blocking"]

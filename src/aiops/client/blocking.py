@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from aiops.client.client import Client, open_client
 from aiops.client.settings import resolve
 from aiops.client.waiting import ThreadMonitor, run_blocking
-from aiops.modes import Sync
+from aiops.modes import Mode, Sync
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class BlockingClient:
         return self._client.step_count
 
     @property
-    def mode(self) -> Sync:
+    def mode(self) -> Mode:
         return self._client.mode
 
     @property
@@ -73,8 +73,8 @@ class BlockingClient:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        run_blocking(self._client.__aexit__(kind))
 
 
 def connect_blocking(
@@ -82,7 +82,7 @@ def connect_blocking(
     *,
     rank: int | None = None,
     world_size: int | None = None,
-    mode: Sync = Sync(),
+    mode: Mode = Sync(),
     job: str = "default",
     exists: bool | None = None,
     readonly: bool = False,

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import ssl
-from collections.abc import Generator, Iterator, Sequence
+import time
+from collections.abc import AsyncIterator, Generator, Iterator, Sequence
 from typing import Any, Self
 
 from aiops import checks
-from aiops.client import gradients, joining
+from aiops.client import gradients, joining, modes
 from aiops.client.cluster import Cluster
 from aiops.client.collectives import Collectives
+from aiops.client.mixed import MixedMonitor
+from aiops.client.modes.stepper import Changes, Start, Stepper, StepResult
 from aiops.client.parameters import Parameters
 from aiops.client.settings import Settings, resolve
-from aiops.client.sync import StepResult, SyncRounds
 from aiops.client.transfers import Transfers
-from aiops.client.waiting import LoopMonitor, Monitor
-from aiops.errors import InvalidArgument, JobDeleted, ProtocolError
-from aiops.modes import Sync
+from aiops.client.waiting import Monitor
+from aiops.errors import InvalidArgument, JobDeleted, ProtocolError, Timeout
+from aiops.modes import Mode, Sync
 from aiops.optim import Optimizer, optimizers
 from aiops.placement import Placement
+from aiops.spawn import START_SECONDS
 from wire import WireError
 
 QUEUE_BYTES_MIN = 64 << 20  # The send queue holds this much, or one whole gradient of the model.
@@ -29,40 +32,42 @@ _LEAVE_SECONDS = 2.0
 class Client:
     """A trainer's or a reader's place in one job. Get one from `aiops.connect()`."""
 
-    def __init__(self, cluster: Cluster, step: int) -> None:
+    def __init__(self, cluster: Cluster, stepper: type[Stepper], start: Start) -> None:
         self._cluster = cluster
         self._settings = cluster.settings
         self._transfers = Transfers(cluster)
         self._parameters = Parameters(cluster, self._transfers)
-        self._rounds = SyncRounds(cluster, self._parameters, self._transfers, step)
+        self._stepper = stepper(cluster, self._parameters, self._transfers, start)
         self._collectives = Collectives(cluster, self._transfers)
+        self._totals: dict[str, float] = {"steps": 0, "step_seconds": 0, "gradients": 0}
         self._stepping = False
         self._writing_arrays: list[str] = []  # Calls in progress that a step must not run beside.
 
     @property
     def rank(self) -> int | None:
-        """None for a readonly client."""
-        return self._settings.rank
+        """None for a readonly client. An Async trainer that named none is given a free one."""
+        return (self._settings.dry or (self._settings.rank,))[0]
 
     @property
     def world_size(self) -> int | None:
-        """As given to `connect()`. None for a readonly client."""
-        return None if self.rank is None else self._settings.world_size
+        """As given to `connect()`. None for a readonly client, or if Async was given none."""
+        size = self._settings.dry[1] if self._settings.dry else self._settings.world_size
+        return None if self.rank is None else size or None
 
     @property
     def step_count(self) -> int:
         """The steps that the job had finished when this client last stepped, or connected."""
-        return self._rounds.step_count
+        return self._stepper.step_count
 
     @property
-    def mode(self) -> Sync:
+    def mode(self) -> Mode:
         return self._settings.mode
 
     @property
     def lowest_rank(self) -> int:
         """That of the trainers in this client's last step, or 0 before any: the one to do what
         only one should, even after rank 0 has left."""
-        return self._rounds.lowest_rank
+        return self._stepper.lowest_rank
 
     async def register(self, name: str, array: Any, optimizer: Optimizer | None = None) -> None:
         """Binds `array` as this trainer's replica, and overwrites it with the servers' value.
@@ -71,7 +76,8 @@ class Client:
         """
         self._require_idle_trainer("register()")
         with self._writing(f"register({name!r})"):
-            await self._parameters.register(name, array, optimizer)
+            async with self._overwriting(name):
+                await self._parameters.register(name, array, optimizer)
 
     async def unregister(self, name: str) -> None:
         """Lets go of the replica, and of this step's gradients for it. The parameter stays."""
@@ -81,17 +87,18 @@ class Client:
             raise InvalidArgument(
                 f"unregister() during {self._writing_arrays[0]}; await that first"
             )
-        self._rounds.forget(placement)
+        self._stepper.forget(placement)
         self._parameters.unregister(name)
 
     async def assign(self, name: str, value: Any) -> None:
         """Overwrites the servers' value. Registered arrays follow at their next step or flush."""
         self._require_trainer("assign()")
-        await self._parameters.assign(name, value)
+        async with self._overwriting(name):
+            await self._parameters.assign(name, value)
 
     async def names(self) -> list[str]:
         """The job's parameters, in the order that rank 0 registered them."""
-        self._cluster.check()
+        self._check()
         return await self._parameters.names()
 
     async def send_grad(self, name: str, grad: Any, *, copy: bool = False) -> None:
@@ -107,36 +114,41 @@ class Client:
             await self._cluster.wait_for_room(gradient.values.nbytes, limit, "send_grad()")
         if self._stepping or self._cluster.closed:  # Either may have come about meanwhile.
             self._require_idle_trainer("send_grad()")
-        self._rounds.send(gradient)
+        await self._stepper.send(gradient)
+        self._totals["gradients"] += 1
 
     async def discard_grads(self, name: str | None = None) -> None:
         """Takes back what this step has sent, of one parameter or of all."""
         self._require_idle_trainer("discard_grads()")
-        self._rounds.discard(None if name is None else [self._parameters.replica(name).placement])
+        self._stepper.discard(None if name is None else [self._parameters.replica(name).placement])
 
     async def step(self, *, skip: bool = False, grad_scale: float = 1.0) -> StepResult:
-        """Commits this step's gradients, divided by `grad_scale`, waits for the other trainers,
-        and refreshes the registered arrays. One trainer's `skip` drops the step for all.
+        """Commits this step's gradients, divided by `grad_scale`, and refreshes the registered
+        arrays as the mode says. In Sync, one trainer's `skip` drops the step for all.
 
         If it is cancelled or times out, the client is closed.
         """
         self._require_idle_trainer("step()")
         if self._writing_arrays:
             raise InvalidArgument(f"step() during {self._writing_arrays[0]}; await that first")
-        self._stepping = True
+        skip = checks.flag("skip", skip)
+        scale = checks.number("grad_scale", grad_scale, positive=True)
+        self._stepping, start, before = True, time.perf_counter(), self._stepper.step_count
         try:
-            return await self._rounds.step(skip, grad_scale)
+            return await self._stepper.step(skip, scale)
         finally:
             self._stepping = False
+            self._totals["steps"] += self._stepper.step_count - before
+            self._totals["step_seconds"] += time.perf_counter() - start
 
     async def pull(self, name: str, out: Any = None) -> Any:
         """The servers' current value. Each block is whole, but blocks may be of different steps."""
-        self._cluster.check()
+        self._check()
         return await self._parameters.pull(name, out)
 
     async def pull_rows(self, name: str, ids: Any, out: Any = None) -> Any:
         """The servers' current `value[ids]`, in the order of `ids`, repeats included."""
-        self._cluster.check()
+        self._check()
         return await self._parameters.pull_rows(name, ids, out)
 
     async def set_hyperparameters(
@@ -151,15 +163,18 @@ class Client:
             names = name if isinstance(name, list) else [name]
             placements = [await self._parameters.find(each) for each in names]
             self._require_idle_trainer("set_hyperparameters()")
-        self._rounds.tune(_changes(placements, values, name))
+        self._stepper.tune(_changes(placements, values, name))
 
     async def flush(self) -> None:
-        """Refreshes the registered arrays from the servers. It commits no unfinished step."""
-        self._cluster.check()
+        """Sends what the mode holds of finished steps, waits until it is applied, and refreshes
+        the registered arrays. It commits no unfinished step."""
+        self._check()
         if self.rank is not None:
             self._require_idle_trainer("flush()")
+            if self._writing_arrays and not isinstance(self.mode, Sync):
+                raise InvalidArgument(f"flush() during {self._writing_arrays[0]}; await that first")
             with self._writing("flush()"):
-                await self._parameters.download([*self._parameters.registered.values()], "flush()")
+                await self._stepper.flush()
 
     async def all_reduce(self, name: str, array: Any, op: str = "mean") -> None:
         """Replaces `array` with the "mean", "sum", "min" or "max" over all trainers."""
@@ -179,7 +194,7 @@ class Client:
     async def stats(self) -> dict[str, Any]:
         """Bytes, times and counts of this client, and under "servers" those of each server."""
         cluster = self._cluster
-        cluster.check()
+        self._check()
         answers = await cluster.ask_each(cluster.channels, "stats", {}, "stats()")
         servers = {
             channel.address: {
@@ -190,7 +205,8 @@ class Client:
             for channel in cluster.channels
         }
         return {
-            **self._rounds.totals,
+            **self._totals,
+            **self._stepper.stats(),
             "bytes_sent": sum(server["bytes_sent"] for server in servers.values()),
             "bytes_received": sum(server["bytes_received"] for server in servers.values()),
             "queued_bytes": cluster.queued_bytes(),
@@ -210,18 +226,35 @@ class Client:
                 cluster.abort("delete_job() was called")
 
     async def close(self) -> None:
-        """Leaves the job, which goes on without this trainer. An unfinished step is dropped."""
-        if not self._cluster.closed:
-            await self._cluster.leave(min(_LEAVE_SECONDS, self._settings.timeout))
+        """Flushes if finished steps are unsent, and leaves the job, which goes on without this
+        trainer. An unfinished step is dropped."""
+        await self._leave(flush=True)
+
+    async def _leave(self, *, flush: bool) -> None:
+        idle = not (self._cluster.closed or self._stepping or self._writing_arrays)
+        try:
+            if flush and idle and self._stepper.has_unsent_steps:
+                with self._writing("flush()"):
+                    await self._stepper.flush()
+            if flush:
+                self._stepper.check()
+        finally:
+            if not self._cluster.closed:
+                await self._cluster.leave(min(_LEAVE_SECONDS, self._settings.timeout))
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.close()
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # A flush may wait long for others, and its error would hide the first.
+        await self._leave(flush=kind is None)
+
+    def _check(self) -> None:
+        self._stepper.check()
+        self._cluster.check()
 
     def _require_trainer(self, doing: str) -> None:
-        self._cluster.check()
+        self._check()
         if self._settings.rank is None:
             raise InvalidArgument(f"a readonly client cannot call {doing}; connect as a trainer")
 
@@ -229,6 +262,15 @@ class Client:
         self._require_trainer(doing)
         if self._stepping:
             raise InvalidArgument(f"{doing} during step(); await the step first")
+
+    @contextlib.asynccontextmanager
+    async def _overwriting(self, name: str) -> AsyncIterator[None]:
+        registered = self._parameters.registered
+        if checks.name("a parameter's name", name) in registered:
+            await self._stepper.drain(registered[name])
+        yield
+        if name in registered:
+            await self._stepper.restart(registered[name])
 
     @contextlib.contextmanager
     def _writing(self, doing: str) -> Iterator[None]:
@@ -241,9 +283,7 @@ class Client:
             self._writing_arrays.remove(doing)
 
 
-def _changes(
-    placements: list[Placement], values: dict[str, Any], name: object
-) -> list[tuple[list[Placement], dict[str, Any]]]:
+def _changes(placements: list[Placement], values: dict[str, Any], name: object) -> Changes:
     """The checked values for each group of parameters that share an optimizer."""
     groups: dict[Optimizer, list[Placement]] = {}
     for placement in placements:
@@ -265,10 +305,21 @@ def _changes(
     return changes
 
 
+async def _load_mode(settings: Settings, monitor: Monitor) -> type[Stepper]:
+    if isinstance(settings.mode, Sync) and settings.compression is None:
+        return modes.load(settings)
+    loading = monitor.start(lambda: modes.load(settings))
+    await monitor.wait(loading.done, START_SECONDS)
+    if not loading.done():
+        raise Timeout(f"the kernels did not compile within {START_SECONDS:g} s")
+    return loading.result()
+
+
 async def open_client(settings: Settings, monitor: Monitor) -> Client:
     cluster = Cluster(settings, monitor)
     try:
-        return Client(cluster, await joining.join(cluster))
+        stepper = await _load_mode(settings, monitor)  # First, so that no round waits for it.
+        return Client(cluster, stepper, await joining.join(cluster))
     except BaseException as error:
         cluster.abort("connect() failed")
         if isinstance(error, WireError):
@@ -283,14 +334,14 @@ class Connecting:
         self._settings = settings
 
     def __await__(self) -> Generator[Any, None, Client]:
-        return open_client(self._settings, LoopMonitor()).__await__()
+        return open_client(self._settings, MixedMonitor()).__await__()
 
     async def __aenter__(self) -> Client:
         self._client = await self
         return self._client
 
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self._client.close()
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await self._client.__aexit__(kind)
 
 
 def connect(
@@ -298,7 +349,7 @@ def connect(
     *,
     rank: int | None = None,
     world_size: int | None = None,
-    mode: Sync = Sync(),
+    mode: Mode = Sync(),
     job: str = "default",
     exists: bool | None = None,
     readonly: bool = False,

@@ -69,6 +69,8 @@ class Collectives:
     ) -> None:
         if name in self._turns:
             raise InvalidArgument(f"{doing} is in progress already; await it, or use another name")
+        if self._cluster.settings.dry:
+            return
         self._turns.append(name)
         try:
             await self._wait_for_turn(name)

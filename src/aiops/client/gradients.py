@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from aiops.client.channel import Channel
 from aiops.client.parameters import Parameters, require_shape, row_chunks
 from aiops.client.transfers import Transfers
+from aiops.compression import Layout
 from aiops.device import AnyArray, Flat, flattened, readable, wire_dtype
 from aiops.device.arrays import is_tensor
 from aiops.errors import InvalidArgument
@@ -24,37 +26,47 @@ class Gradient:
     placement: Placement
     values: Flat  # Borrowed from the caller, unless it had to be copied.
     rows: Array | None
+    blocks: list[int] | None = None  # Of a dense one: those that count, if not all.
+    layout: Layout | None = None  # If the values are compressed.
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + (0 if self.rows is None else self.rows.nbytes)
+
+    def block_numbers(self) -> Sequence[int]:
+        return range(len(self.placement.owners)) if self.blocks is None else self.blocks
 
     def messages(self, channels: list[Channel]) -> dict[Channel, list[Message]]:
         """Tagged with the placement. Every shard with a block gets some, with rows or without."""
-        placement, values, param = self.placement, self.values, self.placement.id
+        placement, values, layout = self.placement, self.values, self.layout
+        fields: dict[str, Any] = {"param": placement.id}
+        if layout is not None:
+            fields["codec"] = layout.codec
         batches: dict[Channel, list[Message]] = {}
         if self.rows is None:
-            bounds = placement.bounds
-            for shard, blocks in placement.blocks_by_shard.items():
-                channel = channels[shard]
-                batches[channel] = [
-                    channel.message(
-                        "push",
-                        {"param": param, "block": block},
-                        (values[bounds[block] : bounds[block + 1]],),
-                        placement,
-                    )
-                    for block in blocks
-                ]
+            bounds, shards = placement.bounds, placement.shards
+            for block in self.block_numbers():
+                span, channel = slice(bounds[block], bounds[block + 1]), channels[shards[block]]
+                part = values[span if layout is None else layout.words_of(span)]
+                message = channel.message("push", {**fields, "block": block}, (part,), placement)
+                batches.setdefault(channel, []).append(message)
             return batches
         assert isinstance(values, np.ndarray)
-        matrix = values.reshape(len(self.rows), placement.width)
-        for shard, at in row_chunks(placement, self.rows, values.dtype):
+        matrix = values.reshape(len(self.rows), layout.row_words if layout else placement.width)
+        dtype = values.dtype if layout is None else sum_dtype(placement.spec.dtype)
+        for shard, at in row_chunks(placement, self.rows, dtype):
             part = matrix[at] if isinstance(at, slice) else matrix.take(at, axis=0)
             tensors, channel = (self.rows[at], part.ravel()), channels[shard]
-            message = channel.message(
-                "push_rows", {"param": param, "last": False}, tensors, placement
-            )
+            message = channel.message("push_rows", {**fields, "last": False}, tensors, placement)
             batches.setdefault(channel, []).append(message)
         for batch in batches.values():
             batch[-1].fields["last"] = True
         return batches
+
+
+def widened(values: Array) -> Array:
+    """As the kernels take them: in the dtype of sums, aligned, and not marked read-only."""
+    return np.require(values, sum_dtype(values.dtype), ("A", "W"))
 
 
 async def checked(

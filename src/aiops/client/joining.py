@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from typing import Any
 
 from aiops import modes
 from aiops.client import greeting, hosting
 from aiops.client.cluster import Cluster
+from aiops.client.modes.stepper import Start
 from aiops.errors import job_exists, no_such_job, other_servers
 from wire.frames import field, items
 
 log = logging.getLogger("aiops.client")
 
 
-async def join(cluster: Cluster) -> int:
-    """Returns the job's current step. The caller aborts the cluster if this fails."""
+async def join(cluster: Cluster) -> Start:
+    """The caller aborts the cluster if this fails."""
     addresses = cluster.settings.servers or await hosting.start_servers(cluster)
     greetings = await greeting.greet(cluster, addresses)
     servers = [each.get("server", str) for each in greetings]
@@ -24,20 +26,20 @@ async def join(cluster: Cluster) -> int:
     for job in filter(None, jobs):
         if (theirs := items(job, "servers", str)) != servers:
             raise other_servers(cluster.settings.job, len(theirs), len(servers))
-    if cluster.settings.rank is None:
+    if cluster.settings.readonly:
         return await _observe(cluster, servers, jobs[0])
     return await _enter(cluster, servers)
 
 
-async def _observe(cluster: Cluster, servers: list[str], job: dict[str, Any] | None) -> int:
+async def _observe(cluster: Cluster, servers: list[str], job: dict[str, Any] | None) -> Start:
     settings = cluster.settings
     if settings.exists is not None and settings.exists != (job is not None):
         raise no_such_job(settings.job) if settings.exists else job_exists(settings.job)
     await cluster.ask_each(cluster.channels, "observe", {"servers": servers}, "connect()")
-    return 0 if job is None else field(job, "step", int)
+    return Start(0, 0 if job is None else field(job, "step", int))
 
 
-async def _enter(cluster: Cluster, servers: list[str]) -> int:
+async def _enter(cluster: Cluster, servers: list[str]) -> Start:
     settings = cluster.settings
     wish = {
         "servers": servers,
@@ -50,12 +52,13 @@ async def _enter(cluster: Cluster, servers: list[str]) -> int:
     ticket = answer.get("ticket", dict)
     others = cluster.channels[1:]
     await cluster.ask_each(others, "join", {**wish, "ticket": ticket}, "connect()", peers=True)
-    step = field(ticket, "step", int)
+    cluster.settings = dataclasses.replace(settings, rank=field(ticket, "rank", int))
+    step = field(ticket, "clock", int)
     if answer.get("existed", bool):
         log.log(
-            logging.INFO if settings.exists else logging.WARNING,
+            logging.INFO if settings.exists or answer.fields.get("others") else logging.WARNING,
             "job %r is on the servers already: continuing at step %d, with its weights",
             settings.job,
             step,
         )
-    return step
+    return Start(field(ticket, "step", int), step)

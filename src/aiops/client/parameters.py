@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ import numpy as np
 from aiops import checks, device
 from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
-from aiops.client.transfers import Transfers
+from aiops.client.transfers import AnyDestination, Transfers
 from aiops.device import Destination, DeviceDestination, Flat, HostDestination, host
 from aiops.errors import InvalidArgument, Mismatch, NonFinite, UnknownName
+from aiops.modes import Async
 from aiops.optim import Optimizer
 from aiops.placement import Placement
 from aiops.protocol import rows_per_chunk
@@ -26,7 +27,7 @@ from wire.frames import Descriptor, items
 class Replica:
     """An array that a parameter's blocks and rows are received into."""
 
-    def __init__(self, placement: Placement, destination: Destination) -> None:
+    def __init__(self, placement: Placement, destination: AnyDestination) -> None:
         self.placement = placement
         self.destination = destination
 
@@ -34,10 +35,7 @@ class Replica:
         placement = self.placement
         if message.op == "values":
             return (self.destination.landing(placement.span(message.get("block", int))),)
-        rows = wanted[0][1]
-        if message.op != "rows" or wanted[-1][1] != rows * placement.width:
-            raise WireError(f"unexpected tensors in {message.op!r}")
-        return np.empty(rows, INT64), np.empty(rows * placement.width, placement.spec.dtype)
+        return landing_for_rows(placement, message, wanted)
 
     def landed(self, message: Message) -> None:
         if message.op == "rows":
@@ -46,6 +44,15 @@ class Replica:
             self.destination.landed(
                 self.placement.span(message.fields["block"]), message.tensors[0]
             )
+
+
+def landing_for_rows(
+    placement: Placement, message: Message, wanted: list[Descriptor]
+) -> Sequence[Array]:
+    rows = wanted[0][1]
+    if message.op != "rows" or wanted[-1][1] != rows * placement.width:
+        raise WireError(f"unexpected tensors in {message.op!r}")
+    return np.empty(rows, INT64), np.empty(rows * placement.width, placement.spec.dtype)
 
 
 class _RowsSink:
@@ -85,6 +92,9 @@ class Parameters:
                 f"{name!r} is not registered with this client; call register() first"
             ) from None
 
+    def names_of(self, ids: Collection[int]) -> list[str]:
+        return [name for name, placement in self._known.items() if placement.id in ids]
+
     def overlaps_a_replica(self, flat: Flat) -> bool:
         start = device.address(flat)
         return self._covers(start, start + flat.nbytes)
@@ -108,7 +118,7 @@ class Parameters:
         spec = Spec(name, destination.shape, destination.dtype, optimizer)
         self._require_own_memory(name, destination)
         flat = None
-        if cluster.settings.rank == 0:
+        if cluster.settings.rank == 0 or isinstance(cluster.settings.mode, Async):
             flat = await self._transfers.flat_on_host(self._transfers.contents(destination))
         if flat is not None and not _may_be_stored(spec, flat):
             # Its value does not matter if the servers have one already.
@@ -129,7 +139,7 @@ class Parameters:
                 await cluster.ask_each(owners, "bind", answer.fields, doing)
                 await self._upload(placement, flat, doing, draft=True)
             except BaseException:
-                for channel in owners:
+                for channel in {*owners, cluster.arbiter}:
                     channel.send([channel.message("retract", {"param": placement.id})], urgent=True)
                 raise
             await cluster.ask(cluster.arbiter, "publish", {"param": placement.id}, doing)

@@ -10,17 +10,21 @@ from dataclasses import dataclass, field
 from aiops import checks, protocol
 from aiops.addresses import format_address, parse_address
 from aiops.client import environment
+from aiops.compression import CODE_BYTES
 from aiops.errors import InvalidArgument, InvalidType, LimitExceeded
-from aiops.modes import Sync
+from aiops.modes import Async, Mode, Sync
 from aiops.placement import DISPATCHERS
 
 
 @dataclass(frozen=True)
 class Settings:
     servers: list[str]  # Empty for an embedded server.
-    rank: int | None  # None for a readonly client.
-    world_size: int
-    mode: Sync
+    readonly: bool
+    rank: int | None  # None for a readonly client, and until the servers have given one.
+    world_size: int  # 0 if none was given.
+    dry: tuple[int | None, int] | None  # In a dry run: the rank and world size that it stands for.
+    mode: Mode
+    compression: str | None
     job: str
     exists: bool | None
     timeout: float
@@ -34,7 +38,7 @@ def resolve(
     *,
     rank: int | None,
     world_size: int | None,
-    mode: Sync,
+    mode: Mode,
     job: str,
     exists: bool | None,
     readonly: bool,
@@ -46,30 +50,42 @@ def resolve(
     tls: ssl.SSLContext | None,
 ) -> Settings:
     addresses = _addresses(servers)
-    if not isinstance(mode, Sync):
+    if not isinstance(mode, Mode):
         raise InvalidType(f"mode must be an instance such as aiops.Sync(), got {mode!r}")
-    checks.choice("in this version, transport", transport, ["auto", "tcp"])
+    checks.choice("transport", transport, ["auto", "tcp", "null"])
     if compression is not None:
-        raise InvalidArgument(f"in this version, compression must be None; got {compression!r}")
+        checks.choice("compression, if not None,", compression, CODE_BYTES)
     if token is not None and not isinstance(token, str):
         raise InvalidType(f"token must be a string, got {type(token).__name__}")
     if tls is not None and not isinstance(tls, ssl.SSLContext):
         raise InvalidType(f"tls must be an ssl.SSLContext or None, got {type(tls).__name__}")
     if not checks.flag("readonly", readonly):
-        rank, world_size = _place(rank, world_size)
+        rank, world_size = _place(
+            rank, world_size, optional=bool(addresses) and isinstance(mode, Async)
+        )
     elif rank is not None:
         raise InvalidArgument(f"a readonly client has no rank, got rank={rank}; leave one out")
+    dry = None
+    if transport == "null":
+        if readonly:
+            raise InvalidArgument('a readonly client has nothing to read with transport="null"')
+        dry, addresses, rank, world_size = (rank or 0, world_size or 0), [], 0, 1
     if not addresses and (readonly or not environment.can_host(world_size)):
         who = "a readonly client" if readonly else f"a job of {world_size} trainers"
         raise InvalidArgument(
             f"{who} needs servers: start them with `aiops server`, and name them in servers= or "
             "AIOPS_SERVERS"
         )
+    if readonly:  # It takes no steps.
+        mode, compression = Sync(), None
     return Settings(
         servers=addresses,
+        readonly=bool(readonly),
         rank=rank,
         world_size=world_size or 0,
+        dry=dry,
         mode=mode,
+        compression=compression,
         job=checks.name("job", job),
         exists=None if exists is None else checks.flag("exists", exists),
         timeout=checks.number(
@@ -98,14 +114,20 @@ def _addresses(servers: str | Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys(named))
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def _place(rank: int | None, world_size: int | None, optional: bool) -> tuple[int | None, int]:
     rank = environment.rank() if rank is None else rank
     world_size = environment.world_size() if world_size is None else world_size
+    if optional and world_size is None:
+        return rank if rank is None else checks.integer(
+            "rank", rank, 0, protocol.WORLD_SIZE_MAX - 1
+        ), 0
     if world_size is None and rank:
         raise InvalidArgument(f"rank is {rank}, but no world_size is given, nor WORLD_SIZE set")
     size = checks.integer(
         "world_size", 1 if world_size is None else world_size, 1, protocol.WORLD_SIZE_MAX
     )
+    if rank is None and optional:
+        return None, size
     if rank is None and size > 1:
         raise InvalidArgument(f"world_size is {size}, but no rank is given, nor RANK set")
     what = f"with world_size={size}, rank"

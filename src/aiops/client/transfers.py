@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Callable, Collection
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from aiops.errors import Error, Timeout
 from wire import Array
 
 T = TypeVar("T")
+AnyDestination: TypeAlias = HostDestination | DeviceDestination
+Piece: TypeAlias = tuple[slice | Array, Array]  # A span of elements, or rows; and their values.
 
 
 class Transfers:
@@ -24,14 +26,14 @@ class Transfers:
         self._cluster = cluster
         self._staging = cluster.staging
 
-    def destination(self, what: str, value: object) -> HostDestination | DeviceDestination:
+    def destination(self, what: str, value: object) -> AnyDestination:
         array = device.writable(what, value)
         if isinstance(array, np.ndarray):
             return HostDestination(what, array)
         return DeviceDestination(what, array, self._staging)
 
     @staticmethod
-    def contents(destination: HostDestination | DeviceDestination) -> Flat:
+    def contents(destination: AnyDestination) -> Flat:
         """What a destination holds when it is new."""
         if isinstance(destination, HostDestination):
             return destination.flat
@@ -69,15 +71,39 @@ class Transfers:
             return flat
         return await self._off_the_loop(functools.partial(self._staging.copy_to_host, flat))
 
-    async def fill(self, destination: DeviceDestination, flat: Array) -> None:
-        gate = Gate()
-        async with self.filling([destination]):
+    async def read(self, destination: AnyDestination, rows: Array | None = None) -> Array:
+        """What the caller's array holds now, or some rows of it: flat, and on the host."""
+        array = destination.array
+        if rows is not None and isinstance(array, np.ndarray):
+            array = array[rows]
+        elif rows is not None and not isinstance(array, np.ndarray):
+            array = array.take_rows(await self._to_device(rows, array))
+        return await self.flat_on_host(device.flattened("an array", array, destination.dtype))
+
+    async def write(self, changes: Mapping[AnyDestination, list[Piece]]) -> None:
+        gate, on_gpu = Gate(), _on_gpu(changes)
+
+        def put(destination: AnyDestination) -> None:
+            for where, values in changes[destination]:
+                if not isinstance(where, slice):
+                    destination.put_rows(where, values)
+                elif isinstance(destination, DeviceDestination):
+                    self._staging.copy_to_device(values, destination, where.start, gate)
+                else:
+                    destination.landing(where)[:] = values
+                    destination.landed(where, values)
+
+        async with self.filling(changes):
+            for destination in changes.keys() - on_gpu:
+                put(destination)
             try:
-                await self._off_the_loop(
-                    lambda: self._staging.copy_to_device(flat, destination, gate)
-                )
+                if on_gpu:
+                    await self._off_the_loop(lambda: list(map(put, on_gpu)))
             finally:
                 gate.close()
+
+    async def fill(self, destination: DeviceDestination, flat: Array) -> None:
+        await self.write({destination: [(slice(0, flat.size), flat)]})
 
     async def _to_device(self, array: Array, beside: DeviceArray) -> DeviceArray:
         result = beside.empty(array.shape, array.dtype)

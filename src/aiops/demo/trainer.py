@@ -13,9 +13,16 @@ import numpy as np
 
 import aiops
 from aiops.demo import model
+from aiops.modes import Mode
 from wire import Array
 
 LEARNING_RATE = 5e-3
+MODES: dict[str, Mode] = {
+    "sync": aiops.Sync(),
+    "async": aiops.Async(),
+    "geo": aiops.Geo(every=10),
+    "diloco": aiops.DiLoCo(every=10, outer=aiops.SGD(lr=0.7, momentum=0.5, nesterov=True)),
+}
 _EPOCHS = 3
 _STEPS_MAX = 500
 _BATCH_MAX = 512  # Over all trainers, so that their number changes only the speed.
@@ -35,9 +42,9 @@ def batches(examples: Array, rank: int, trainers: int) -> Iterator[Array]:
         yield examples[rows]
 
 
-async def train(examples: Array, unigram: Array) -> None:
+async def train(examples: Array, unigram: Array, mode: Mode, compression: str | None) -> None:
     weights = model.initial_weights(unigram)
-    async with aiops.connect(timeout=120) as client:
+    async with aiops.connect(mode=mode, compression=compression, timeout=120) as client:
         assert client.rank is not None
         assert client.world_size is not None
         for name, array in weights.items():
@@ -52,13 +59,16 @@ async def train(examples: Array, unigram: Array) -> None:
                 await client.send_grad(name, grad)
             await client.step()
             print(json.dumps({"loss": forward.loss}), flush=True)
+        await client.flush()
         seconds = time.perf_counter() - start
         print(json.dumps({"seconds": seconds, **await client.stats()}), flush=True)
 
 
 if __name__ == "__main__":
-    with np.load(Path(sys.argv[1])) as data:
+    path, mode, compression = sys.argv[1:]
+    codec = None if compression == "none" else compression
+    with np.load(Path(path)) as data:
         try:
-            asyncio.run(train(data["examples"], data["unigram"]))
+            asyncio.run(train(data["examples"], data["unigram"], MODES[mode], codec))
         except (aiops.Error, BrokenPipeError) as error:
             sys.exit(f"a trainer stopped: {error}")

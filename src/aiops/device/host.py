@@ -75,7 +75,7 @@ class HostDestination:
     """One that a socket cannot write to (strided or byte-swapped) gets a contiguous twin."""
 
     def __init__(self, what: str, array: Array) -> None:
-        self._array = array
+        self.array = array
         self.shape: tuple[int, ...] = array.shape
         self.dtype = wire_dtype(what, array.dtype)
         self.direct = array.flags.c_contiguous and array.dtype.isnative
@@ -91,15 +91,15 @@ class HostDestination:
     def put_rows(self, rows: Array, values: Array) -> None:
         put_rows(self.flat, rows, values)
         if not self.direct:
-            self._array[rows] = values.reshape(-1, *self.shape[1:])
+            self.array[rows] = values.reshape(-1, *self.shape[1:])
 
     def finish(self) -> None:
         if self._twin_changed:
             self._twin_changed = False
-            self._array[...] = self.flat.reshape(self.shape)
+            self.array[...] = self.flat.reshape(self.shape)
 
     def bounds(self) -> tuple[int, int]:
-        return byte_bounds(self._array)
+        return byte_bounds(self.array)
 
     def shares_memory(self, other: Destination) -> bool:
-        return isinstance(other, HostDestination) and np.shares_memory(self._array, other._array)
+        return isinstance(other, HostDestination) and np.shares_memory(self.array, other.array)

@@ -3,6 +3,7 @@ library's current stream, so its allocator and its ordering stay right."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 from abc import ABC, abstractmethod
@@ -24,6 +25,7 @@ class DeviceArray(ABC):
     pointer: int
     contiguous: bool
     strides: tuple[int, ...]
+    library: Any
 
     def __init__(self, native: Any) -> None:
         self.native = native
@@ -44,6 +46,14 @@ class DeviceArray(ABC):
     @abstractmethod
     def put_rows(self, rows: Self, values: Self) -> None: ...
 
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        """Inside it, the library's operations run on this array's device."""
+        return contextlib.nullcontext()
+
+    def take_rows(self, rows: Self) -> Self:
+        with self.current():
+            return type(self)(self.native[rows.native])
+
     def copied(self, dtype: DType) -> Self:
         copy = self.empty(self.shape, dtype)
         copy.copy_from(self)
@@ -58,7 +68,11 @@ class CupyArray(DeviceArray):
         super().__init__(native)
         self.dtype, self.device = native.dtype, native.device.id
         self.pointer, self.contiguous = native.data.ptr, native.flags.c_contiguous
-        self.strides = native.strides
+        self.strides, self.library = native.strides, cuda.cupy()
+
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        device: contextlib.AbstractContextManager[object] = self.native.device
+        return device
 
     def stream(self) -> int:
         return int(cuda.cupy().cuda.get_current_stream(self.device).ptr)
@@ -82,7 +96,7 @@ class TorchArray(DeviceArray):
         cuda.cupy()  # Says what is missing, before anything is sent.
         self.dtype, self.device = torch_dtype(native), native.device.index
         self.pointer, self.contiguous = native.data_ptr(), native.is_contiguous()
-        self.strides = native.stride()
+        self.strides, self.library = native.stride(), sys.modules["torch"]
 
     def stream(self) -> int:
         return int(sys.modules["torch"].cuda.current_stream(self.device).cuda_stream)

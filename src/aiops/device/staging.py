@@ -207,6 +207,10 @@ class DeviceDestination:
             return None
         self._changed = True
         rows, values = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        if len(parts) > 1:  # Of two values of one row, a scatter would keep either.
+            newest = len(rows) - 1 - np.unique(rows[::-1], return_index=True)[1]
+            if len(newest) < len(rows):
+                return rows[newest], values[newest]
         return rows, values
 
     def finish(self) -> None:
@@ -293,17 +297,20 @@ class Staging:
                     result[piece] = copy
         return result
 
-    def copy_to_device(self, flat: Array, destination: DeviceDestination, gate: Gate) -> None:
+    def copy_to_device(
+        self, flat: Array, destination: DeviceDestination, start: int, gate: Gate
+    ) -> None:
         """Blocks, so it is for a helper thread."""
         with self._shared_lock:
             self._local.ring = self._shared_ring
             for piece in _pieces(flat.size, flat.dtype):
-                copy = destination.landing(piece)
+                span = slice(start + piece.start, start + piece.stop)
+                copy = destination.landing(span)
                 copy[:] = flat[piece]
                 with gate.lock:
                     if gate.closed:
                         return
-                    destination.landed(piece, copy)
+                    destination.landed(span, copy)
 
     def close(self) -> None:
         """Once nothing lands any more. Puts the last copies ahead of what the caller queues next,

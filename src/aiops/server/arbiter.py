@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from aiops.errors import Timeout
 from aiops.protocol import Verdict
+from aiops.server.clocks import Clocks
 from aiops.server.collectives import Meetings
 from aiops.server.directory import Directory
 from aiops.server.link import Caller, name_ranks
@@ -19,7 +20,8 @@ class Arbiter:
     def __init__(self, job: str, shards: int, roster: Roster) -> None:
         self.directory = Directory(job, shards)
         self.meetings = Meetings(roster)
-        self.step = 0  # The first that is still undecided.
+        self.clocks = Clocks(roster)
+        self.step = 0  # The first round that is still undecided.
         self.last_verdict: Verdict | None = None
         self.generation_began_at = 0
         self._shards = shards
@@ -31,7 +33,8 @@ class Arbiter:
         self._members_admitted += 1
         return self._members_admitted
 
-    def vote(self, member: Member, caller: Caller, skip: bool) -> None:
+    def vote(self, member: Member, caller: Caller, skip: bool, clock: int) -> None:
+        member.clock = clock
         self._votes[member] = caller, skip
         member.voted = True
         self.meetings.reconsider()
@@ -43,6 +46,7 @@ class Arbiter:
         members = [member.id for member in self._roster]
         self.last_verdict = verdict = Verdict(self.step, members, skip, proposals.grouped())
         self.step += 1
+        self.clocks.latest = max(member.clock for member in self._roster)
         if self._shards > 1:
             for caller, _ in self._votes.values():
                 caller.tell("verdict", verdict.to_fields())
@@ -55,16 +59,20 @@ class Arbiter:
         self._votes.pop(member, None)
         self.directory.forget(member)
         self.meetings.forget(member)
+        self.clocks.forget(member)
 
     def expire(self, now: float) -> list[tuple[Member, Timeout | None]]:
         """Who must go: with an error if it waited in vain, without if it kept others waiting."""
         self.directory.expire(now)
         self.meetings.expire(now)
         waiters = [member for member, (caller, _) in self._votes.items() if now > caller.deadline]
+        late = [member for member in self._roster if member not in self._votes]
+        if not waiters:
+            waiters, late = self.clocks.overdue(now)
         if not waiters:
             return []
         if self._roster.formed:
-            return [(member, None) for member in self._roster if member not in self._votes]
+            return [(member, None) for member in late]
         missing = name_ranks(self._roster.ranks_never_seen())
         hint = f"start all {self._roster.world_size} trainers, or lower world_size"
         return [

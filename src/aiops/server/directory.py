@@ -12,16 +12,17 @@ from wire import WireError
 
 
 class Directory:
-    """Rank 0 declares a parameter, uploads it, then publishes it. Until then it is a draft that
-    nobody else sees, so a rank 0 that dies half-way leaves no half-made parameter."""
+    """One trainer declares a parameter, uploads it, then publishes it. Until then it is a draft
+    that nobody else sees, so a trainer that dies half-way leaves no half-made parameter."""
 
     def __init__(self, job: str, shards: int) -> None:
         self._job = job
         self._dispatcher = Dispatcher(shards)
         self._placements: list[Placement] = []
         self._ids: dict[str, int] = {}
-        self._drafts: set[int] = set()
-        self._waiting: dict[Member, dict[str, tuple[Spec, Caller]]] = {}
+        self.anyone_drafts = False  # Else only rank 0 does.
+        self._drafts: dict[int, Member | None] = {}  # Each with its author, while that is at it.
+        self._waiting: dict[Member, dict[str, tuple[Spec, str, Caller]]] = {}
 
     def names(self) -> list[str]:
         return [name for name, id in self._ids.items() if id not in self._drafts]
@@ -39,35 +40,55 @@ class Directory:
         id = self._ids.get(spec.name)
         if id is not None and id not in self._drafts:
             self._answer(self._placements[id], spec, caller)
-        elif member.rank == 0:
-            caller.reply({**self._draft(id, spec, policy).to_fields(), "draft": True})
+        elif self._may_draft(member, id):
+            placement = self._draft(id, spec, policy)
+            self._drafts[placement.id] = member
+            caller.reply({**placement.to_fields(), "draft": True})
         else:
             waiting = self._waiting.setdefault(member, {})
             if len(waiting) >= PARAMETERS_MAX:
                 raise LimitExceeded(f"a job holds at most {PARAMETERS_MAX} parameters")
-            waiting[spec.name] = spec, caller
+            waiting[spec.name] = spec, policy, caller
 
-    def publish(self, id: int) -> None:
-        if id not in self._drafts:
-            raise WireError(f"parameter {id} is not a draft")
-        self._drafts.remove(id)
-        placement = self._placements[id]
-        for waiting in self._waiting.values():
-            if placement.spec.name in waiting:
-                self._answer(placement, *waiting.pop(placement.spec.name))
+    def publish(self, member: Member, id: int) -> None:
+        if self._drafts.get(id) is not member:
+            raise WireError(f"parameter {id} is not a draft of this trainer")
+        del self._drafts[id]
+        self._wake(id)
+
+    def retract(self, member: Member, id: int) -> None:
+        if self._drafts.get(id) is member:
+            self._drafts[id] = None
+            if self.anyone_drafts:
+                self._wake(id)
 
     def forget(self, member: Member) -> None:
         self._waiting.pop(member, None)
+        for id in list(self._drafts):
+            self.retract(member, id)
 
     def expire(self, now: float) -> None:
         for member, waiting in self._waiting.items():
-            for name in [name for name, (_, caller) in waiting.items() if now > caller.deadline]:
-                waiting.pop(name)[1].fail(
-                    Timeout(
-                        f"rank 0 did not register {name!r} within {member.timeout:g} s, and its "
-                        "value starts the parameter; register every name on rank 0 too"
-                    )
+            for name in [name for name, (*_, caller) in waiting.items() if now > caller.deadline]:
+                within = f"register {name!r} within {member.timeout:g} s"
+                fault = (
+                    f"the trainer that came first did not {within}; check that it runs"
+                    if self.anyone_drafts
+                    else f"rank 0 did not {within}, and its value starts the parameter; register "
+                    "every name on rank 0 too"
                 )
+                waiting.pop(name)[2].fail(Timeout(fault))
+
+    def _may_draft(self, member: Member, id: int | None) -> bool:
+        if not self.anyone_drafts:
+            return member.rank == 0
+        return id is None or self._drafts[id] in (None, member)
+
+    def _wake(self, id: int) -> None:
+        name = self._placements[id].spec.name
+        for member, waiting in list(self._waiting.items()):
+            if name in waiting:
+                self.declare(member, *waiting.pop(name))
 
     def _draft(self, id: int | None, spec: Spec, policy: str) -> Placement:
         if id is not None:
@@ -81,7 +102,6 @@ class Directory:
                 "join small ones into one array"
             )
         self._ids[spec.name] = id
-        self._drafts.add(id)
         return self._placements[id]
 
     @staticmethod

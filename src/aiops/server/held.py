@@ -7,50 +7,10 @@ from collections import Counter
 import numpy as np
 
 from aiops.optim import kernels, rules
+from aiops.optim.sums import RowSums
 from aiops.server.memory import Memory, Sizes
 from aiops.server.store import Parameter
 from wire import Array, DType
-
-
-class RowSums:
-    """Distinct rows and their sums. Repeats are added on arrival, so it never outgrows a dense
-    gradient, and only the pages that it has used are resident."""
-
-    def __init__(self, parameter: Parameter) -> None:
-        self._width = parameter.width
-        self._slots = np.zeros(parameter.height, np.int64)
-        self._rows = np.empty(parameter.height, np.int64)
-        self._sums = np.empty(parameter.values.size, parameter.sum_dtype)
-        self._count = 0
-
-    @property
-    def rows(self) -> Array:
-        return self._rows[: self._count]
-
-    @property
-    def values(self) -> Array:
-        return self._sums[: self._count * self._width]
-
-    def add(self, rows: Array, values: Array, divisor: float = 1.0) -> None:
-        self._count = kernels.sum_rows(
-            self._slots, self._rows, self._sums, self._count, rows, values, self._width, divisor
-        )
-
-    def non_finite_rows(self) -> Array:
-        if kernels.all_finite(self.values):
-            return self.rows[:0]
-        rows: Array = self.rows[~np.isfinite(self.values.reshape(-1, self._width)).all(axis=1)]
-        return rows
-
-    def keep(self, wanted: Array) -> None:
-        rows, values = self.rows[wanted], self.values.reshape(-1, self._width)[wanted]
-        self.clear()
-        self.add(rows, values.reshape(-1))
-
-    def clear(self) -> None:
-        if self._count:
-            self._slots[self.rows] = 0
-            self._count = 0
 
 
 class HeldGradient:
@@ -84,10 +44,11 @@ class HeldGradient:
         return None if buffer is None else self._widened(buffer)
 
     def add_rows(self, local_rows: Array, values: Array, last: bool) -> None:
+        parameter = self.parameter
         if self.row_sums is None:
-            self.row_sums = RowSums(self.parameter)
-        if values.dtype != self.parameter.sum_dtype:
-            values = rules.widen(values, np.empty(values.size, self.parameter.sum_dtype))
+            self.row_sums = RowSums(parameter.height, parameter.width, parameter.sum_dtype)
+        if values.dtype != parameter.sum_dtype:
+            values = rules.widen(values, np.empty(values.size, parameter.sum_dtype))
         self.row_sums.add(local_rows, values)
         self.row_pushes += last
         self.arrived += last

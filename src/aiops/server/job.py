@@ -5,12 +5,14 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from aiops import modes
 from aiops.errors import Dropped, Error, Timeout
-from aiops.modes import Sync
+from aiops.modes import Async, Mode, Sync
 from aiops.optim import Optimizer, optimizers
 from aiops.placement import Placement
 from aiops.protocol import Verdict
 from aiops.server.arbiter import Arbiter
+from aiops.server.arrivals import Arrivals
 from aiops.server.collectives import Reductions
 from aiops.server.held import HeldGradient
 from aiops.server.link import Caller, Link
@@ -34,7 +36,8 @@ class Job:
         self.servers = servers
         self.shard = shard
         self.memory = memory
-        self.mode = Sync()
+        self.mode: Mode = Sync()
+        self.clock = 0  # The steps that its foremost trainer has had applied here.
         self.roster = Roster()
         self.links: set[Link] = set()  # Those of readonly clients too.
         self.parameters: dict[int, Parameter] = {}
@@ -42,18 +45,25 @@ class Job:
         self.arbiter = Arbiter(name, len(servers), self.roster) if shard == 0 else None
         self.reductions = Reductions(self.roster)
         self.round = Round(self, 0)
+        self.arrivals = Arrivals(self)
+        self.has_rounds = True
+        self._drafters: dict[int, Member] = {}
         self._charged_bytes: dict[int, int] = {}
         self._joining: dict[Member, tuple[Caller, dict[str, Any]]] = {}
 
-    def begin_generation(self, generation: int, world_size: int, mode: Sync) -> None:
+    def begin_generation(self, generation: int, world_size: int, mode: Mode) -> None:
         """The mode may change here, so nothing of the last generation may be left to do."""
         for member in self.roster:  # The arbiter has seen it go, but this shard has not yet.
             self._dismiss(member, self._too_slow(member))
         while self.work():
             pass
-        self.mode = mode
+        self.mode, self.has_rounds = mode, modes.has_rounds(mode)
         self.round = Round(self, self.round.step)
         self.roster.begin_generation(generation, world_size)
+        if (arbiter := self.arbiter) is not None:
+            arbiter.generation_began_at = arbiter.step
+            arbiter.directory.anyone_drafts = isinstance(mode, Async)
+            arbiter.clocks.begin_generation()
 
     def add(self, member: Member, caller: Caller, answer: dict[str, Any], now: float) -> None:
         """Answers once the rounds before the member's first are over, so what it pulls is whole."""
@@ -61,7 +71,8 @@ class Job:
             self.roster.add(member)
         else:
             self._replace(old, member)
-        log.info("job %r: rank %d joined at step %d", self.name, member.rank, member.first_step)
+        member.newcomer &= self.has_rounds
+        log.info("job %r: rank %d joined at step %d", self.name, member.rank, member.clock)
         self._joining[member] = caller, answer
         self._answer_joiners()
         self._reconsider(now)
@@ -87,13 +98,17 @@ class Job:
         if param in member.gradients:
             return
         placement = placement if draft else self.parameters[param].placement
-        stored, gradient = bytes_needed(placement, self.shard)
-        self.memory.require(gradient + stored * draft, f"registering {name!r}")
+        outer = modes.outer_optimizer(self.mode, placement.spec)
+        stored, gradient = bytes_needed(placement, self.shard, outer or placement.spec.optimizer)
+        growth = max(0, stored - self._charged_bytes.get(param, 0))
+        self.memory.require(gradient + growth, f"registering {name!r}")
         if draft:
             self.parameters[param] = Parameter(placement, self.shard)
-            self._charged_bytes[param] = stored
-            self.memory.used_bytes += stored
+            self._drafters[param] = member
+        self._charged_bytes[param] = self._charged_bytes.get(param, 0) + growth
+        self.memory.used_bytes += growth
         parameter = self.parameters[param]
+        parameter.prepare(outer)
         member.gradients[param] = HeldGradient(parameter, self.memory) if gradient else None
 
     def assign(self, parameter: Parameter, index: int, values: Array, draft: bool) -> None:
@@ -121,11 +136,14 @@ class Job:
                 settings = optimizers.settings(optimizers.tuned(optimizer, values))
                 checked[optimizer] = {key: settings[key] for key in values}
             self.proposals.add(member, param, checked[optimizer])
+        if not self.has_rounds:
+            self._retune(self.proposals.grouped())
 
     def commit(self, member: Member, commit: Commit, skip: bool, now: float) -> None:
         self.round.commit(member, commit)
+        member.clock = commit.clock
         if self.arbiter is not None:
-            self.arbiter.vote(member, commit.caller, skip)
+            self.arbiter.vote(member, commit.caller, skip, commit.clock)
             self._decide(self.arbiter, now)
 
     def accept(self, verdict: Verdict, now: float) -> None:
@@ -146,6 +164,7 @@ class Job:
         while self.round.has_work and done_bytes < TURN_BYTES:
             done_bytes += self.round.work()
         if self.round.try_to_finish():
+            self.clock = max(self.clock + isinstance(self.mode, Sync), self.round.clock)
             self.round = Round(self, self.round.step + 1)
             self._answer_joiners()
         return self.round.has_work
@@ -191,7 +210,7 @@ class Job:
     def _too_slow(self, member: Member) -> Dropped:
         return Dropped(
             f"rank {member.rank} kept the other trainers of job {self.name!r} waiting beyond "
-            f"their timeout at step {self.round.step}; connect again, and raise their timeout"
+            f"their timeout at step {self.clock}; connect again, and raise their timeout"
         )
 
     def _forget(self, member: Member, why: str, level: int) -> None:
@@ -203,9 +222,11 @@ class Job:
             self.arbiter.forget(member)
         self.reductions.forget(member)
         self.round.forget(member)
+        self.arrivals.forget(member)
 
     @staticmethod
     def _release(member: Member) -> None:
+        member.stale_rows.clear()
         while member.gradients:
             if (held := member.gradients.popitem()[1]) is not None:
                 held.release()
@@ -213,6 +234,7 @@ class Job:
     def _reconsider(self, now: float) -> None:
         if self.arbiter is not None:
             self.arbiter.meetings.reconsider()
+            self.arbiter.clocks.reconsider()
             self._decide(self.arbiter, now)
         self.round.reconsider()
 
@@ -243,11 +265,15 @@ class Job:
                     parameter.optimizer = tuned[optimizer]
         self.proposals.clear()
 
+    def is_drafter(self, member: Member, param: int) -> bool:
+        return self._drafters.get(param) is member
+
     def delete_draft(self, param: int) -> None:
         if self.parameters.pop(param, None) is None:
             return
         self.memory.used_bytes -= self._charged_bytes.pop(param)
         for member in self.roster:
             member.stale.pop(param, None)
+            member.stale_rows.pop(param, None)
             if (held := member.gradients.pop(param, None)) is not None:
                 held.release()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from aiops.rows import RowSet
 from aiops.server.held import HeldGradient
 from aiops.server.link import Link
 
@@ -20,10 +22,13 @@ class Member:
     last_push: float = 0.0
     newcomer: bool = False  # It joined a running job, and has been in no round or collective.
     voted: bool = False  # On the arbiter: it waits for a verdict.
+    guest: bool = False  # It named no rank, and was given a free one.
+    clock: int = 0  # On the arbiter: its steps, as far as the servers have them.
     # By parameter id: what it registered. Plain state has no gradient.
     gradients: dict[int, HeldGradient | None] = field(default_factory=dict)
     # By parameter id: indices of blocks that changed without being sent to it.
     stale: dict[int, set[int]] = field(default_factory=dict)
+    stale_rows: dict[int, RowSet] = field(default_factory=dict)  # Likewise, local rows.
 
 
 class Roster:
@@ -46,6 +51,9 @@ class Roster:
 
     def of_rank(self, rank: int) -> Member | None:
         return self._by_rank.get(rank)
+
+    def free_rank(self, lowest: int) -> int:
+        return next(rank for rank in itertools.count(lowest) if rank not in self._by_rank)
 
     def begin_generation(self, generation: int, world_size: int) -> None:
         self.generation, self.world_size = generation, world_size

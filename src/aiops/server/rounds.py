@@ -1,4 +1,4 @@
-"""One Sync round on one shard: takes commits and pushes, applies, and answers."""
+"""One round of Sync or DiLoCo on one shard: takes commits and pushes, applies, and answers."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from aiops.modes import Sync
 from aiops.optim import optimizers
 from aiops.protocol import UNSOLICITED, Verdict
 from aiops.server.held import HeldGradient
@@ -19,6 +20,7 @@ from wire import Message, WireError
 if TYPE_CHECKING:
     from aiops.server.job import Job
 
+_PLAIN = Sync()
 _NORM_EPSILON = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
 # The other shards may spend one timeout on a silent trainer before their share of a norm exists.
 _NORM_TIMEOUTS = 3
@@ -29,6 +31,7 @@ class Commit:
     caller: Caller
     scale: float
     sent: dict[int, tuple[int, int]]  # By parameter id: how many dense and sparse pushes.
+    clock: int  # The steps that the trainer has taken, with those of this round.
     outstanding: int = 0  # Those that are still on their way.
     reassured_at: float = 0.0
 
@@ -37,6 +40,8 @@ class Round:
     def __init__(self, job: Job, step: int) -> None:
         self.step = step
         self.verdict: Verdict | None = None
+        sync = job.mode if isinstance(job.mode, Sync) else _PLAIN
+        self.eager, self._max_norm = sync.eager, sync.max_grad_norm
         self._job = job
         self._decided_at = 0.0
         self._commits: dict[Member, Commit] = {}
@@ -58,9 +63,7 @@ class Round:
             dense, sparse = commit.sent.get(held.parameter.id, (0, 0))
             if count >= (sparse if index == ROWS else dense):
                 raise WireError(f"a push to {held.parameter.name!r} that the commit did not name")
-        elif self._job.mode.eager and (
-            count or held.row_pushes or (index == ROWS and held.arrived)
-        ):
+        elif self.eager and (count or held.row_pushes or (index == ROWS and held.arrived)):
             raise WireError(f"a second push to {held.parameter.name!r} in an eager round")
         self._touched.add(held)
 
@@ -69,11 +72,11 @@ class Round:
             commit.outstanding -= 1
         if (update := self._updates.get(held.parameter.id)) is not None:
             self._queue(update, None if index == ROWS else index)
-        elif self._job.mode.eager:
+        elif self.eager:
             self._plan(held.parameter)
 
     def discard(self, member: Member, held: HeldGradient) -> None:
-        if member in self._commits or self._job.mode.eager:
+        if member in self._commits or self.eager:
             raise WireError("a committed gradient cannot be discarded")
         held.clear()
 
@@ -85,7 +88,7 @@ class Round:
             if held is None or max(held.dense_pushes) > dense or held.row_pushes > sparse:
                 raise WireError(f"the commit does not match the pushes to parameter {param}")
             commit.outstanding += dense * len(held.dense_pushes) + sparse - held.arrived
-        if self._job.mode.eager and not self._names_all_pushes(member, commit):
+        if self.eager and not self._names_all_pushes(member, commit):
             raise WireError("an eager push cannot be taken back")
         self._commits[member] = commit
         self.reconsider()
@@ -111,7 +114,7 @@ class Round:
                 return
             params = dict.fromkeys(p for member in trainers for p in self._commits[member].sent)
             parameters = [self._job.parameters[param] for param in params]
-        elif self._job.mode.eager:
+        elif self.eager:
             parameters = list({held.parameter for held in self._touched})
         else:
             return
@@ -119,7 +122,7 @@ class Round:
             self._plan(parameter)
 
     def clip(self, squared_norm: float) -> None:
-        max_norm = self._job.mode.max_grad_norm
+        max_norm = self._max_norm
         if self._shrink is None and self._norm_asked and max_norm is not None:
             self._shrink = max(1.0, (math.sqrt(squared_norm) + _NORM_EPSILON) / max_norm)
             if not math.isfinite(squared_norm):  # A sum overflowed, so no scale is right.
@@ -129,6 +132,10 @@ class Round:
             self._units_left = len(self._unclipped)
             self._ready.extend(self._unclipped)
             self._unclipped.clear()
+
+    @property
+    def clock(self) -> int:
+        return max((commit.clock for commit in self._commits.values()), default=0)
 
     @property
     def has_work(self) -> bool:
@@ -188,7 +195,7 @@ class Round:
         return [member for member in self._job.roster if member.first_step <= self.step]
 
     def _awaits_norm(self) -> bool:
-        return self._job.mode.max_grad_norm is not None and self._shrink is None
+        return self._max_norm is not None and self._shrink is None
 
     def _names_all_pushes(self, member: Member, commit: Commit) -> bool:
         return all(
@@ -211,7 +218,7 @@ class Round:
                 return
             if held is not None and dense + sparse:
                 senders.append(Sender(member, held, dense, sparse, scale))
-        optimizer = parameter.optimizer
+        optimizer = parameter.rule
         if not senders or optimizer is None:
             return
         if self.verdict is None and (changes := self._job.proposals.values(parameter.id)):
@@ -233,7 +240,7 @@ class Round:
         for member in self._job.roster:
             if parameter.id not in member.gradients:
                 continue
-            if self._job.mode.eager and member not in update.trainers:
+            if self.eager and member not in update.trainers:
                 # It joined in mid-round, so it may be reading its array right now.
                 changed = range(len(parameter.blocks)) if unit == ROWS else [unit]
                 member.stale.setdefault(parameter.id, set()).update(changed)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiops.errors import Dropped, JobDeleted, Mismatch, job_exists, no_such_job, other_servers
-from aiops.modes import Sync
+from aiops.modes import Mode
 from aiops.protocol import Verdict
 from aiops.server.job import Job
 from aiops.server.link import Caller, Link
@@ -26,9 +26,9 @@ class Application:
 
     job: str
     servers: list[str]
-    rank: int
-    world_size: int
-    mode: Sync
+    rank: int | None  # None asks for a free one.
+    world_size: int  # 0 where any number may come.
+    mode: Mode
     timeout: float
     exists: bool | None
 
@@ -59,20 +59,22 @@ class Shard:
         assert arbiter is not None
         if not roster:
             job.begin_generation(roster.generation + 1, wish.world_size, wish.mode)
-            arbiter.generation_began_at = arbiter.step
         _require_same_settings(job, wish, running=arbiter.step > arbiter.generation_began_at)
-        member = Member(
-            arbiter.next_member_id(), wish.rank, arbiter.step, wish.timeout, caller.link
-        )
+        rank = _rank_for(job, wish)
+        member = Member(arbiter.next_member_id(), rank, arbiter.step, wish.timeout, caller.link)
+        member.guest, member.clock = wish.rank is None, arbiter.clocks.start_for(rank)
+        company = len(roster) if wish.rank is None else 0
         ticket = {
             "uid": job.uid,
             "member": member.id,
+            "rank": rank,
             "step": member.first_step,
+            "clock": member.clock,
             "generation": roster.generation,
             "world_size": roster.world_size,
             "verdict": arbiter.last_verdict and arbiter.last_verdict.to_fields(),
         }
-        job.add(member, caller, {"ticket": ticket, "existed": existed}, now)
+        job.add(member, caller, {"ticket": ticket, "existed": existed, "others": company}, now)
         return job, member
 
     def attach(
@@ -80,8 +82,9 @@ class Shard:
     ) -> tuple[Job, Member]:
         """On the other shards: follows the arbiter's ticket."""
         uid = field(ticket, "uid", str)
-        id, step, generation, world_size = (
-            field(ticket, key, int) for key in ("member", "step", "generation", "world_size")
+        id, rank, step, clock, generation, world_size = (
+            field(ticket, key, int)
+            for key in ("member", "rank", "step", "clock", "generation", "world_size")
         )
         job = self.find(wish.job, wish.servers)
         if job is not None and job.uid != uid:  # Its deletion did not get this far.
@@ -90,15 +93,15 @@ class Shard:
         if ticket.get("verdict") is not None:
             # All trainers of that round may have died before any of them brought it here.
             job.accept(Verdict.from_fields(field(ticket, "verdict", dict)), now)
-        rival = job.roster.of_rank(wish.rank)
+        rival = job.roster.of_rank(rank)
         undecided = job.round.step + (job.round.verdict is not None)
         if step < undecided or generation < job.roster.generation or (rival and rival.id >= id):
-            raise Dropped(f"job {job.name!r} went on while rank {wish.rank} joined; connect again")
+            raise Dropped(f"job {job.name!r} went on while rank {rank} joined; connect again")
         if step > undecided:
             raise WireError(f"a ticket for step {step}, but this server is at step {undecided}")
         if generation > job.roster.generation:
             job.begin_generation(generation, world_size, wish.mode)
-        member = Member(id, wish.rank, step, wish.timeout, caller.link)
+        member = Member(id, rank, step, wish.timeout, caller.link, clock=clock)
         job.add(member, caller, {}, now)
         return job, member
 
@@ -114,9 +117,22 @@ class Shard:
         return job
 
 
-def _is_founder(job: Job, rank: int) -> bool:
+def _is_founder(job: Job, rank: int | None) -> bool:
     """Trainers that start together all find the job new, whichever of them comes first."""
-    return job.roster.generation == 1 and bool(job.roster) and job.roster.awaits(rank)
+    roster = job.roster
+    awaited = not roster.formed if rank is None else roster.awaits(rank)
+    return roster.generation == 1 and bool(roster) and awaited
+
+
+def _rank_for(job: Job, wish: Application) -> int:
+    if wish.rank is None:
+        return job.roster.free_rank(0 if wish.world_size else job.roster.world_size)
+    if (holder := job.roster.of_rank(wish.rank)) is not None and holder.guest:
+        raise Mismatch(
+            f"job {job.name!r} has given rank {wish.rank} to a trainer that named none; leave out "
+            "rank= and RANK here too, or start the trainers with ranks first"
+        )
+    return wish.rank
 
 
 def _require_same_settings(job: Job, wish: Application, running: bool) -> None:
@@ -126,6 +142,9 @@ def _require_same_settings(job: Job, wish: Application, running: bool) -> None:
             "give all of them the same mode, or use another job name"
         )
     world_size = job.roster.world_size
+    if not (wish.world_size and world_size):
+        return
+    running |= not job.has_rounds and job.roster.formed
     if wish.world_size < world_size or (wish.world_size > world_size and not running):
         raise Mismatch(
             f"the trainers of job {job.name!r} use world_size={world_size}, got "

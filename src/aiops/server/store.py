@@ -8,22 +8,23 @@ from collections.abc import Iterator
 import numpy as np
 
 from aiops.optim import Optimizer, kernels, rules
+from aiops.optim.state import OptimizerState
 from aiops.placement import Placement
 from aiops.protocol import rows_per_chunk
 from aiops.spec import sum_dtype
 from wire import Array, Message, WireError
 
 
-def bytes_needed(placement: Placement, shard: int) -> tuple[int, int]:
-    """For the weights with their state, and for one gradient."""
+def bytes_needed(placement: Placement, shard: int, rule: Optimizer | None) -> tuple[int, int]:
+    """For the weights with the state of `rule`, and for one gradient."""
     spec, bounds = placement.spec, placement.bounds
     blocks = placement.blocks_by_shard.get(shard, [])
     elements = sum(bounds[block + 1] - bounds[block] for block in blocks)
     plain = elements * spec.dtype.itemsize
-    if spec.optimizer is None:
+    if rule is None:
         return plain, 0
     wide = sum_dtype(spec.dtype)
-    arrays = sum(map(bool, rules.slots(spec.optimizer))) + (wide != spec.dtype)
+    arrays = sum(map(bool, rules.slots(rule))) + (wide != spec.dtype)
     return plain + arrays * elements * wide.itemsize, plain
 
 
@@ -40,7 +41,8 @@ class Parameter:
         self.name = placement.spec.name
         self.dtype = placement.spec.dtype
         self.sum_dtype = sum_dtype(self.dtype)
-        self.optimizer = placement.spec.optimizer
+        self.optimizer = placement.spec.optimizer  # As registered, then tuned.
+        self.outer: Optimizer | None = None  # In its place, while trainers train locally.
         self.width = placement.width
         self.blocks = placement.blocks_by_shard[shard]
         self._index_of = {block: index for index, block in enumerate(self.blocks)}
@@ -57,19 +59,31 @@ class Parameter:
         self.values = np.zeros(self.height * self.width, self.dtype)
         self.block_values = np.split(self.values, self._starts[1:-1])
         self._master = self.values
-        if self.optimizer is not None and self.sum_dtype != self.dtype:
-            self._master = np.zeros(self.values.size, self.sum_dtype)
-        self._state: dict[str, Array] = {}
-        self._no_state = np.empty(0, self.sum_dtype)
-        # Per block, because a block with NaN in it counts as not sent.
-        self._steps = np.zeros(len(self.blocks), np.int64)
-        if self.optimizer is not None:
-            self._state_for(self.optimizer)
+        # Apart, so that a job that changes its mode loses neither.
+        self.own_state, self.outer_state = (
+            OptimizerState(self.values.size, self.sum_dtype, len(self.blocks)) for _ in range(2)
+        )
+        self._state = self.own_state
+
+    @property
+    def rule(self) -> Optimizer | None:
+        """What is done with a push."""
+        return self.outer or self.optimizer
 
     @property
     def nbytes(self) -> int:
         master = 0 if self._master is self.values else self._master.nbytes
-        return self.values.nbytes + master + sum(array.nbytes for array in self._state.values())
+        return self.values.nbytes + master + self.own_state.nbytes + self.outer_state.nbytes
+
+    def prepare(self, outer: Optimizer | None) -> None:
+        """Before the first push of a mode."""
+        self.outer = outer
+        self._state = self.own_state if outer is None else self.outer_state
+        if self.rule is None:
+            return
+        self._state.arrays(self.rule)
+        if self._master is self.values and self.sum_dtype != self.dtype:
+            self._master = rules.widen(self.values, np.empty(self.values.size, self.sum_dtype))
 
     def index_of(self, block: int) -> int:
         if block not in self._index_of:
@@ -120,8 +134,8 @@ class Parameter:
 
     def update_block(self, optimizer: Optimizer, index: int, grad: Array, divisor: float) -> bool:
         """Returns False if some elements would have overflowed, and were left alone."""
-        state = self._state_for(optimizer)
-        self._steps[index] = step = self._steps.item(index) + 1
+        state, steps = self._state.arrays(optimizer), self._state.steps
+        steps[index] = step = steps.item(index) + 1
         rule = rules.rule(optimizer, self.dtype, step, divisor, sparse=False)
         start = self._starts[index : index + 1]
         fine = kernels.update(*rule, grad, self._master, *state, start, grad.size)
@@ -133,8 +147,8 @@ class Parameter:
         self, optimizer: Optimizer, local_rows: Array, grad: Array, divisor: float, sent: Array
     ) -> bool:
         """The rows are distinct. The step advances in the blocks marked `sent`, rows or no rows."""
-        state = self._state_for(optimizer)
-        self._steps += sent
+        state = self._state.arrays(optimizer)
+        self._state.steps += sent
         fine = True
         for step, rows, part in self._by_step(local_rows, grad):
             rule = rules.rule(optimizer, self.dtype, step, divisor, sparse=True)
@@ -146,10 +160,11 @@ class Parameter:
     def _by_step(self, local_rows: Array, grad: Array) -> Iterator[tuple[int, Array, Array]]:
         if not len(local_rows):
             return
-        if self._steps.min() == self._steps.max():
-            yield self._steps.item(0), local_rows, grad
+        steps = self._state.steps
+        if steps.min() == steps.max():
+            yield steps.item(0), local_rows, grad
             return
-        steps = self._steps[self.indices_of_rows(local_rows)]
+        steps = steps[self.indices_of_rows(local_rows)]
         for step in np.unique(steps).tolist():
             chosen = steps == step
             yield step, local_rows[chosen], grad.reshape(-1, self.width)[chosen].reshape(-1)
@@ -165,23 +180,3 @@ class Parameter:
 
     def _master_block(self, index: int) -> Array:
         return self._master[self._starts[index] : self._starts[index + 1]]
-
-    def _state_for(self, optimizer: Optimizer) -> tuple[Array, Array, Array]:
-        first, second, third = rules.slots(optimizer)
-        return (
-            self._slot(first, optimizer),
-            self._slot(second, optimizer),
-            self._slot(third, optimizer),
-        )
-
-    def _slot(self, slot: str | None, optimizer: Optimizer) -> Array:
-        if slot is None:
-            return self._no_state
-        if slot not in self._state:
-            self._state[slot] = state = np.zeros(self.values.size, self.sum_dtype)
-            if initial := rules.initial_state(optimizer):
-                state.fill(initial)
-            if len(self._state) == 1:
-                # Momentum was switched on: as in torch, its first gradient is not dampened.
-                self._steps[:] = 0
-        return self._state[slot]

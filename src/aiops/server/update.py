@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from aiops.optim import Optimizer, kernels
-from aiops.server.held import HeldGradient, RowSums
+from aiops.optim.sums import RowSums
+from aiops.server.held import HeldGradient
 from aiops.server.members import Member
 from aiops.server.memory import Memory
 from aiops.server.store import Parameter

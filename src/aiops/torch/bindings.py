@@ -11,14 +11,14 @@ import aiops
 from aiops.torch.early import Slot
 
 if TYPE_CHECKING:
-    from aiops.torch.training import Training
+    from aiops.torch.replica import Replica
 
 
 class Bindings:
     """A tensor can be the replica of one name only, so the latest optimizer takes it over."""
 
     def __init__(self) -> None:
-        self.trainings: weakref.WeakValueDictionary[str, Training] = weakref.WeakValueDictionary()
+        self.trainings: weakref.WeakValueDictionary[str, Replica] = weakref.WeakValueDictionary()
         self._names_used: set[str] = set()
         self._bound: dict[Tensor, tuple[str, Slot]] = {}
 
@@ -36,7 +36,7 @@ class Bindings:
         return name
 
     def is_trained(self, param: Tensor) -> bool:
-        return param in self._bound and self._bound[param][1].optimizer is not None
+        return param in self._bound and self._bound[param][1].trained
 
     def bind(self, client: aiops.BlockingClient, owner: str, slot: Slot) -> None:
         if slot.param in self._bound:

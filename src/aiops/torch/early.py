@@ -24,6 +24,7 @@ class Slot:
     name: str
     param: Tensor
     optimizer: aiops.Optimizer | None  # As registered.
+    trained: bool = False
     taken_over: bool = False
     hooked: bool = False
     # What was sent is a copy. It cannot be torn by an edit, and comparing with it finds every
@@ -57,7 +58,7 @@ class EarlySender:
         """From the hook, which may run many times in a step."""
         grad = slot.param.grad
         if slot.sent:
-            if self._client.mode.eager:
+            if is_eager(self._client):
                 raise too_late_for_eager(f"the gradient of {named([slot])}")
             self.take_back([slot])
         if slot.replaced or slot.replacements >= _REPLACEMENTS_MAX or slot.edited:
@@ -114,6 +115,10 @@ class EarlySender:
                 "clipping is, aiops.Sync(max_grad_norm=...)",
                 named(given_up),
             )
+
+
+def is_eager(client: aiops.BlockingClient) -> bool:
+    return isinstance(client.mode, aiops.Sync) and client.mode.eager
 
 
 def too_late_for_eager(what: str) -> aiops.InvalidArgument:

@@ -1,0 +1,65 @@
+"""The way up for gradients and deltas, in every mode."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from aiops.client.cluster import Cluster
+from aiops.client.gradients import Gradient
+from aiops.placement import Placement
+from wire.outbox import SMALL_BYTES
+
+if TYPE_CHECKING:
+    from aiops.client.compressor import Compressor
+
+
+def compressor_for(cluster: Cluster) -> Compressor | None:
+    if cluster.settings.compression is None:
+        return None
+    from aiops.client.compressor import Compressor  # It loads the kernels.
+
+    return Compressor(cluster.settings.compression)
+
+
+class Uplink:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._compressor = compressor_for(cluster)
+        self._pushes = self._merged = self._bytes_before = self._bytes_after = 0
+
+    def push(self, gradient: Gradient, merged: int = 1) -> int:
+        """Queues the sum of `merged` steps' gradients, and returns its size on the wire."""
+        self._bytes_before += gradient.nbytes
+        if self._compressor is not None:
+            gradient = self._compressor.encode(gradient)
+        self._bytes_after += (nbytes := gradient.nbytes)
+        self._pushes += 1
+        self._merged += merged
+        if self._cluster.settings.dry:
+            return nbytes
+        # Small gradients overtake, so that they share frames instead of lying between large ones.
+        small = gradient.rows is None and gradient.placement.nbytes <= SMALL_BYTES
+        for channel, messages in gradient.messages(self._cluster.channels).items():
+            if merged > 1:
+                for message in messages:
+                    message.fields["merged"] = merged
+            channel.send(messages, urgent=small)
+        return nbytes
+
+    def applied(self, scale: float) -> None:
+        """What was pushed since the last time counts, divided by `scale`."""
+        if self._compressor is not None:
+            self._compressor.settle(scale)
+
+    def discarded(self, placements: Collection[Placement]) -> None:
+        if self._compressor is not None:
+            self._compressor.discard(placements)
+
+    def stats(self) -> dict[str, float]:
+        return {
+            "pushes": self._pushes,
+            "merged_per_push": self._merged / max(self._pushes, 1),
+            "bytes_before_compression": self._bytes_before,
+            "bytes_after_compression": self._bytes_after,
+        }

@@ -1,0 +1,43 @@
+"""What an optimizer remembers about one flat array of weights."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from aiops.optim import rules
+from aiops.optim.optimizers import Optimizer
+from wire import Array, DType
+
+
+class OptimizerState:
+    def __init__(self, size: int, dtype: DType, blocks: int) -> None:
+        self.slots: dict[str, Array] = {}
+        # Per block, because a block with NaN in it counts as not sent.
+        self.steps = np.zeros(blocks, np.int64)
+        self._size = size
+        self._unused = np.empty(0, dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.slots.values())
+
+    def arrays(self, optimizer: Optimizer) -> tuple[Array, Array, Array]:
+        """As the update kernel takes them. Call it before counting the step."""
+        first, second, third = rules.slots(optimizer)
+        return (
+            self._slot(first, optimizer),
+            self._slot(second, optimizer),
+            self._slot(third, optimizer),
+        )
+
+    def _slot(self, slot: str | None, optimizer: Optimizer) -> Array:
+        if slot is None:
+            return self._unused
+        if slot not in self.slots:
+            self.slots[slot] = state = np.zeros(self._size, self._unused.dtype)
+            if initial := rules.initial_state(optimizer):
+                state.fill(initial)
+            if len(self.slots) == 1:
+                # Momentum was switched on: as in torch, its first gradient is not dampened.
+                self.steps[:] = 0
+        return self.slots[slot]

@@ -1,0 +1,90 @@
+"""Async and Geo on one shard: a push is applied as it arrives, and trainers ask for changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from aiops.modes import Async
+from aiops.optim import SGD, Optimizer
+from aiops.rows import RowSet
+from aiops.server.held import HeldGradient
+from aiops.server.link import Caller
+from aiops.server.members import Member
+from aiops.server.store import Parameter
+from aiops.server.update import ROWS, Sender, Update
+from wire import Array, Message
+
+if TYPE_CHECKING:
+    from aiops.server.job import Job
+
+
+class Arrivals:
+    """An update and the record of it are made in one go, so no refresh can fall between them."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._faults: dict[Member, dict[str, set[int]]] = {}
+
+    def apply(self, member: Member, held: HeldGradient, unit: int, merged: int) -> None:
+        """`unit` is a block's index or ROWS, and holds the sum of `merged` steps."""
+        job, parameter, sparse = self._job, held.parameter, unit == ROWS
+        rule = parameter.rule
+        assert rule is not None
+        sender = Sender(member, held, not sparse, sparse, 1.0)
+        divisor = merged if self._takes_the_mean(rule) else 1
+        update = Update(parameter, rule, [sender], [member], divisor, job.memory)
+        if update.add_up(unit):
+            job.detach(parameter.values if sparse else parameter.block_values[unit])
+            update.apply(unit, 1.0)
+            self._record(parameter, unit, update.changed_rows if sparse else None)
+        if sparse:
+            held.clear()
+        for fault, happened in (("rejected", sender.rejected), ("overflowed", update.overflowed)):
+            if happened:
+                self._faults.setdefault(member, {}).setdefault(fault, set()).add(parameter.id)
+
+    def take_faults(self, member: Member) -> dict[str, Any]:
+        faults = self._faults.pop(member, {})
+        return {fault: sorted(faults.get(fault, ())) for fault in ("rejected", "overflowed")}
+
+    def refresh(self, member: Member, params: list[int], caller: Caller) -> None:
+        """Sends what has changed in these parameters since the member last asked."""
+        changes: list[tuple[Parameter, list[int], Array | None]] = []
+        for param in params:
+            if param in member.stale or member.stale_rows.get(param):
+                parameter, blocks = self._job.parameters[param], member.stale.pop(param, set())
+                rows = member.stale_rows[param].take() if param in member.stale_rows else None
+                whole = len(blocks) == len(parameter.blocks)
+                changes.append((parameter, sorted(blocks), None if whole else rows))
+
+        def messages() -> Iterator[Message]:
+            for parameter, blocks, rows in changes:
+                for index in blocks:
+                    yield parameter.block_message(caller.request, index)
+                if rows is not None:
+                    yield from parameter.row_messages(caller.request, rows)
+
+        caller.link.stream(messages())
+        caller.reply()
+
+    def forget(self, member: Member) -> None:
+        self._faults.pop(member, None)
+
+    def _takes_the_mean(self, rule: Optimizer) -> bool:
+        mode = self._job.mode
+        merge = mode.merge if isinstance(mode, Async) else "sum"
+        plain = isinstance(rule, SGD) and not rule.momentum
+        return merge == "mean" or (merge == "auto" and not plain)
+
+    def _record(self, parameter: Parameter, index: int, rows: Array | None) -> None:
+        param = parameter.id
+        for member in self._job.roster:
+            if param not in member.gradients:
+                continue
+            if rows is None:
+                member.stale.setdefault(param, set()).add(index)
+                continue
+            if param not in member.stale_rows:
+                member.stale_rows[param] = RowSet(parameter.height)
+            member.stale_rows[param].add(rows)

@@ -1,0 +1,67 @@
+"""The arbiter's count of each trainer's steps, which bounds staleness."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from aiops.server.link import Caller
+from aiops.server.members import Member, Roster
+from wire import WireError
+
+
+class Clocks:
+    def __init__(self, roster: Roster) -> None:
+        self.latest = 0  # The job's step: that of its foremost trainer.
+        self._roster = roster
+        self._start = 0
+        self._waiting: dict[Member, tuple[int, Caller]] = {}
+
+    def begin_generation(self) -> None:
+        self._start = self.latest
+
+    def start_for(self, rank: int) -> int:
+        """Trainers that start together count from the same step, whoever is first."""
+        return self._start if self._roster.awaits(rank) else self.latest
+
+    def advance(self, member: Member, clock: int) -> None:
+        member.clock = max(member.clock, clock)
+        self.latest = max(self.latest, clock)
+        self.reconsider()
+
+    def wait(self, member: Member, clock: int, caller: Caller) -> None:
+        """Answers once every trainer has come as far as `clock`."""
+        if member in self._waiting or clock > member.clock:
+            raise WireError("a trainer waits once at a time, and not for steps beyond its own")
+        self._waiting[member] = clock, caller
+        self.reconsider()
+
+    def standing(self) -> dict[str, Any]:
+        roster = self._roster
+        return {
+            "slowest": self._slowest(),
+            "trainers": len(roster) + len(roster.ranks_never_seen()),
+            "lowest_rank": min(member.rank for member in roster),
+        }
+
+    def waiters(self) -> list[Member]:
+        return list(self._waiting)
+
+    def forget(self, member: Member) -> None:
+        self._waiting.pop(member, None)
+
+    def reconsider(self) -> None:
+        if self._waiting:
+            slowest = self._slowest()
+            for member in [each for each, (clock, _) in self._waiting.items() if clock <= slowest]:
+                self._waiting.pop(member)[1].reply(self.standing())
+
+    def overdue(self, now: float) -> tuple[list[Member], list[Member]]:
+        """Who has waited too long, and for whom."""
+        waiters = {
+            m: clock for m, (clock, caller) in self._waiting.items() if now > caller.deadline
+        }
+        wanted = max(waiters.values(), default=0)
+        return list(waiters), [member for member in self._roster if member.clock < wanted]
+
+    def _slowest(self) -> int:
+        return min(member.clock for member in self._roster) if self._roster.formed else self._start

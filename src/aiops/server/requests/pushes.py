@@ -1,0 +1,103 @@
+"""Gradients on their way in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from aiops import checks
+from aiops.compression import CODE_BYTES, WORD, Layout
+from aiops.optim import codecs
+from aiops.server.held import HeldGradient
+from aiops.server.job import Job
+from aiops.server.members import Member
+from aiops.server.requests.registry import block_size, request, row_count, tensors
+from aiops.server.update import ROWS
+from aiops.spec import INT64
+from wire import Array, Message, WireError
+from wire.frames import Descriptor
+
+if TYPE_CHECKING:
+    from aiops.server.session import Session
+
+
+def _for_block(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
+    parameter, dtype = _held(session, message).parameter, wanted[-1][0]
+    if dtype == WORD:
+        span = parameter.placement.span(message.get("block", int))
+        words = _layout(message, parameter.placement.size).words_of(span)
+        return (np.empty(words.stop - words.start, WORD),)
+    dtype = dtype if dtype == parameter.sum_dtype else parameter.dtype
+    return (session.lend(dtype, block_size(parameter, message)),)
+
+
+def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
+    parameter, dtype = _held(session, message).parameter, wanted[-1][0]
+    rows, width = row_count(parameter, wanted), parameter.width
+    if dtype == WORD:
+        width = _layout(message, width).row_words
+    elif dtype != parameter.sum_dtype:
+        dtype = parameter.dtype
+    return np.empty(rows, INT64), np.empty(rows * width, dtype)
+
+
+@request(_for_block, answered=False)
+def push(session: Session, message: Message) -> None:
+    (job, member), held = session.trainer(), _held(session, message)
+    (values,), parameter, block = tensors(message, 1), held.parameter, message.get("block", int)
+    index = parameter.index_of(block)
+    if values.dtype == WORD:
+        placement = parameter.placement
+        restored = job.memory.take(parameter.sum_dtype, block_size(parameter, message))
+        layout = _layout(message, placement.size)
+        values = codecs.decode(layout, values, restored, placement.bounds[block])
+    if job.has_rounds:
+        job.round.admit_push(member, held, index)
+    held.add_block(index, values)
+    member.last_push = session.now
+    _pushed(job, member, held, index, message)
+
+
+@request(_for_rows, answered=False)
+def push_rows(session: Session, message: Message) -> None:
+    (job, member), held = session.trainer(), _held(session, message)
+    (rows, values), last, parameter = tensors(message, 2), message.get("last", bool), held.parameter
+    if values.dtype == WORD:
+        restored = np.empty(len(rows) * parameter.width, parameter.sum_dtype)
+        values = codecs.decode(_layout(message, parameter.width), values, restored)
+    if job.has_rounds:
+        job.round.admit_push(member, held, ROWS)
+    held.add_rows(parameter.local_rows(rows), values, last)
+    member.last_push = session.now
+    if last:
+        _pushed(job, member, held, ROWS, message)
+
+
+@request(answered=False)
+def discard(session: Session, message: Message) -> None:
+    job, member = session.trainer()
+    job.round.discard(member, _held(session, message))
+
+
+def _pushed(job: Job, member: Member, held: HeldGradient, unit: int, message: Message) -> None:
+    if job.has_rounds:
+        job.round.pushed(member, held, unit)
+    else:
+        merged = checks.integer("merged", message.fields.get("merged", 1), 1, 1 << 40)
+        job.arrivals.apply(member, held, unit, merged)
+
+
+def _layout(message: Message, width: int) -> Layout:
+    if (codec := message.get("codec", str)) not in CODE_BYTES:
+        raise WireError(f"this server knows no compression {codec[:64]!r}")
+    return Layout(codec, width)
+
+
+def _held(session: Session, message: Message) -> HeldGradient:
+    param = message.get("param", int)
+    held = session.member.gradients.get(param) if session.member else None
+    if held is None:
+        raise WireError(f"this session has not bound parameter {param} with an optimizer")
+    return held

@@ -1,0 +1,78 @@
+"""`ServerOptimizer` without lock-step."""
+
+import copy
+
+import pytest
+import torch
+
+import aiops
+from aiops.torch import ServerOptimizer, pull_state_dict
+from tests.torch import models
+from tests.torch.models import STEPS, assert_same, build, loss, reference, train
+
+LOCAL = [aiops.Geo(every=4), aiops.DiLoCo(every=4, outer=aiops.SGD(lr=1))]
+
+
+def name_of(mode):
+    return type(mode).__name__
+
+
+class Rebinding(torch.optim.SGD):
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.data = param.data - 0.1 * param.grad
+
+
+@pytest.mark.parametrize("mode", [aiops.Async(staleness=0), *LOCAL], ids=name_of)
+@pytest.mark.parametrize("kind", ["cnn", "tied sparse", "sparse", "batchnorm"])
+def test_one_trainer_equals_one_process(servers, job, mode, kind):
+    with aiops.connect_blocking(servers[:2], job=job, mode=mode) as client:
+        model = build(kind)
+        optimizer = ServerOptimizer(model, models.local_optimizer(model, kind), client=client)
+        train(model, optimizer, kind)
+        optimizer.flush()
+        assert_same(model.state_dict(), expected := reference(kind))
+        assert_same(pull_state_dict(client), dict(expected))
+
+
+@pytest.mark.parametrize("mode", LOCAL, ids=name_of)
+@pytest.mark.parametrize("kind", [torch.optim.NAdam, torch.optim.LBFGS, Rebinding])
+def test_any_optimizer_runs_locally_and_keeps_its_state(servers, job, mode, kind):
+    def run(wrap):
+        model = build("linear")
+        optimizer = wrap(model, kind(model.parameters(), lr=0.01))
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        for step in range(STEPS):
+
+            def closure(step=step):
+                optimizer.zero_grad()
+                (value := loss(model, "linear", step)).backward()
+                return value
+
+            optimizer.step(closure) if kind is torch.optim.LBFGS else (closure(), optimizer.step())
+            schedule.step()
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        return model.state_dict()
+
+    with aiops.connect_blocking(servers[:2], job=job, mode=mode) as client:
+        run(lambda model, optimizer: ServerOptimizer(model, optimizer, client=client))
+        client.flush()
+        assert_same(pull_state_dict(client), dict(run(lambda _, optimizer: optimizer)))
+
+
+def averaged_every_step(client):
+    model, scaler = build("mlp", client.rank), torch.amp.GradScaler("cpu")
+    optimizer = ServerOptimizer(model, torch.optim.SGD(model.parameters(), 1e-3), client=client)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        scaler.scale(loss(model, "mlp", step, client.rank)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return model.state_dict()
+
+
+def test_diloco_with_a_round_at_every_step_is_sgd_on_the_joined_batch(on_two_trainers):
+    first, second = on_two_trainers(averaged_every_step, mode=aiops.DiLoCo(1, aiops.SGD(lr=1)))
+    model = build("mlp")
+    assert_same(first, second, 0)
+    assert_same(first, train(model, torch.optim.SGD(model.parameters(), 1e-3), "mlp"))
