@@ -40,6 +40,17 @@ def test_a_users_file_with_three_trainers_equals_one(tmp_path):
     assert three < baseline
 
 
+@pytest.mark.parametrize(
+    "options", ["async --compression fp16", "geo", "diloco --compression int8"]
+)
+def test_the_other_modes_learn_too(tmp_path, options):
+    (tmp_path / "text").write_text(text.manual().content[:20_000], encoding="utf-8")
+    done = demo(tmp_path / "text", "--servers", 1, "--mode", *options.split())
+    assert (done.returncode, done.stderr) == (0, "")
+    ours, baseline = perplexities(done.stdout)
+    assert ours < baseline
+
+
 def test_a_mistake_prints_one_line(tmp_path):
     done = demo(tmp_path / "absent")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)

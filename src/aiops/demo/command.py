@@ -79,7 +79,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         parser.add_argument(f"--{role}", type=_count, default=2, help="default: %(default)s")
     parser.add_argument(
         "--mode",
-        choices=["sync", "async", "geo", "diloco"],
+        choices=list(trainer.MODES),
         default="sync",
         help="how the trainers' updates are combined (default: %(default)s)",
     )
