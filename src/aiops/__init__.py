@@ -25,10 +25,13 @@ from aiops.errors import (
 from aiops.launch import ParallelExecutor
 from aiops.modes import Async, DiLoCo, Geo, Sync
 from aiops.optim import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
+from aiops.optim.optimizers import FTRL, RowwiseAdagrad
 from aiops.rows import SelectedRows
+from aiops.tables import Normal, Uniform, Zeros
 from aiops.version import __version__
 
 __all__ = [
+    "FTRL",
     "SGD",
     "AccessDenied",
     "Adagrad",
@@ -52,17 +55,21 @@ __all__ = [
     "LimitExceeded",
     "Mismatch",
     "NonFinite",
+    "Normal",
     "Optimizer",
     "ParallelExecutor",
     "ProtocolError",
     "RMSprop",
+    "RowwiseAdagrad",
     "SelectedRows",
     "ServerUnavailable",
     "StepResult",
     "StorageError",
     "Sync",
     "Timeout",
+    "Uniform",
     "UnknownName",
+    "Zeros",
     "__version__",
     "connect",
     "connect_blocking",

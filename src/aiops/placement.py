@@ -53,6 +53,7 @@ class Placement:
     def __init__(self, id: int, spec: Spec, owners: Array) -> None:
         self.id = id
         self.spec = spec
+        self.optimizer = spec.optimizer
         self.owners = owners
         self.shards: list[int] = owners.tolist()
         self.nbytes = spec.nbytes

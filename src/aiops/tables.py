@@ -12,10 +12,14 @@ import numpy as np
 from aiops import checks
 from aiops.errors import InvalidArgument, InvalidType, Mismatch
 from aiops.optim import Optimizer, optimizers
+from aiops.placement import Placement
+from aiops.protocol import PARAMETERS_MAX
+from aiops.spec import FLOAT32, Spec
 from wire import Array, WireError
 from wire.frames import field
 
 DIM_MAX = 1 << 16
+TABLE_IDS = range(PARAMETERS_MAX, PARAMETERS_MAX + 4096)  # Those of parameters come before.
 _MAGNITUDE_MAX = 1e30  # Leaves room below float32's limit for any draw.
 
 
@@ -134,6 +138,16 @@ class TableSpec:
             raise WireError(f"bad settings for {kind.__name__}: {error}") from None
         sizes: dict[str, Any] = {key: fields.get(key) for key in _RANGES}
         return cls(field(fields, "name", str), optimizer=optimizer, init=init, **sizes)
+
+
+class TablePlacement(Placement):
+    """A table has one block on every shard, whose rows come and go."""
+
+    def __init__(self, id: int, table: TableSpec, shards: int) -> None:
+        super().__init__(
+            id, Spec(table.name, (shards, table.dim), FLOAT32, None), np.arange(shards)
+        )
+        self.table, self.optimizer = table, table.optimizer
 
 
 def table_ids(name: str, ids: Any) -> Array:

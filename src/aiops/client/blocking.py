@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import ssl
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from aiops.client.client import Client, open_client
+from aiops.client.client import Client
+from aiops.client.connecting import open_client
 from aiops.client.settings import resolve
 from aiops.client.waiting import ThreadMonitor, run_blocking
 from aiops.modes import Mode, Sync
+from wire import Array
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,6 +63,12 @@ class BlockingClient:
     step = _blocking(Client.step)
     pull = _blocking(Client.pull)
     pull_rows = _blocking(Client.pull_rows)
+    pull_many = _blocking(Client.pull_many)
+    create_table = _blocking(Client.create_table)
+    prefetch_rows = _blocking(Client.prefetch_rows)
+    assign_rows = _blocking(Client.assign_rows)
+    delete_rows = _blocking(Client.delete_rows)
+    count_rows = _blocking(Client.count_rows)
     set_hyperparameters = _blocking(Client.set_hyperparameters)
     flush = _blocking(Client.flush)
     all_reduce = _blocking(Client.all_reduce)
@@ -69,6 +77,16 @@ class BlockingClient:
     stats = _blocking(Client.stats)
     delete_job = _blocking(Client.delete_job)
     close = _blocking(Client.close)
+
+    def scan_rows(self, name: str) -> Iterator[tuple[Array, Array]]:
+        """A table's ids and rows, in chunks. A row that exists all the while comes once."""
+        chunks = self._client.scan_rows(name)
+
+        async def following() -> tuple[Array, Array] | None:
+            return await anext(chunks, None)
+
+        while (chunk := run_blocking(following())) is not None:
+            yield chunk
 
     def __enter__(self) -> Self:
         return self

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import ssl
 import time
-from collections.abc import AsyncIterator, Generator, Iterator, Sequence
-from typing import Any, Self
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 from aiops import checks
-from aiops.client import gradients, joining, modes
+from aiops.client import gradients, kernels
 from aiops.client.cluster import Cluster
 from aiops.client.collectives import Collectives
-from aiops.client.mixed import MixedMonitor
-from aiops.client.modes.stepper import Changes, Start, Stepper, StepResult
+from aiops.client.modes.stepper import Start, Stepper, StepResult
 from aiops.client.parameters import Parameters
-from aiops.client.settings import Settings, resolve
 from aiops.client.transfers import Transfers
-from aiops.client.waiting import Monitor
-from aiops.errors import InvalidArgument, JobDeleted, ProtocolError, Timeout
-from aiops.modes import Mode, Sync
-from aiops.optim import Optimizer, optimizers
-from aiops.placement import Placement
-from aiops.spawn import START_SECONDS
-from wire import WireError
+from aiops.client.tuning import checked_changes
+from aiops.errors import InvalidArgument, InvalidType, JobDeleted
+from aiops.modes import Async, Mode, Sync
+from aiops.optim import Optimizer
+from aiops.tables import Init, Normal, TablePlacement, TableSpec
+from wire import Array
 
+if TYPE_CHECKING:
+    from aiops.client.tables import Tables
+
+_NORMAL = Normal(0.01)
 QUEUE_BYTES_MIN = 64 << 20  # The send queue holds this much, or one whole gradient of the model.
 _LEAVE_SECONDS = 2.0
 
@@ -39,6 +39,7 @@ class Client:
         self._parameters = Parameters(cluster, self._transfers)
         self._stepper = stepper(cluster, self._parameters, self._transfers, start)
         self._collectives = Collectives(cluster, self._transfers)
+        self._tables: Tables | None = None
         self._totals: dict[str, float] = {"steps": 0, "step_seconds": 0, "gradients": 0}
         self._stepping = False
         self._writing_arrays: list[str] = []  # Calls in progress that a step must not run beside.
@@ -108,7 +109,12 @@ class Client:
         """
         self._require_idle_trainer("send_grad()")
         copy = checks.flag("copy", copy)
-        gradient = await gradients.checked(self._parameters, self._transfers, name, grad, copy)
+        gradient: gradients.Gradient
+        if (table := self._parameters.known_table(name)) is None:
+            gradient = await gradients.checked(self._parameters, self._transfers, name, grad, copy)
+        else:
+            self._require_mode_for_tables()
+            gradient = await (await self._table_access()).gradient(table, grad, copy)
         limit = max(QUEUE_BYTES_MIN, self._parameters.registered_bytes * 9 // 8)
         if self._cluster.queued_bytes() + gradient.values.nbytes > limit:
             await self._cluster.wait_for_room(gradient.values.nbytes, limit, "send_grad()")
@@ -120,7 +126,13 @@ class Client:
     async def discard_grads(self, name: str | None = None) -> None:
         """Takes back what this step has sent, of one parameter or of all."""
         self._require_idle_trainer("discard_grads()")
-        self._stepper.discard(None if name is None else [self._parameters.replica(name).placement])
+        if name is None:
+            self._stepper.discard(None)
+        else:
+            parameters = self._parameters
+            self._stepper.discard(
+                [parameters.known_table(name) or parameters.replica(name).placement]
+            )
 
     async def step(self, *, skip: bool = False, grad_scale: float = 1.0) -> StepResult:
         """Commits this step's gradients, divided by `grad_scale`, and refreshes the registered
@@ -135,8 +147,12 @@ class Client:
         scale = checks.number("grad_scale", grad_scale, positive=True)
         self._stepping, start, before = True, time.perf_counter(), self._stepper.step_count
         try:
+            if self._tables is not None and self._stepper.open_round is not None:
+                self._tables.send_prefetches(self._stepper.open_round)
             return await self._stepper.step(skip, scale)
         finally:
+            if self._tables is not None:
+                self._tables.end_step(self._stepper.step_count > before)
             self._stepping = False
             self._totals["steps"] += self._stepper.step_count - before
             self._totals["step_seconds"] += time.perf_counter() - start
@@ -149,21 +165,85 @@ class Client:
     async def pull_rows(self, name: str, ids: Any, out: Any = None) -> Any:
         """The servers' current `value[ids]`, in the order of `ids`, repeats included."""
         self._check()
-        return await self._parameters.pull_rows(name, ids, out)
+        return (await self._pull_rows([(name, ids, out)]))[0]
+
+    async def pull_many(self, ids: Mapping[str, Any]) -> dict[str, Any]:
+        """`pull_rows()` for each name. Tables share one round trip."""
+        self._check()
+        if not isinstance(ids, Mapping):
+            raise InvalidType(
+                f"pull_many() takes a dict of names and ids, got {type(ids).__name__}"
+            )
+        wanted = [(name, each, None) for name, each in ids.items()]
+        return dict(zip(ids, await self._pull_rows(wanted), strict=True))
+
+    async def create_table(
+        self,
+        name: str,
+        dim: int,
+        optimizer: Optimizer | None = None,
+        *,
+        init: Init = _NORMAL,
+        seed: int = 0,
+        min_count: int = 1,
+        ttl_steps: int | None = None,
+        max_rows: int | None = None,
+        max_candidates: int = TableSpec.max_candidates,
+    ) -> None:
+        """A table of float32 rows, keyed by any 64-bit id, that lives on the servers alone. Every
+        trainer that trains it calls this, with the same arguments."""
+        self._require_idle_trainer("create_table()")
+        self._require_mode_for_tables()
+        limits = min_count, ttl_steps, max_rows, max_candidates
+        spec = TableSpec(name, dim, optimizer, init, seed, *limits)
+        await self._table_access()
+        await self._parameters.create_table(spec)
+
+    async def prefetch_rows(self, name: str, ids: Any) -> None:
+        """Announces the `pull_rows()` of a table that follows this step. In Sync, the servers
+        send the rows as the round ends, so they are as fresh as any."""
+        self._require_idle_trainer("prefetch_rows()")
+        at_once = isinstance(self.mode, Async) and self.mode.staleness is None
+        tables, table = await self._table(name)
+        await tables.prefetch(table, ids, at_once)
+
+    async def assign_rows(self, name: str, ids: Any, values: Any) -> None:
+        """Sets rows of a table, and keeps their optimizer state. Of repeats, the last counts."""
+        self._require_trainer("assign_rows()")
+        tables, table = await self._table(name)
+        await self._stepper.drain(table)
+        await tables.assign(table, ids, values)
+
+    async def delete_rows(self, name: str, ids: Any) -> int:
+        """Returns how many there were. An id that comes again starts anew."""
+        self._require_trainer("delete_rows()")
+        tables, table = await self._table(name)
+        await self._stepper.drain(table)
+        return await tables.delete(table, ids)
+
+    async def count_rows(self, name: str) -> int:
+        tables, table = await self._table(name)
+        return await tables.count(table)
+
+    async def scan_rows(self, name: str) -> AsyncIterator[tuple[Array, Array]]:
+        """A table's ids and rows, in chunks. A row that exists all the while comes once."""
+        tables, table = await self._table(name)
+        async for chunk in tables.scan(table):
+            yield chunk
 
     async def set_hyperparameters(
         self, /, name: str | list[str] | None = None, **values: Any
     ) -> None:
         """Changes, from the current step on, settings such as `lr=` of the named parameters, or
-        of all registered ones whose optimizer has them. The lowest calling rank wins."""
+        of all parameters and tables in use that have them. The lowest calling rank wins."""
         self._require_idle_trainer("set_hyperparameters()")
         if name is None:
-            placements = [replica.placement for replica in self._parameters.registered.values()]
+            placements = self._parameters.own()
         else:
             names = name if isinstance(name, list) else [name]
             placements = [await self._parameters.find(each) for each in names]
             self._require_idle_trainer("set_hyperparameters()")
-        self._stepper.tune(_changes(placements, values, name))
+        self._stepper.tune(checked_changes(placements, values, name))
 
     async def flush(self) -> None:
         """Sends what the mode holds of finished steps, waits until it is applied, and refreshes
@@ -190,6 +270,8 @@ class Client:
         """Waits until all trainers have called it."""
         self._require_trainer("barrier()")
         await self._collectives.barrier()
+        if self._tables is not None:  # Another trainer may have assigned rows before it.
+            self._tables.outdate()
 
     async def stats(self) -> dict[str, Any]:
         """Bytes, times and counts of this client, and under "servers" those of each server."""
@@ -249,6 +331,36 @@ class Client:
         # A flush may wait long for others, and its error would hide the first.
         await self._leave(flush=kind is None)
 
+    async def _table_access(self) -> Tables:
+        if self._tables is None:
+            module = await kernels.load(self._cluster.monitor, "aiops.client.tables")
+            self._tables = self._tables or module.Tables(self._cluster, self._transfers)
+        return self._tables
+
+    async def _table(self, name: str) -> tuple[Tables, TablePlacement]:
+        self._check()
+        if not isinstance(table := await self._parameters.find(name), TablePlacement):
+            raise InvalidArgument(f"{name!r} is a parameter, and this call is for tables")
+        return await self._table_access(), table
+
+    async def _pull_rows(self, wanted: list[tuple[str, Any, Any]]) -> list[Any]:
+        found = [(await self._parameters.find(name), ids, out) for name, ids, out in wanted]
+        of_tables = [(p, ids, out) for p, ids, out in found if isinstance(p, TablePlacement)]
+        rows = iter(await (await self._table_access()).pull(of_tables) if of_tables else ())
+        return [
+            next(rows)
+            if isinstance(placement, TablePlacement)
+            else await self._parameters.pull_rows(placement.spec.name, ids, out)
+            for placement, ids, out in found
+        ]
+
+    def _require_mode_for_tables(self) -> None:
+        if not isinstance(self.mode, Sync | Async):
+            raise InvalidArgument(
+                f"tables train in Sync and Async, and {type(self.mode).__name__} needs a replica "
+                "on each trainer; register() an array, or change the mode"
+            )
+
     def _check(self) -> None:
         self._stepper.check()
         self._cluster.check()
@@ -267,7 +379,7 @@ class Client:
     async def _overwriting(self, name: str) -> AsyncIterator[None]:
         registered = self._parameters.registered
         if checks.name("a parameter's name", name) in registered:
-            await self._stepper.drain(registered[name])
+            await self._stepper.drain(registered[name].placement)
         yield
         if name in registered:
             await self._stepper.restart(registered[name])
@@ -281,88 +393,3 @@ class Client:
             yield
         finally:
             self._writing_arrays.remove(doing)
-
-
-def _changes(placements: list[Placement], values: dict[str, Any], name: object) -> Changes:
-    """The checked values for each group of parameters that share an optimizer."""
-    groups: dict[Optimizer, list[Placement]] = {}
-    for placement in placements:
-        if placement.spec.optimizer is not None:
-            groups.setdefault(placement.spec.optimizer, []).append(placement)
-    known = dict.fromkeys(key for optimizer in groups for key in optimizers.settings(optimizer))
-    for key in values.keys() - known.keys():
-        whose = "the registered parameters" if name is None else repr(name)
-        raise InvalidArgument(
-            f"no optimizer of {whose} has a hyperparameter {key!r}; "
-            f"there are: {', '.join(known) or 'none'}"
-        )
-    changes = []
-    for optimizer, group in groups.items():
-        own = {key: values[key] for key in values.keys() & optimizers.settings(optimizer)}
-        if own:
-            settings = optimizers.settings(optimizers.tuned(optimizer, own))
-            changes.append((group, {key: settings[key] for key in sorted(own)}))
-    return changes
-
-
-async def _load_mode(settings: Settings, monitor: Monitor) -> type[Stepper]:
-    if isinstance(settings.mode, Sync) and settings.compression is None:
-        return modes.load(settings)
-    loading = monitor.start(lambda: modes.load(settings))
-    await monitor.wait(loading.done, START_SECONDS)
-    if not loading.done():
-        raise Timeout(f"the kernels did not compile within {START_SECONDS:g} s")
-    return loading.result()
-
-
-async def open_client(settings: Settings, monitor: Monitor) -> Client:
-    cluster = Cluster(settings, monitor)
-    try:
-        stepper = await _load_mode(settings, monitor)  # First, so that no round waits for it.
-        return Client(cluster, stepper, await joining.join(cluster))
-    except BaseException as error:
-        cluster.abort("connect() failed")
-        if isinstance(error, WireError):
-            raise ProtocolError(f"a server's handshake is not that of aiops: {error}") from None
-        raise
-
-
-class Connecting:
-    """What `connect()` returns: await it, or use it with `async with`."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-
-    def __await__(self) -> Generator[Any, None, Client]:
-        return open_client(self._settings, MixedMonitor()).__await__()
-
-    async def __aenter__(self) -> Client:
-        self._client = await self
-        return self._client
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await self._client.__aexit__(kind)
-
-
-def connect(
-    servers: str | Sequence[str] | None = None,
-    *,
-    rank: int | None = None,
-    world_size: int | None = None,
-    mode: Mode = Sync(),
-    job: str = "default",
-    exists: bool | None = None,
-    readonly: bool = False,
-    timeout: float = 300,
-    token: str | None = None,
-    transport: str = "auto",
-    compression: str | None = None,
-    dispatcher: str = "balanced",
-    tls: ssl.SSLContext | None = None,
-) -> Connecting:
-    """Joins `job` on `servers`, a comma-separated string or a list of HOST:PORT in any order.
-
-    Defaults come from AIOPS_SERVERS, AIOPS_TOKEN, RANK and WORLD_SIZE. With no servers and one
-    trainer, it starts a server of its own, which stops on `close()`.
-    """
-    return Connecting(resolve(**locals()))

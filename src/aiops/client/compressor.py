@@ -14,6 +14,7 @@ from aiops.optim import codecs, kernels
 from aiops.optim.sums import RowSums
 from aiops.placement import Placement
 from aiops.spec import sum_dtype
+from aiops.tables import TablePlacement
 from wire import Array
 
 
@@ -88,7 +89,7 @@ class Compressor:
             return gradient
         if isinstance(values, DeviceSpan):
             words: Array | DeviceSpan = self._encode_on_gpu(placement, layout, values)
-        elif self._codec != "int8":
+        elif self._codec != "int8" or isinstance(placement, TablePlacement):  # No room for debts.
             wide = widened(values)
             words = codecs.encode(layout, wide, wide[:0])
         else:

@@ -20,6 +20,7 @@ from aiops.placement import Placement
 from aiops.protocol import rows_per_chunk
 from aiops.rows import row_ids
 from aiops.spec import INT64, Spec
+from aiops.tables import TablePlacement, TableSpec
 from wire import Array, DType, Message, WireError
 from wire.frames import Descriptor, items
 
@@ -89,7 +90,7 @@ class Parameters:
         except (KeyError, TypeError):
             checks.name("a parameter's name", name)
             raise UnknownName(
-                f"{name!r} is not registered with this client; call register() first"
+                f"{name!r} is not registered with this client; register() or create_table() it"
             ) from None
 
     def names_of(self, ids: Collection[int]) -> list[str]:
@@ -103,8 +104,30 @@ class Parameters:
         if checks.name("a parameter's name", name) not in self._known:
             cluster = self._cluster
             answer = await cluster.ask(cluster.arbiter, "lookup", {"name": name}, "a look-up")
-            self._known[name] = Placement.from_fields(answer.fields, len(cluster.channels))
+            if "table" in answer.fields:
+                return await self._open_table(answer)
+            self._known.setdefault(
+                name, Placement.from_fields(answer.fields, len(cluster.channels))
+            )
         return self._known[name]
+
+    async def create_table(self, spec: TableSpec) -> None:
+        cluster, doing = self._cluster, f"create_table({spec.name!r})"
+        await self._open_table(
+            await cluster.ask(cluster.arbiter, "declare_table", spec.to_fields(), doing)
+        )
+
+    def known_table(self, name: object) -> TablePlacement | None:
+        known = self._known.get(name) if isinstance(name, str) else None
+        return known if isinstance(known, TablePlacement) else None
+
+    def own(self) -> list[Placement]:
+        """The registered parameters, and the tables that this client has used."""
+        return [
+            placement
+            for name, placement in self._known.items()
+            if name in self.registered or isinstance(placement, TablePlacement)
+        ]
 
     async def names(self) -> list[str]:
         call = Call()
@@ -156,7 +179,10 @@ class Parameters:
         self.registered_bytes -= placement.nbytes
 
     async def assign(self, name: str, value: object) -> None:
-        placement, what = await self.find(name), f"the value of {name!r}"
+        placement, what = (
+            await self._find_parameter(name, "assign_rows()"),
+            f"the value of {name!r}",
+        )
         array = await self._transfers.on_host(what, value)
         require_shape(what, placement.spec.shape, array.shape)
         flat = host.flattened(what, array, placement.spec.dtype)
@@ -165,7 +191,7 @@ class Parameters:
         await self._upload(placement, flat, f"assign({name!r})", draft=False)
 
     async def pull(self, name: str, out: object) -> Any:
-        placement = await self.find(name)
+        placement = await self._find_parameter(name, "pull_rows() or scan_rows()")
         result, destination = self._result(name, out, placement.spec.shape, placement.spec.dtype)
         await self.download([Replica(placement, destination)], f"pull({name!r})")
         return result
@@ -206,6 +232,20 @@ class Parameters:
                     fields = {"param": replica.placement.id}
                     self._cluster.channels[shard].request(call, "pull", fields, sink=replica)
             await self._cluster.wait(call, doing)
+
+    async def _open_table(self, answer: Message) -> Placement:
+        """Everybody does, so it does not matter how far the table's creator came."""
+        cluster, spec = self._cluster, TableSpec.from_fields(answer.fields)
+        await cluster.ask_each(
+            cluster.channels, "open_table", answer.fields, f"opening {spec.name!r}"
+        )
+        table = TablePlacement(answer.get("table", int), spec, len(cluster.channels))
+        return self._known.setdefault(spec.name, table)
+
+    async def _find_parameter(self, name: str, instead: str) -> Placement:
+        if isinstance(placement := await self.find(name), TablePlacement):
+            raise InvalidArgument(f"{name!r} is a table, which has no whole value; use {instead}")
+        return placement
 
     def _result(
         self, name: str, out: object, shape: tuple[int, ...], dtype: DType

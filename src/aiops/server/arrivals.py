@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from aiops.modes import Async
 from aiops.optim import SGD, Optimizer
 from aiops.rows import RowSet
-from aiops.server.held import HeldGradient
+from aiops.server.held import Held
 from aiops.server.link import Caller
 from aiops.server.members import Member
 from aiops.server.store import Parameter
-from aiops.server.update import ROWS, Sender, Update
+from aiops.server.update import ROWS, BlockUpdate, Sender, Update
 from wire import Array, Message
 
 if TYPE_CHECKING:
@@ -25,28 +25,28 @@ class Arrivals:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._faults: dict[Member, dict[str, set[int]]] = {}
+        self._refusals: dict[Member, str] = {}
 
-    def apply(self, member: Member, held: HeldGradient, unit: int, merged: int) -> None:
+    def apply(self, member: Member, held: Held, unit: int, merged: int) -> None:
         """`unit` is a block's index or ROWS, and holds the sum of `merged` steps."""
-        job, parameter, sparse = self._job, held.parameter, unit == ROWS
-        rule = parameter.rule
+        rule, sparse = held.target.rule, unit == ROWS
         assert rule is not None
         sender = Sender(member, held, not sparse, sparse, 1.0)
-        divisor = merged if self._takes_the_mean(rule) else 1
-        update = Update(parameter, rule, [sender], [member], divisor, job.memory)
+        update = held.plan(rule, [sender], [member], merged if self._takes_the_mean(rule) else 1)
         if update.add_up(unit):
-            job.detach(parameter.values if sparse else parameter.block_values[unit])
-            update.apply(unit, 1.0)
-            self._record(parameter, unit, update.changed_rows if sparse else None)
+            self._apply(update, unit)
         if sparse:
             held.clear()
         for fault, happened in (("rejected", sender.rejected), ("overflowed", update.overflowed)):
             if happened:
-                self._faults.setdefault(member, {}).setdefault(fault, set()).add(parameter.id)
+                self._faults.setdefault(member, {}).setdefault(fault, set()).add(held.target.id)
+        if sender.refusal is not None:
+            self._refusals[member] = sender.refusal
 
     def take_faults(self, member: Member) -> dict[str, Any]:
         faults = self._faults.pop(member, {})
-        return {fault: sorted(faults.get(fault, ())) for fault in ("rejected", "overflowed")}
+        named = {fault: sorted(faults.get(fault, ())) for fault in ("rejected", "overflowed")}
+        return {**named, "refusal": self._refusals.pop(member, None)}
 
     def refresh(self, member: Member, params: list[int], caller: Caller) -> None:
         """Sends what has changed in these parameters since the member last asked."""
@@ -69,7 +69,16 @@ class Arrivals:
         caller.reply()
 
     def forget(self, member: Member) -> None:
-        self._faults.pop(member, None)
+        self.take_faults(member)
+
+    def _apply(self, update: Update, unit: int) -> None:
+        if not isinstance(update, BlockUpdate):
+            update.apply(unit, 1.0)
+            return
+        parameter, sparse = update.parameter, unit == ROWS
+        self._job.detach(parameter.values if sparse else parameter.block_values[unit])
+        update.apply(unit, 1.0)
+        self._record(parameter, unit, update.changed_rows if sparse else None)
 
     def _takes_the_mean(self, rule: Optimizer) -> bool:
         mode = self._job.mode

@@ -1,6 +1,9 @@
-"""The arbiter's record of a job's parameters and where their blocks are."""
+"""The arbiter's record of a job's parameters and tables, and where their blocks are."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
 
 from aiops.errors import LimitExceeded, Mismatch, Timeout, UnknownName
 from aiops.placement import Dispatcher, Placement
@@ -8,6 +11,7 @@ from aiops.protocol import PARAMETERS_MAX
 from aiops.server.link import Caller
 from aiops.server.members import Member
 from aiops.spec import Spec
+from aiops.tables import TABLE_IDS, TableSpec
 from wire import WireError
 
 
@@ -19,13 +23,14 @@ class Directory:
         self._job = job
         self._dispatcher = Dispatcher(shards)
         self._placements: list[Placement] = []
+        self.tables: dict[str, tuple[int, TableSpec]] = {}
         self._ids: dict[str, int] = {}
         self.anyone_drafts = False  # Else only rank 0 does.
         self._drafts: dict[int, Member | None] = {}  # Each with its author, while that is at it.
         self._waiting: dict[Member, dict[str, tuple[Spec, str, Caller]]] = {}
 
     def names(self) -> list[str]:
-        return [name for name, id in self._ids.items() if id not in self._drafts]
+        return [name for name, id in self._ids.items() if id not in self._drafts] + [*self.tables]
 
     def by_id(self, id: int) -> Placement | None:
         return self._placements[id] if 0 <= id < len(self._placements) else None
@@ -36,7 +41,29 @@ class Directory:
             raise unknown_name(self._job, name)
         return self._placements[id]
 
+    def describe(self, name: str) -> dict[str, Any]:
+        if name in self.tables:
+            return {"table": self.tables[name][0], **self.tables[name][1].to_fields()}
+        return self.find(name).to_fields()
+
+    def declare_table(self, spec: TableSpec, create: Callable[[int], object]) -> int:
+        if spec.name in self._ids:
+            raise _taken(spec.name, "parameter")
+        if spec.name not in self.tables:
+            if len(self.tables) >= len(TABLE_IDS):
+                raise LimitExceeded(
+                    f"cannot create {spec.name!r}: a job holds at most {len(TABLE_IDS)} tables; "
+                    "give several features one table, with distinct ids"
+                )
+            create(id := TABLE_IDS[len(self.tables)])
+            self.tables[spec.name] = id, spec
+        id, first = self.tables[spec.name]
+        first.require_same(spec)
+        return id
+
     def declare(self, member: Member, spec: Spec, policy: str, caller: Caller) -> None:
+        if spec.name in self.tables:
+            raise _taken(spec.name, "table")
         id = self._ids.get(spec.name)
         if id is not None and id not in self._drafts:
             self._answer(self._placements[id], spec, caller)
@@ -114,5 +141,11 @@ class Directory:
             caller.reply({**placement.to_fields(), "draft": False})
 
 
+def _taken(name: str, kind: str) -> Mismatch:
+    return Mismatch(f"{name!r} is a {kind} of this job already; choose another name")
+
+
 def unknown_name(job: str, name: str) -> UnknownName:
-    return UnknownName(f"job {job!r} has no parameter {name!r}; names() lists those that it has")
+    return UnknownName(
+        f"job {job!r} has no parameter or table {name!r}; names() lists those that it has"
+    )

@@ -2,23 +2,63 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import Counter
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from aiops.optim import kernels, rules
+from aiops.optim import Optimizer, kernels, rules
 from aiops.optim.sums import RowSums
 from aiops.server.memory import Memory, Sizes
 from aiops.server.store import Parameter
+from aiops.server.update import BlockUpdate, Sender, Update
 from wire import Array, DType
 
+if TYPE_CHECKING:
+    from aiops.server.members import Member
 
-class HeldGradient:
-    def __init__(self, parameter: Parameter, memory: Memory) -> None:
-        self.parameter = parameter
-        self.dense_pushes = [0] * len(parameter.blocks)
+
+class Target(Protocol):
+    """A parameter or a table."""
+
+    id: int
+    name: str
+
+    @property
+    def rule(self) -> Optimizer | None: ...
+
+
+class Held(ABC):
+    def __init__(self, target: Target, blocks: int) -> None:
+        self.target = target
+        self.dense_pushes = [0] * blocks
         self.row_pushes = 0
         self.arrived = 0  # Dense blocks and whole sparse pushes.
+
+    def clear(self) -> None:
+        self.dense_pushes = [0] * len(self.dense_pushes)
+        self.row_pushes = self.arrived = 0
+
+    def may_amount_to(self, dense: int, sparse: int) -> bool:
+        """Whether a commit of so many pushes fits those that have come."""
+        blocks_fit = max(self.dense_pushes) <= dense if self.dense_pushes else not dense
+        return blocks_fit and self.row_pushes <= sparse
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    @abstractmethod
+    def plan(
+        self, optimizer: Optimizer, senders: list[Sender], trainers: list[Member], divisor: float
+    ) -> Update:
+        """The update of its target by these senders."""
+
+
+class HeldGradient(Held):
+    def __init__(self, parameter: Parameter, memory: Memory) -> None:
+        super().__init__(parameter, len(parameter.blocks))
+        self.parameter = parameter
         self.row_sums: RowSums | None = None
         self._memory = memory
         self._blocks: dict[int, Array] = {}
@@ -58,14 +98,18 @@ class HeldGradient:
             self._memory.give(self._blocks.popitem()[1])
         if self.row_sums is not None:
             self.row_sums.clear()
-        self.dense_pushes = [0] * len(self.dense_pushes)
-        self.row_pushes = self.arrived = 0
+        super().clear()
 
     def release(self) -> None:
         self.clear()
         self.row_sums = None
         while self._room:
             self._memory.release(self._room.popitem()[1])
+
+    def plan(
+        self, optimizer: Optimizer, senders: list[Sender], trainers: list[Member], divisor: float
+    ) -> Update:
+        return BlockUpdate(self.parameter, optimizer, senders, trainers, divisor, self._memory)
 
     def _reserve(self, dtype: DType) -> None:
         self._room[dtype] = Counter((dtype, block.size) for block in self.parameter.block_values)

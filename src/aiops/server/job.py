@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from aiops import modes
@@ -14,18 +15,21 @@ from aiops.protocol import Verdict
 from aiops.server.arbiter import Arbiter
 from aiops.server.arrivals import Arrivals
 from aiops.server.collectives import Reductions
-from aiops.server.held import HeldGradient
+from aiops.server.held import HeldGradient, Target
 from aiops.server.link import Caller, Link
 from aiops.server.members import Member, Roster
 from aiops.server.memory import Memory
 from aiops.server.rounds import Commit, Round
 from aiops.server.store import Parameter, bytes_needed
+from aiops.server.table_updates import JobTable
 from aiops.server.tuning import Proposals
+from aiops.tables import TableSpec
 from wire import Array, WireError
 from wire.frames import field, items
 
 log = logging.getLogger("aiops.server")
 
+_DEFERRED_BYTES = 1024
 TURN_BYTES = 2 << 20  # Work between two looks at the sockets.
 
 
@@ -41,12 +45,14 @@ class Job:
         self.roster = Roster()
         self.links: set[Link] = set()  # Those of readonly clients too.
         self.parameters: dict[int, Parameter] = {}
+        self.tables: dict[int, JobTable] = {}
         self.proposals = Proposals()
         self.arbiter = Arbiter(name, len(servers), self.roster) if shard == 0 else None
         self.reductions = Reductions(self.roster)
         self.round = Round(self, 0)
         self.arrivals = Arrivals(self)
         self.has_rounds = True
+        self._deferred: dict[Member, list[tuple[Callable[[], None], int]]] = {}
         self._drafters: dict[int, Member] = {}
         self._charged_bytes: dict[int, int] = {}
         self._joining: dict[Member, tuple[Caller, dict[str, Any]]] = {}
@@ -111,6 +117,24 @@ class Job:
         parameter.prepare(outer)
         member.gradients[param] = HeldGradient(parameter, self.memory) if gradient else None
 
+    def open_table(self, id: int, spec: TableSpec) -> JobTable:
+        if id not in self.tables:
+            self.tables[id] = JobTable(id, spec, self.memory, self.shard, len(self.servers))
+        self.tables[id].spec.require_same(spec)
+        return self.tables[id]
+
+    def target(self, id: int) -> Target:
+        return self.tables.get(id) or self.parameters[id]
+
+    def after_round(self, step: int, member: Member, work: Callable[[], None], nbytes: int) -> None:
+        """`work` holds `nbytes` until that round has ended here."""
+        if step != self.round.step or not self.has_rounds:
+            work()
+            return
+        self.memory.require(nbytes := nbytes + _DEFERRED_BYTES, "a prefetch")
+        self.memory.used_bytes += nbytes
+        self._deferred.setdefault(member, []).append((work, nbytes))
+
     def assign(self, parameter: Parameter, index: int, values: Array, draft: bool) -> None:
         if not draft:
             for member in self.roster:
@@ -167,6 +191,9 @@ class Job:
             self.clock = max(self.clock + isinstance(self.mode, Sync), self.round.clock)
             self.round = Round(self, self.round.step + 1)
             self._answer_joiners()
+            while self._deferred:
+                for work in self._take_deferred(next(iter(self._deferred))):
+                    work()
         return self.round.has_work
 
     def expire(self, now: float) -> None:
@@ -192,6 +219,8 @@ class Job:
             link.dismiss(error)
         self.memory.used_bytes -= sum(self._charged_bytes.values())
         self.parameters.clear()
+        while self.tables:
+            self.tables.popitem()[1].release()
         self.round = Round(self, self.round.step)  # The old one refers to the weights.
 
     def _replace(self, old: Member, new: Member) -> None:
@@ -224,8 +253,13 @@ class Job:
         self.round.forget(member)
         self.arrivals.forget(member)
 
-    @staticmethod
-    def _release(member: Member) -> None:
+    def _take_deferred(self, member: Member) -> list[Callable[[], None]]:
+        deferred = self._deferred.pop(member, [])
+        self.memory.used_bytes -= sum(nbytes for _, nbytes in deferred)
+        return [work for work, _ in deferred]
+
+    def _release(self, member: Member) -> None:
+        self._take_deferred(member)
         member.stale_rows.clear()
         while member.gradients:
             if (held := member.gradients.popitem()[1]) is not None:
@@ -248,6 +282,8 @@ class Job:
             caller.reply(answer)
 
     def _first_optimizer(self, param: int) -> Optimizer | None:
+        if param in self.tables:
+            return self.tables[param].spec.optimizer
         if self.arbiter is not None:
             placement = self.arbiter.directory.by_id(param)
         else:
@@ -258,7 +294,7 @@ class Job:
         for group in tuning:
             values, tuned = field(group, "values", dict), {}
             for param in items(group, "params", int):
-                parameter = self.parameters.get(param)
+                parameter = self.parameters.get(param) or self.tables.get(param)
                 if parameter is not None and (optimizer := parameter.optimizer) is not None:
                     if optimizer not in tuned:
                         tuned[optimizer] = optimizers.tuned(optimizer, values)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from aiops.rows import RowSet
-from aiops.server.held import HeldGradient
+from aiops.server.held import Held
 from aiops.server.link import Link
 
 
@@ -24,8 +24,8 @@ class Member:
     voted: bool = False  # On the arbiter: it waits for a verdict.
     guest: bool = False  # It named no rank, and was given a free one.
     clock: int = 0  # On the arbiter: its steps, as far as the servers have them.
-    # By parameter id: what it registered. Plain state has no gradient.
-    gradients: dict[int, HeldGradient | None] = field(default_factory=dict)
+    # By id: the parameters and tables that it has. Plain state has no gradient.
+    gradients: dict[int, Held | None] = field(default_factory=dict)
     # By parameter id: indices of blocks that changed without being sent to it.
     stale: dict[int, set[int]] = field(default_factory=dict)
     stale_rows: dict[int, RowSet] = field(default_factory=dict)  # Likewise, local rows.

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING
 from aiops.modes import Sync
 from aiops.optim import optimizers
 from aiops.protocol import UNSOLICITED, Verdict
-from aiops.server.held import HeldGradient
+from aiops.server.held import Held, Target
 from aiops.server.link import Caller
 from aiops.server.members import Member
-from aiops.server.store import Parameter
-from aiops.server.update import ROWS, Sender, Update
+from aiops.server.update import ROWS, BlockUpdate, Sender, Update
 from wire import Message, WireError
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ class Round:
         self._job = job
         self._decided_at = 0.0
         self._commits: dict[Member, Commit] = {}
-        self._touched: set[HeldGradient] = set()
+        self._touched: set[Held] = set()
         self._planned = False
         self._updates: dict[int, Update] = {}
         self._units_left = 0
@@ -56,26 +55,26 @@ class Round:
         self._norm_asked = False
         self._shrink: float | None = None  # What the gradient is divided by, once that is known.
 
-    def admit_push(self, member: Member, held: HeldGradient, index: int) -> None:
+    def admit_push(self, member: Member, held: Held, index: int) -> None:
         """Refuses a push that contradicts what the trainer has said. `index` may be ROWS."""
         count = held.row_pushes if index == ROWS else held.dense_pushes[index]
         if (commit := self._commits.get(member)) is not None:
-            dense, sparse = commit.sent.get(held.parameter.id, (0, 0))
+            dense, sparse = commit.sent.get(held.target.id, (0, 0))
             if count >= (sparse if index == ROWS else dense):
-                raise WireError(f"a push to {held.parameter.name!r} that the commit did not name")
+                raise WireError(f"a push to {held.target.name!r} that the commit did not name")
         elif self.eager and (count or held.row_pushes or (index == ROWS and held.arrived)):
-            raise WireError(f"a second push to {held.parameter.name!r} in an eager round")
+            raise WireError(f"a second push to {held.target.name!r} in an eager round")
         self._touched.add(held)
 
-    def pushed(self, member: Member, held: HeldGradient, index: int) -> None:
+    def pushed(self, member: Member, held: Held, index: int) -> None:
         if (commit := self._commits.get(member)) is not None:
             commit.outstanding -= 1
-        if (update := self._updates.get(held.parameter.id)) is not None:
+        if (update := self._updates.get(held.target.id)) is not None:
             self._queue(update, None if index == ROWS else index)
         elif self.eager:
-            self._plan(held.parameter)
+            self._plan(held.target)
 
-    def discard(self, member: Member, held: HeldGradient) -> None:
+    def discard(self, member: Member, held: Held) -> None:
         if member in self._commits or self.eager:
             raise WireError("a committed gradient cannot be discarded")
         held.clear()
@@ -85,7 +84,7 @@ class Round:
             raise WireError(f"a second commit of step {self.step}")
         for param, (dense, sparse) in commit.sent.items():
             held = member.gradients.get(param)
-            if held is None or max(held.dense_pushes) > dense or held.row_pushes > sparse:
+            if held is None or not held.may_amount_to(dense, sparse):
                 raise WireError(f"the commit does not match the pushes to parameter {param}")
             commit.outstanding += dense * len(held.dense_pushes) + sparse - held.arrived
         if self.eager and not self._names_all_pushes(member, commit):
@@ -113,9 +112,9 @@ class Round:
             if self.verdict.skip:
                 return
             params = dict.fromkeys(p for member in trainers for p in self._commits[member].sent)
-            parameters = [self._job.parameters[param] for param in params]
+            parameters = [self._job.target(param) for param in params]
         elif self.eager:
-            parameters = list({held.parameter for held in self._touched})
+            parameters = list({held.target for held in self._touched})
         else:
             return
         for parameter in parameters:
@@ -152,7 +151,7 @@ class Round:
                 self._unclipped.append((update, unit))
             else:
                 self._apply(update, unit, self._shrink or 1.0)
-        return update.parameter.block_values[0].nbytes * len(update.senders)
+        return update.unit_bytes
 
     def try_to_finish(self) -> bool:
         if not self._planned or self._units_left or self.verdict is None:
@@ -204,7 +203,7 @@ class Round:
             if held in self._touched
         )
 
-    def _plan(self, parameter: Parameter) -> None:
+    def _plan(self, parameter: Target) -> None:
         if parameter.id in self._updates or not (self.verdict or self._job.roster.formed):
             return
         trainers, senders = self._trainers(), []
@@ -224,7 +223,7 @@ class Round:
         if self.verdict is None and (changes := self._job.proposals.values(parameter.id)):
             optimizer = optimizers.tuned(optimizer, changes)
         divisor = len(self.verdict.members if self.verdict else trainers)
-        update = Update(parameter, optimizer, senders, trainers, divisor, self._job.memory)
+        update = senders[0].held.plan(optimizer, senders, trainers, divisor)
         self._updates[parameter.id] = update
         self._units_left += update.awaited_units
         self._queue(update)
@@ -234,6 +233,9 @@ class Round:
             self._ready.append((update, unit))
 
     def _apply(self, update: Update, unit: int, shrink: float) -> None:
+        if not isinstance(update, BlockUpdate):  # Nobody has a replica of a table.
+            update.apply(unit, shrink)
+            return
         parameter = update.parameter
         self._job.detach(parameter.values if unit == ROWS else parameter.block_values[unit])
         update.apply(unit, shrink)
@@ -269,13 +271,15 @@ class Round:
         for held in self._touched:
             held.clear()
         rejected: dict[Member, list[int]] = {}
-        overflowed = []
+        overflowed, refusals = [], {}
         for param, update in self._updates.items():
             if update.overflowed:
                 overflowed.append(param)
             for sender in update.senders:
                 if sender.rejected:
                     rejected.setdefault(sender.member, []).append(param)
+                if sender.refusal is not None:
+                    refusals[sender.member] = sender.refusal
         lowest_rank = min((member.rank for member in self._commits), default=0)
         for member, commit in self._commits.items():
             while member.stale:
@@ -290,5 +294,6 @@ class Round:
                     "lowest_rank": lowest_rank,
                     "rejected": rejected.get(member, ()),
                     "overflowed": overflowed,
+                    "refusal": refusals.get(member),
                 }
             )

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from aiops.optim import Optimizer, kernels
 from aiops.optim.sums import RowSums
-from aiops.server.held import HeldGradient
-from aiops.server.members import Member
 from aiops.server.memory import Memory
 from aiops.server.store import Parameter
 from wire import Array
+
+if TYPE_CHECKING:
+    from aiops.server.held import Held, HeldGradient
+    from aiops.server.members import Member
 
 ROWS = -1  # In the place of a block's index: the whole of a sparse update.
 
@@ -20,40 +24,35 @@ ROWS = -1  # In the place of a block's index: the whole of a sparse update.
 @dataclass(slots=True)
 class Sender:
     member: Member
-    held: HeldGradient
+    held: Held
     dense_pushes: int
     row_pushes: int
     scale: float
     rows_screened: bool = False
     spoiled_by_rows: frozenset[int] = frozenset()
     rejected: bool = False
+    refusal: str | None = None  # Why there was no room for it.
 
 
-class Update:
+class Update(ABC):
     """Its *units* are blocks, or `ROWS` if nobody sent a dense gradient. Senders are in rank
     order, so each element is summed in the same order however the parameter is spread."""
 
     def __init__(
         self,
-        parameter: Parameter,
         optimizer: Optimizer,
         senders: list[Sender],
         trainers: list[Member],
         divisor: float,
-        memory: Memory,
+        blocks: int,
     ) -> None:
-        self.parameter = parameter
         self.senders = senders
         self.trainers = trainers
         self.overflowed = False
         self._optimizer = optimizer
         self._divisor = divisor
-        self._memory = memory
         dense = any(sender.dense_pushes for sender in senders)
-        self._awaited = set(range(len(parameter.blocks))) if dense else {ROWS}
-        self._sums: dict[int, Array] = {}
-        self._rows: Array  # Both are set by summing the unit ROWS.
-        self._blocks_sent: Array
+        self._awaited = set(range(blocks)) if dense else {ROWS}
 
     def newly_complete(self, index: int | None = None) -> list[int]:
         """Units that now have all their gradients, each reported once. `index` narrows the look."""
@@ -66,8 +65,56 @@ class Update:
     def awaited_units(self) -> int:
         return len(self._awaited)
 
+    @property
+    @abstractmethod
+    def unit_bytes(self) -> int:
+        """About how much memory one unit's work touches."""
+
+    @abstractmethod
     def add_up(self, unit: int) -> bool:
-        """Sums the unit's gradients, and says whether there were any."""
+        """Sums the unit's gradients, and says whether there is anything to apply."""
+
+    @abstractmethod
+    def squared_norm(self, unit: int) -> float: ...
+
+    @abstractmethod
+    def apply(self, unit: int, shrink: float) -> None: ...
+
+    @abstractmethod
+    def abandon(self, unit: int) -> None: ...
+
+    def _has_arrived(self, unit: int) -> bool:
+        for sender in self.senders:
+            if sender.member.present and (
+                sender.held.row_pushes < sender.row_pushes
+                or (unit != ROWS and sender.held.dense_pushes[unit] < sender.dense_pushes)
+            ):
+                return False
+        return True
+
+
+class BlockUpdate(Update):
+    def __init__(
+        self,
+        parameter: Parameter,
+        optimizer: Optimizer,
+        senders: list[Sender],
+        trainers: list[Member],
+        divisor: float,
+        memory: Memory,
+    ) -> None:
+        super().__init__(optimizer, senders, trainers, divisor, len(parameter.blocks))
+        self.parameter = parameter
+        self._memory = memory
+        self._sums: dict[int, Array] = {}
+        self._rows: Array  # Both are set by summing the unit ROWS.
+        self._blocks_sent: Array
+
+    @property
+    def unit_bytes(self) -> int:
+        return self.parameter.block_values[0].nbytes * len(self.senders)
+
+    def add_up(self, unit: int) -> bool:
         total = self._add_up_rows() if unit == ROWS else self._add_up_block(unit)
         if total is not None:
             self._sums[unit] = total
@@ -95,22 +142,13 @@ class Update:
     def changed_rows(self) -> Array:
         return self._rows
 
-    def _has_arrived(self, unit: int) -> bool:
-        for sender in self.senders:
-            if sender.member.present and (
-                sender.held.row_pushes < sender.row_pushes
-                or (unit != ROWS and sender.held.dense_pushes[unit] < sender.dense_pushes)
-            ):
-                return False
-        return True
-
     def _add_up_block(self, index: int) -> Array | None:
         parameter = self.parameter
         total = None
         for sender in self.senders:
             if not sender.member.present:
                 continue
-            block, rows = sender.held.take_block(index), self._finite_rows(sender)
+            block, rows = _held(sender).take_block(index), self._finite_rows(sender)
             if index in sender.spoiled_by_rows or not (block is None or kernels.all_finite(block)):
                 sender.rejected = True
                 if block is not None:
@@ -155,7 +193,7 @@ class Update:
 
     def _finite_rows(self, sender: Sender) -> RowSums | None:
         """The sender's rows, less those that share a block with NaN or infinity."""
-        rows = sender.held.row_sums if sender.row_pushes else None
+        rows = _held(sender).row_sums if sender.row_pushes else None
         if rows is not None and not sender.rows_screened:
             sender.rows_screened = True
             if len(bad := rows.non_finite_rows()):
@@ -163,6 +201,10 @@ class Update:
                 rows.keep(~np.isin(self.parameter.indices_of_rows(rows.rows), spoiled))
                 sender.spoiled_by_rows, sender.rejected = frozenset(spoiled.tolist()), True
         return rows
+
+
+def _held(sender: Sender) -> HeldGradient:
+    return cast("HeldGradient", sender.held)
 
 
 def _divided(values: Array, scale: float) -> Array:

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import importlib
-
+from aiops.client import kernels
 from aiops.client.modes.stepper import Stepper, StepResult
+from aiops.client.modes.sync import SyncRounds
 from aiops.client.settings import Settings
+from aiops.client.waiting import Monitor
 from aiops.modes import Async, DiLoCo, Geo, Sync
 
 __all__ = ["StepResult", "Stepper", "load"]
 
 _STEPPERS = {
-    Sync: ("sync", "SyncRounds"),
     Async: ("asynchronous", "AsyncSteps"),
     Geo: ("geo", "GeoSteps"),
     DiLoCo: ("diloco", "DiLoCoSteps"),
 }
 
 
-def load(settings: Settings) -> type[Stepper]:
-    """Blocks for seconds where it needs the kernels, which plain Sync does not."""
+async def load(settings: Settings, monitor: Monitor) -> type[Stepper]:
+    """Plain Sync needs no kernels."""
     if settings.compression is not None:
-        importlib.import_module("aiops.client.compressor")
+        await kernels.load(monitor, "aiops.client.compressor")
+    if isinstance(settings.mode, Sync):
+        return SyncRounds
     module, name = _STEPPERS[type(settings.mode)]
-    stepper: type[Stepper] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    stepper: type[Stepper] = getattr(await kernels.load(monitor, f"{__name__}.{module}"), name)
     return stepper

@@ -49,8 +49,8 @@ class AsyncSteps(BackgroundStepper):
             self._from_gpu.settle(scale)
         return result
 
-    async def drain(self, replica: Replica) -> None:
-        if replica.placement.spec.optimizer is not None:
+    async def drain(self, placement: Placement) -> None:
+        if placement.optimizer is not None:
             await self._exchange.flush()
 
     async def restart(self, replica: Replica) -> None:
@@ -65,7 +65,7 @@ class AsyncSteps(BackgroundStepper):
                 merged.steps += 1
                 for gradient in gradients:
                     if not merged.add(gradient, scale):
-                        self._rejected.add(placement.id)
+                        self._faults.rejected.add(placement.id)
         if self._staleness is not None:
             waited |= await self._exchange.wait_until_seen(self.step_count - self._staleness)
         await self._install()

@@ -14,9 +14,7 @@ class BackgroundStepper(HoldingStepper):
 
     def check(self) -> None:
         self._exchange.check()
-        rejected, overflowed = self._exchange.take_faults()
-        self._rejected |= rejected
-        self._overflowed |= overflowed
+        self._faults.add(self._exchange.take_faults())
         super().check()
 
     def forget(self, placement: Placement) -> None:

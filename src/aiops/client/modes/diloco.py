@@ -42,7 +42,7 @@ class DiLoCoSteps(HoldingStepper):
         await self._model.restart(replica, self._transfers)
 
     async def _finish_step(self, held: Held, scale: float) -> bool:
-        await self._model.train(held, scale, self._rejected, self._overflowed)
+        await self._model.train(held, scale, self._faults)
         if due := self.step_count - self._exchanged_at >= self._every:
             await self._flush()
         return due
@@ -51,12 +51,11 @@ class DiLoCoSteps(HoldingStepper):
         for placement, local in self._model.items():
             delta, fine = await local.regress(None)
             if not fine:
-                self._rejected.add(placement.id)
+                self._faults.rejected.add(placement.id)
             if delta.any():  # As in Sync, what nobody has trained is left alone.
                 await self._rounds.send(Gradient(placement, delta.ravel(), None))
         outcome = await self._rounds.run(False, 1.0, self.step_count)
-        self._rejected |= outcome.rejected
-        self._overflowed |= outcome.overflowed
+        self._faults.add(outcome.faults)
         self._trainers, self.lowest_rank = outcome.trainers, self._rounds.lowest_rank
         self._exchanged_at = self.step_count
         for placement, local in self._model.items():

@@ -12,8 +12,9 @@ from typing import Any
 
 from aiops.client.channel import Call, Channel
 from aiops.client.cluster import Cluster
+from aiops.client.faults import Faults
 from aiops.client.modes.inbox import Inbox
-from aiops.client.modes.merging import Merged
+from aiops.client.modes.merging import Merger, merger_for
 from aiops.client.parameters import Parameters
 from aiops.client.uplink import Uplink
 from aiops.client.waiting import Condition, run_blocking
@@ -21,7 +22,6 @@ from aiops.errors import ClientClosed, Error
 from aiops.modes import Async
 from aiops.placement import Placement
 from wire import Message
-from wire.frames import items
 
 _JOIN_SECONDS = 5.0
 
@@ -31,7 +31,7 @@ class _Batch:
     """Entries of the queue that leave as one push for each parameter."""
 
     opened_at: float
-    merged: dict[Placement, Merged] = field(default_factory=dict)
+    merged: dict[Placement, Merger] = field(default_factory=dict)
     entries: int = 0
     clock: int = 0
 
@@ -56,11 +56,11 @@ class Exchange:
         self._pace = pace
         self._lock = threading.Lock()
         self._batches: deque[_Batch] = deque()
-        self._spare: dict[Placement, list[Merged]] = {}
+        self._spare: dict[Placement, list[Merger]] = {}
         self._clock = self._sent_clock = clock
         self._slowest = self.seen
         self._wanted_entry = self._wanted_clock = 0  # What the caller waits for.
-        self._faults: dict[str, set[int]] = {"rejected": set(), "overflowed": set()}
+        self._faults = Faults()
         self._failure: Error | None = None
         self._threads = [
             threading.Thread(target=self._run, args=(work,), name=f"aiops {name}", daemon=True)
@@ -70,17 +70,17 @@ class Exchange:
             thread.start()
 
     @contextlib.contextmanager
-    def entry(self, clock: int) -> Iterator[Callable[[Placement], Merged]]:
+    def entry(self, clock: int) -> Iterator[Callable[[Placement], Merger]]:
         """Gives the sum that a parameter's share of the next entry is to be added to."""
         with self._lock:
             if not self._batches or self._batches[-1].entries >= self._pace.max_merge:
                 self._batches.append(_Batch(time.monotonic()))
             batch = self._batches[-1]
 
-            def sum_for(placement: Placement) -> Merged:
+            def sum_for(placement: Placement) -> Merger:
                 if placement not in batch.merged:
                     spare = self._spare.get(placement)
-                    batch.merged[placement] = spare.pop() if spare else Merged(placement)
+                    batch.merged[placement] = spare.pop() if spare else merger_for(placement)
                 return batch.merged[placement]
 
             yield sum_for
@@ -114,11 +114,10 @@ class Exchange:
         with self._lock:
             self._spare.pop(placement, None)
 
-    def take_faults(self) -> tuple[set[int], set[int]]:
-        """The parameters whose pushes were rejected, and those that overflowed."""
+    def take_faults(self) -> Faults:
         with self._lock:
-            faults, self._faults = self._faults, {"rejected": set(), "overflowed": set()}
-        return faults["rejected"], faults["overflowed"]
+            faults, self._faults = self._faults, Faults()
+        return faults
 
     def check(self) -> None:
         if self._cluster.closed:
@@ -200,8 +199,7 @@ class Exchange:
         await self._cluster.wait(call, f"sending step {clock}")
         with self._lock:
             for answer in call.answers.values():
-                for fault, ids in self._faults.items():
-                    ids.update(items(answer.fields, fault, int))
+                self._faults.read(answer)
         return list(call.answers.values())
 
     def _learn(self, standing: Message) -> None:

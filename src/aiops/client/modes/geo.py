@@ -47,8 +47,8 @@ class GeoSteps(BackgroundStepper):
         super().forget(placement)
         self._model.pop(placement, None)
 
-    async def drain(self, replica: Replica) -> None:
-        if replica.placement in self._model:
+    async def drain(self, placement: Placement) -> None:
+        if placement in self._model:
             await self._exchange.wait_until_fetched()
 
     async def restart(self, replica: Replica) -> None:
@@ -57,7 +57,7 @@ class GeoSteps(BackgroundStepper):
         await self._model.restart(replica, self._transfers)
 
     async def _finish_step(self, held: Held, scale: float) -> bool:
-        await self._model.train(held, scale, self._rejected, self._overflowed)
+        await self._model.train(held, scale, self._faults)
         if self.step_count - self._exchanged_at >= self._every:
             return await self._begin_exchange()
         await self._install()
@@ -85,7 +85,7 @@ class GeoSteps(BackgroundStepper):
         placement, rows = local.placement, None if local.touched is None else local.touched.take()
         share, fine = await local.regress(rows)
         if not fine:
-            self._rejected.add(placement.id)
+            self._faults.rejected.add(placement.id)
         at = slice(None) if rows is None else rows
         share /= self._trainers
         moved = local.base[at] - share

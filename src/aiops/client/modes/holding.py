@@ -10,8 +10,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from aiops.client.cluster import Cluster
+from aiops.client.faults import Faults
 from aiops.client.gradients import Gradient
-from aiops.client.modes.merging import Merged
+from aiops.client.modes.merging import merger_for
 from aiops.client.modes.stepper import Start, Stepper, StepResult
 from aiops.client.parameters import Parameters
 from aiops.client.transfers import Transfers
@@ -30,8 +31,7 @@ class HoldingStepper(Stepper):
         self._trainers = cluster.settings.world_size or 1
         self._held: Held = {}
         self._spoiled: set[Placement] = set()  # In this step, which may yet be skipped.
-        self._rejected: set[int] = set()
-        self._overflowed: set[int] = set()
+        self._faults = Faults()
 
     async def send(self, gradient: Gradient) -> None:
         placement = gradient.placement
@@ -40,7 +40,7 @@ class HoldingStepper(Stepper):
         held = self._held.setdefault(placement, [])
         held.append(gradient)
         if len(held) > _HELD_MAX:
-            merged, parts = Merged(placement), held[:]
+            merged, parts = merger_for(placement), held[:]
             with self._closing_on_failure("send_grad()"):
                 held.clear()
                 for part in parts:
@@ -60,7 +60,7 @@ class HoldingStepper(Stepper):
         if skip:
             self.discard(None)
         held, self._held = self._held, {}
-        self._rejected.update(placement.id for placement in self._spoiled)
+        self._faults.rejected.update(placement.id for placement in self._spoiled)
         self._spoiled.clear()
         nbytes = sum(gradient.nbytes for gradients in held.values() for gradient in gradients)
         with self._closing_on_failure("step()"):
@@ -78,10 +78,9 @@ class HoldingStepper(Stepper):
         self.check()
 
     def check(self) -> None:
-        if self._rejected or self._overflowed:
-            rejected, overflowed = self._rejected, self._overflowed
-            self._rejected, self._overflowed = set(), set()
-            raise self._non_finite(f"in or before step {self.step_count}", rejected, overflowed)
+        if self._faults:
+            faults, self._faults = self._faults, Faults()
+            raise faults.error(f"in or before step {self.step_count}", self._parameters.names_of)
 
     @abstractmethod
     async def _finish_step(self, held: Held, scale: float) -> bool:

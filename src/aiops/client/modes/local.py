@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from aiops.client.faults import Faults
 from aiops.client.gradients import Gradient
 from aiops.client.modes.merging import Merged
 from aiops.client.modes.stepper import Changes
@@ -127,14 +128,14 @@ class LocalModel(dict[Placement, LocalParameter]):
                 local.optimizer = optimizers.tuned(local.optimizer, values)
 
     async def train(
-        self, held: dict[Placement, list[Gradient]], scale: float, *faults: set[int]
+        self, held: dict[Placement, list[Gradient]], scale: float, faults: Faults
     ) -> None:
-        """`faults` collect the parameters that were rejected, and those that overflowed."""
         for placement, gradients in held.items():
-            outcome = await self[placement].train(gradients, scale)
-            for ids, happened in zip(faults, outcome, strict=True):
-                if happened:
-                    ids.add(placement.id)
+            rejected, overflowed = await self[placement].train(gradients, scale)
+            if rejected:
+                faults.rejected.add(placement.id)
+            if overflowed:
+                faults.overflowed.add(placement.id)
 
 
 def difference(a: Array, b: Array) -> Array:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from aiops.client.gradients import Gradient, widened
+from aiops.client.table_gradients import MergedIds
 from aiops.optim import kernels
 from aiops.optim.sums import RowSums
 from aiops.placement import Placement
 from aiops.spec import sum_dtype
+from aiops.tables import TablePlacement
 from wire import Array
 
 
@@ -83,3 +85,10 @@ class Merged:
         self._rows.add(rows, values, scale)
         self._has_rows |= fine or bool(len(rows))
         return fine
+
+
+Merger = Merged | MergedIds
+
+
+def merger_for(placement: Placement) -> Merger:
+    return MergedIds(placement) if isinstance(placement, TablePlacement) else Merged(placement)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,7 +11,6 @@ from aiops.client.gradients import Gradient
 from aiops.client.parameters import Parameters, Replica
 from aiops.client.transfers import Transfers
 from aiops.client.uplink import Uplink
-from aiops.errors import NonFinite
 from aiops.placement import Placement
 
 Changes: TypeAlias = list[tuple[list[Placement], dict[str, Any]]]
@@ -72,11 +70,16 @@ class Stepper(ABC):
     def has_unsent_steps(self) -> bool:
         return False
 
+    @property
+    def open_round(self) -> int | None:
+        """The number of the round that this step ends in, if it does."""
+        return None
+
     def check(self) -> None:
         """Raises, once, what has gone wrong since the last call."""
         return
 
-    async def drain(self, replica: Replica) -> None:
+    async def drain(self, placement: Placement) -> None:
         """Before its array or the servers' value is overwritten: nothing older may follow."""
         return
 
@@ -104,18 +107,3 @@ class Stepper(ABC):
                 for group, values in changes
             ]
             channel.send(messages, urgent=True)
-
-    def _non_finite(
-        self, when: str, rejected: Collection[int], overflowed: Collection[int]
-    ) -> NonFinite:
-        faults = []
-        for ids, fault in (
-            (rejected, "the gradient of {} holds NaN or infinity; those blocks count as not sent"),
-            (overflowed, "the update of {} overflowed; those elements are unchanged"),
-        ):
-            if names := [repr(name) for name in self._parameters.names_of(ids)]:
-                faults.append(fault.format(", ".join(names)))
-        return NonFinite(
-            f"{when}, {' and '.join(faults)}. The rest is applied. "
-            "Lower the learning rate, or pass skip=True for such steps"
-        )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
+from aiops.client.faults import Faults
 from aiops.client.gradients import Gradient
 from aiops.client.modes.stepper import Changes, Start, Stepper, StepResult
 from aiops.client.parameters import Parameters
@@ -13,15 +14,14 @@ from aiops.client.transfers import Transfers
 from aiops.errors import InvalidArgument
 from aiops.modes import Sync
 from aiops.placement import Placement
-from wire.frames import items
+from aiops.tables import TablePlacement
 
 
 @dataclass(slots=True)
 class Outcome:
     applied: bool
     trainers: int
-    rejected: set[int] = field(default_factory=set)
-    overflowed: set[int] = field(default_factory=set)
+    faults: Faults = field(default_factory=Faults)
 
 
 class SyncRounds(Stepper):
@@ -35,11 +35,15 @@ class SyncRounds(Stepper):
         self._sent: dict[Placement, list[int]] = {}  # [id, dense pushes, sparse pushes]
         self._step_bytes = 0
 
+    @property
+    def open_round(self) -> int | None:
+        return None if self._cluster.settings.dry else self._round
+
     async def send(self, gradient: Gradient) -> None:
         placement = gradient.placement
         if self._mode.eager and placement in self._sent:
             raise _not_when_eager(f"a second send_grad() of {placement.spec.name!r} in one step")
-        if self._mode.eager:
+        if self._mode.eager and not isinstance(placement, TablePlacement):
             self._transfers.begin([self._parameters.replica(placement.spec.name).destination])
         try:
             counts = self._sent.setdefault(placement, [placement.id, 0, 0])
@@ -81,9 +85,8 @@ class SyncRounds(Stepper):
         if self._mode.eager and (skip or scale != 1):
             raise _not_when_eager("skip=True" if skip else "grad_scale")
         outcome = await self.run(skip, scale, self.step_count + 1)
-        if outcome.rejected or outcome.overflowed:
-            when = f"in step {self.step_count}"
-            raise self._non_finite(when, outcome.rejected, outcome.overflowed)
+        if outcome.faults:
+            raise outcome.faults.error(f"in step {self.step_count}", self._parameters.names_of)
         return StepResult(self.step_count, outcome.applied, outcome.trainers)
 
     async def flush(self) -> None:
@@ -119,9 +122,7 @@ class SyncRounds(Stepper):
         self.lowest_rank = verdict.get("lowest_rank", int)
         outcome = Outcome(verdict.get("applied", bool), verdict.get("trainers", int))
         for answer in call.answers.values():
-            if answer.fields.get("rejected") or answer.fields.get("overflowed"):
-                outcome.rejected.update(items(answer.fields, "rejected", int))
-                outcome.overflowed.update(items(answer.fields, "overflowed", int))
+            outcome.faults.read(answer)
         return outcome
 
     async def _commit(self, call: Call, skip: bool, scale: float, clock: int) -> None:

@@ -110,6 +110,7 @@ def stats(session: Session, message: Message) -> None:
         "blocks": sum(len(parameter.blocks) for parameter in parameters),
         "weight_bytes": sum(parameter.values.nbytes for parameter in parameters),
         "stored_bytes": sum(parameter.nbytes for parameter in parameters),
+        "table_bytes": sum(table.nbytes for table in job.tables.values()) if job else 0,
     }
     session.caller(message).reply({**job_stats, "server": session.shard_stats()})
 

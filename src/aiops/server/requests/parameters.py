@@ -73,7 +73,7 @@ def lookup(session: Session, message: Message) -> None:
     name = checks.name("a parameter's name", message.get("name", str))
     if session.find_job() is None:
         raise unknown_name(session.job_name, name)
-    session.caller(message).reply(session.arbiter().directory.find(name).to_fields())
+    session.caller(message).reply(session.arbiter().directory.describe(name))
 
 
 @request()

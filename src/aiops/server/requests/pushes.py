@@ -10,7 +10,7 @@ import numpy as np
 from aiops import checks
 from aiops.compression import CODE_BYTES, WORD, Layout
 from aiops.optim import codecs
-from aiops.server.held import HeldGradient
+from aiops.server.held import Held, HeldGradient
 from aiops.server.job import Job
 from aiops.server.members import Member
 from aiops.server.requests.registry import block_size, request, row_count, tensors
@@ -27,7 +27,7 @@ def _for_block(session: Session, message: Message, wanted: list[Descriptor]) -> 
     parameter, dtype = _held(session, message).parameter, wanted[-1][0]
     if dtype == WORD:
         span = parameter.placement.span(message.get("block", int))
-        words = _layout(message, parameter.placement.size).words_of(span)
+        words = layout_in(message, parameter.placement.size).words_of(span)
         return (np.empty(words.stop - words.start, WORD),)
     dtype = dtype if dtype == parameter.sum_dtype else parameter.dtype
     return (session.lend(dtype, block_size(parameter, message)),)
@@ -37,7 +37,7 @@ def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> S
     parameter, dtype = _held(session, message).parameter, wanted[-1][0]
     rows, width = row_count(parameter, wanted), parameter.width
     if dtype == WORD:
-        width = _layout(message, width).row_words
+        width = layout_in(message, width).row_words
     elif dtype != parameter.sum_dtype:
         dtype = parameter.dtype
     return np.empty(rows, INT64), np.empty(rows * width, dtype)
@@ -51,13 +51,13 @@ def push(session: Session, message: Message) -> None:
     if values.dtype == WORD:
         placement = parameter.placement
         restored = job.memory.take(parameter.sum_dtype, block_size(parameter, message))
-        layout = _layout(message, placement.size)
+        layout = layout_in(message, placement.size)
         values = codecs.decode(layout, values, restored, placement.bounds[block])
     if job.has_rounds:
         job.round.admit_push(member, held, index)
     held.add_block(index, values)
     member.last_push = session.now
-    _pushed(job, member, held, index, message)
+    pushed(job, member, held, index, message)
 
 
 @request(_for_rows, answered=False)
@@ -66,22 +66,24 @@ def push_rows(session: Session, message: Message) -> None:
     (rows, values), last, parameter = tensors(message, 2), message.get("last", bool), held.parameter
     if values.dtype == WORD:
         restored = np.empty(len(rows) * parameter.width, parameter.sum_dtype)
-        values = codecs.decode(_layout(message, parameter.width), values, restored)
+        values = codecs.decode(layout_in(message, parameter.width), values, restored)
     if job.has_rounds:
         job.round.admit_push(member, held, ROWS)
     held.add_rows(parameter.local_rows(rows), values, last)
     member.last_push = session.now
     if last:
-        _pushed(job, member, held, ROWS, message)
+        pushed(job, member, held, ROWS, message)
 
 
 @request(answered=False)
 def discard(session: Session, message: Message) -> None:
     job, member = session.trainer()
-    job.round.discard(member, _held(session, message))
+    if (held := member.gradients.get(message.get("param", int))) is None:
+        raise WireError("this session holds no gradient under that id")
+    job.round.discard(member, held)
 
 
-def _pushed(job: Job, member: Member, held: HeldGradient, unit: int, message: Message) -> None:
+def pushed(job: Job, member: Member, held: Held, unit: int, message: Message) -> None:
     if job.has_rounds:
         job.round.pushed(member, held, unit)
     else:
@@ -89,7 +91,7 @@ def _pushed(job: Job, member: Member, held: HeldGradient, unit: int, message: Me
         job.arrivals.apply(member, held, unit, merged)
 
 
-def _layout(message: Message, width: int) -> Layout:
+def layout_in(message: Message, width: int) -> Layout:
     if (codec := message.get("codec", str)) not in CODE_BYTES:
         raise WireError(f"this server knows no compression {codec[:64]!r}")
     return Layout(codec, width)
@@ -98,6 +100,6 @@ def _layout(message: Message, width: int) -> Layout:
 def _held(session: Session, message: Message) -> HeldGradient:
     param = message.get("param", int)
     held = session.member.gradients.get(param) if session.member else None
-    if held is None:
+    if not isinstance(held, HeldGradient):
         raise WireError(f"this session has not bound parameter {param} with an optimizer")
     return held
