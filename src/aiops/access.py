@@ -32,7 +32,7 @@ class Challenge:
             raise WireError(f"a nonce must have {NONCE_BYTES} bytes")
 
     def proof(self, token: str, role: Role) -> bytes:
-        key = token.strip().encode(errors="surrogatepass")
+        key = token.encode(errors="surrogatepass")
         parts = role.encode(), self.client_nonce, self.server_nonce, self.session.encode()
         return hmac.digest(key, b"aiops " + b"".join(parts), "sha256")
 

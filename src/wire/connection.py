@@ -165,7 +165,8 @@ class Connection(asyncio.BufferedProtocol):
             self.bytes_sent += nbytes
             if not self._frame.advance(nbytes):
                 break
-            release(self._frame.spent)
+            if self._frame.spent:
+                release(self._frame.spent)
             self._frame = None
         self._await_room(self._stream is not None)
 

@@ -31,7 +31,7 @@ class FrameDecoder:
     def __init__(self, receiver: Receiver) -> None:
         self.frame_bytes_max: int | None = None  # A tighter limit, for a peer not yet known.
         self.in_tensor = False
-        self._receiver = receiver
+        self.receiver = receiver
         self._ledger = Ledger()
         self._take_receipt: Callable[[int], None] = _refuse_receipt
         self._prefix = memoryview(bytearray(PREFIX.size))
@@ -56,7 +56,7 @@ class FrameDecoder:
                 next(self._sections)
             except StopIteration:
                 raise WireError("the stream has already failed") from None
-        if self._section is self._prefix and self._filled:
+        if self._filled and self._section is self._prefix:
             frames.check_magic(bytes(self._prefix[: self._filled]))
 
     def skip_message(self) -> None:
@@ -88,7 +88,8 @@ class FrameDecoder:
                 self._expect(body := self._scratch_of(size + PREFIX.size), size)
                 yield
                 ahead = self._filled - size
-                self._prefix[:ahead] = body[size : size + ahead]
+                if ahead:
+                    self._prefix[:ahead] = body[size : size + ahead]
                 self._unpack_whole(body[:header_bytes], body[header_bytes:size])
             else:
                 self._expect(header := self._scratch_of(header_bytes), header_bytes)
@@ -119,7 +120,7 @@ class FrameDecoder:
             for tensor in message.tensors:
                 start, offset = offset, offset + tensor.nbytes
                 byte_view(tensor)[:] = payload[start:offset]
-            self._receiver.deliver(message)
+            self.receiver.deliver(message)
 
     def _read_in_place(self, message: Message, wanted: list[Descriptor]) -> _Sections:
         if wanted and not self._find_destinations(message, wanted):
@@ -136,7 +137,7 @@ class FrameDecoder:
         skipped, self._skipping, self.in_tensor = self._skipping, False, False
         self._ledger.received += 1
         if not skipped:
-            self._receiver.deliver(message)
+            self.receiver.deliver(message)
 
     def _skip(self, nbytes: int) -> _Sections:
         for start in range(0, nbytes, _SKIP_BYTES):
@@ -145,7 +146,7 @@ class FrameDecoder:
             yield
 
     def _find_destinations(self, message: Message, wanted: list[Descriptor]) -> bool:
-        tensors = self._receiver.destinations(message, wanted)
+        tensors = self.receiver.destinations(message, wanted)
         if tensors is None:
             return False
         found = [(tensor.dtype, tensor.size) for tensor in tensors]

@@ -75,7 +75,9 @@ def items(fields: dict[str, Any], key: str, kind: type[T]) -> list[T]:
 
 
 def pack_entry(packer: msgpack.Packer, message: Message) -> bytes:
-    descriptors = [(CODES[tensor.dtype], tensor.size) for tensor in message.tensors]
+    descriptors = []
+    for tensor in message.tensors:  # A comprehension would cost a call, and most have none.
+        descriptors.append((CODES[tensor.dtype], tensor.size))
     entry: bytes = packer.pack((message.op, message.request, message.fields, descriptors))
     return entry
 

@@ -17,46 +17,44 @@ SILENCE_SECONDS = 4.0  # After this long without one, a connection counts as bro
 class Ledger:
     """One side's books. Messages count in the order that they leave, so they need no numbers."""
 
+    __slots__ = ("_ask_at", "kept", "owes_receipt", "received", "sent", "sent_bytes", "told")
+
     def __init__(self) -> None:
         self.sent = 0
+        self.sent_bytes = 0
         self.received = 0
+        self.told = 0  # The count in the last receipt.
         self.owes_receipt = False
-        self.kept: deque[tuple[Message, int]] = deque()  # The last ones sent, with their sizes.
-        self._kept_bytes = 0
-        self._unasked_bytes = 0
+        self.kept: deque[tuple[Message, int]] = deque()  # Each with `sent_bytes` before it.
+        self._ask_at = RECEIPT_BYTES
 
     def keep(self, message: Message, nbytes: int) -> None:
+        self.kept.append((message, self.sent_bytes))
         self.sent += 1
-        self.kept.append((message, nbytes))
-        self._kept_bytes += nbytes
-        self._unasked_bytes += nbytes
+        self.sent_bytes += nbytes
 
     def wants_receipt(self) -> bool:
-        if self._unasked_bytes < RECEIPT_BYTES:
+        if self.sent_bytes < self._ask_at:
             return False
-        self._unasked_bytes = 0
+        self._ask_at = self.sent_bytes + RECEIPT_BYTES
         return True
 
     def trim(self) -> list[Message]:
         """Returns the messages that no longer fit."""
         dropped = []
-        while self._kept_bytes > KEPT_BYTES_MAX:
-            message, nbytes = self.kept.popleft()
-            self._kept_bytes -= nbytes
-            dropped.append(message)
+        while self.kept and self.sent_bytes - self.kept[0][1] > KEPT_BYTES_MAX:
+            dropped.append(self.kept.popleft()[0])
         return dropped
 
     def confirm(self, count: int) -> list[Message]:
         """The peer has handled `count` messages in all. Returns those that this lets go."""
-        if not 0 <= count <= self.sent:
+        kept, unconfirmed, confirmed = self.kept, self.sent - count, []
+        if not unconfirmed:
+            self._ask_at = self.sent_bytes + RECEIPT_BYTES
+        elif not 0 <= count < self.sent:
             raise WireError(f"a receipt for {count} messages, but {self.sent} were sent")
-        confirmed = []
-        for _ in range(len(self.kept) - (self.sent - count)):
-            message, nbytes = self.kept.popleft()
-            self._kept_bytes -= nbytes
-            confirmed.append(message)
-        if not self.kept:
-            self._unasked_bytes = 0
+        while len(kept) > unconfirmed:
+            confirmed.append(kept.popleft()[0])
         return confirmed
 
     def rewind(self, count: int) -> tuple[list[Message], list[Message]]:

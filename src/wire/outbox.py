@@ -73,8 +73,9 @@ class Outbox:
         self._packer = msgpack.Packer(buf_size=256)
 
     def __bool__(self) -> bool:
-        owes_receipt = self.ledger is not None and self.ledger.owes_receipt
-        return bool(self._urgent or self._bulk or self._lost or owes_receipt)
+        if self._urgent or self._bulk or self._lost:
+            return True
+        return self.ledger is not None and self.ledger.owes_receipt
 
     def put(self, message: Message, *, urgent: bool = False, counted: bool = True) -> None:
         """With `counted=False` its tensors exist anyway, and add nothing to `queued_bytes`."""
@@ -115,11 +116,14 @@ class Outbox:
         self._lost.extendleft((message, 0) for message in reversed(lost))
         return confirmed
 
-    def clear(self) -> None:
-        self._lost.clear()
-        self._urgent.clear()
-        self._bulk.clear()
+    def clear(self) -> list[Message]:
+        """Returns the messages that were queued."""
+        dropped = []
+        for lane in (self._lost, self._urgent, self._bulk):
+            dropped += [entry for entry, _ in lane if isinstance(entry, Message)]
+            lane.clear()
         self.queued_bytes = 0
+        return dropped
 
     def freeze(self, memory: Array) -> None:
         """Makes queued messages, and streams whose `source` it is part of, carry what `memory`
@@ -159,7 +163,9 @@ class Outbox:
                 break
             self.queued_bytes -= lane.popleft()[1]
             entries.append(entry)
-            views += [byte_view(tensor) for tensor in message.tensors if tensor.size]
+            for tensor in message.tensors:
+                if tensor.size:
+                    views.append(byte_view(tensor))
             if ledger is None:
                 spent.append(message)
             else:
@@ -183,8 +189,10 @@ class Outbox:
 
     def _head(self, entries: list[bytes], nbytes: int, flags: int, spent: list[Message]) -> bytes:
         if (ledger := self.ledger) is not None:
-            ledger.owes_receipt = False  # Before the count is read: another thread raises both.
-            entries = [self._packer.pack(ledger.received), *entries]
+            if ledger.owes_receipt or ledger.told != ledger.received:
+                ledger.owes_receipt = False  # Before the count is read: another thread sets both.
+                ledger.told = ledger.received
+                entries = [self._packer.pack(ledger.told), *entries]
             if ledger.wants_receipt():
                 flags |= frames.WANTS_RECEIPT
                 spent += ledger.trim()

@@ -108,7 +108,8 @@ class ThreadedConnection:
                     self._sender_busy = True
                     self._work.notify()
                     self._needed.set()
-        release(sent)
+        if sent:
+            release(sent)
 
     def poll(self) -> bool:
         """Handles what has arrived, on this thread and without waiting. False means that the

@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, TypeAlias, cast
 
 from aiops import errors
 from aiops.client.dial import Route
@@ -43,10 +43,7 @@ class Call:
         return not self.pending or self.error is not None
 
 
-class _Request(NamedTuple):
-    call: Call
-    sink: Sink | None
-    message: Message
+_Request: TypeAlias = tuple[Call, Sink | None, Message]
 
 
 class Channel:
@@ -79,7 +76,8 @@ class Channel:
 
     def send(self, messages: Sequence[Message], *, urgent: bool = False) -> None:
         """Never blocks. The messages are alike: each has one tensor on a GPU, or none has any."""
-        if not messages or not any(isinstance(each, DeviceSpan) for each in messages[0].tensors):
+        tensors = messages[0].tensors if messages else ()
+        if not tensors or not isinstance(tensors[0], DeviceSpan):
             self.connection.send(messages, urgent=urgent)
             return
         with self._uploader_lock:
@@ -120,7 +118,7 @@ class Channel:
     ) -> None:
         message = self.message(op, fields, tensors, call)
         call.pending.add((self, message.request))
-        self._requests[message.request] = _Request(call, sink, message)
+        self._requests[message.request] = call, sink, message
         if self.failure is not None:
             call.error = call.error or self.failure
         self.send((message,), urgent=urgent)
@@ -128,8 +126,8 @@ class Channel:
     def abandon(self, call: Call) -> None:
         """For a call marked as abandoned. On return, nothing more is written to its arrays."""
         self.withdraw(lambda tag: tag is call)
-        for number, request in self._requests.copy().items():
-            if request.call is call:
+        for number, (owner, _, _) in self._requests.copy().items():
+            if owner is call:
                 self._requests.pop(number, None)
         with self._landing_ended:
             self._landing_ended.wait_for(lambda: self._landing is not call, _ABANDON_SECONDS)
@@ -162,9 +160,9 @@ class Channel:
             if message.op == "error":
                 raise self._error_in(message)
             return
-        if (request := self._requests.get(message.request)) is None:
+        call, _, _ = self._requests.get(message.request, (None, None, None))
+        if call is None:
             return
-        call = request.call
         if message.op == "error":
             call.error = call.error or self._error_in(message)
         if message.op == "ok" or message.op == "error":

@@ -164,7 +164,7 @@ class Route:
             handshake = Handshake(sock, seconds, self._given_up)
             if self._tls is not None:
                 handshake.encrypt(self._tls, parse_address(self.address)[0])
-            if (token := self._settings.token) is not None:
+            if token := (self._settings.token or "").strip():
                 handshake.prove(token, self._session)
             yield handshake
         except BaseException as error:

@@ -134,7 +134,7 @@ class Line:
             return
         if not isinstance(error, errors.JobDeleted):
             # A deleted job's weights are final, and a trainer may still be owed its last step.
-            self.outbox.clear()
+            release(self.outbox.clear())
         self.send(Message("error", UNSOLICITED, errors.to_fields(error)))
         self._open = False
         if self._connection is not None:
@@ -164,7 +164,7 @@ class Line:
         if (connection := self._connection) is not None:
             self._connection = None
             connection.abort()
-        self.outbox.clear()
+        release(self.outbox.clear())
         release(self.ledger.confirm(self.ledger.sent))
         self._end_session(why)
 

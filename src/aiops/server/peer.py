@@ -41,14 +41,10 @@ class Peer:
         self._service.meet(self)
 
     def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array] | None:
-        if self._line is not None:
-            return self._line.destinations(message, wanted)
         raise WireError("the first message must be 'hello', which carries no tensors")
 
     def deliver(self, message: Message) -> None:
-        if self._line is not None:
-            self._line.deliver(message)
-        elif not self._refused:
+        if not self._refused:
             try:
                 self._admit(message)
             except errors.Error as error:
@@ -153,7 +149,7 @@ class Peer:
         self._enter(line, Message("ok", request.request, {"received": received}))
 
     def _enter(self, line: Line, answer: Message) -> None:
-        self._line = line
+        self._line = self.connection.decoder.receiver = line
         self._service.strangers.pop(self, None)
         self.connection.decoder.frame_bytes_max = None
         self.connection.outbox.put(answer)
