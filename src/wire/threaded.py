@@ -276,8 +276,9 @@ class ThreadedConnection:
             self._fail(error)
             return
         stream, handled = self._handler.reconnect(error, self._ledger.received)
+        _hang_up(self._stream)  # That frees the sending thread, which may be stuck on it.
         spent: list[Message] = []
-        with self._lock:
+        with self._writing, self._lock:
             try:
                 if not self._closed:
                     spent = self._outbox.rewind(handled)
@@ -286,12 +287,8 @@ class ThreadedConnection:
                     self._begun, self._write_failed, self._sender_busy = None, False, True
                     self.reconnecting, self.last_progress = False, time.monotonic()
                     self._work.notify()
-            except BaseException:
+            finally:
                 socket_of(stream).close()
-                raise
-        _hang_up(stream)
-        with self._writing:
-            socket_of(stream).close()
         release(spent)
 
     def _fail(self, error: BaseException | None) -> None:

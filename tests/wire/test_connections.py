@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import uvloop
 
-from wire import Connection, FrameDecoder, Message, Outbox, ThreadedConnection
+from tests.support import frame
+from wire import Connection, FrameDecoder, Ledger, Message, Outbox, ThreadedConnection
 from wire.sockets import WakeMark
 
 
@@ -109,3 +110,24 @@ def test_a_reader_is_woken_for_a_whole_tensor_and_then_for_any_byte():
         assert not wakes_for(payload[:-1], seconds=0)
         assert wakes_for(payload[-1:])
         assert wakes_for(head[:1])
+
+
+def test_a_sender_that_is_stuck_on_a_new_socket_does_not_hold_up_the_receiver():
+    class Returning(Inbox):
+        def reconnect(self, error, received):
+            return socket.create_connection(listener.getsockname()), 0
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as peers:
+        shrink_buffers(listener)
+        listener.settimeout(30)
+        inbox = Returning()
+        connection = ThreadedConnection(inbox.reconnect(None, 0)[0], inbox, "test", Ledger())
+        peers.callback(connection.close)
+        connection.start()
+        connection.send([Message("never read", 1, {}, [np.zeros(1 << 20)])])
+        for number in range(50):
+            peer = peers.enter_context(listener.accept()[0])
+            peer.sendall(frame([["news", number, {}, []]]))
+            assert inbox.messages.get(timeout=10).request == number
+            peer.shutdown(socket.SHUT_WR)
+        peers.enter_context(listener.accept()[0])
