@@ -2,7 +2,19 @@
 
 from aiops.torch.client import shared_client
 from aiops.torch.data_parallel import DataParallel
+from aiops.torch.embedding import Embedding, EmbeddingBag
+from aiops.torch.lookups import lookup
 from aiops.torch.optimizer import ServerOptimizer
 from aiops.torch.state import pull_state_dict
+from aiops.torch.stepping import step
 
-__all__ = ["DataParallel", "ServerOptimizer", "pull_state_dict", "shared_client"]
+__all__ = [
+    "DataParallel",
+    "Embedding",
+    "EmbeddingBag",
+    "ServerOptimizer",
+    "lookup",
+    "pull_state_dict",
+    "shared_client",
+    "step",
+]

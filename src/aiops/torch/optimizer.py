@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 from torch import nn
 
 import aiops
-from aiops.torch import translate
+from aiops.torch import scaling, translate
 from aiops.torch.client import trainer
 from aiops.torch.early import is_eager
 from aiops.torch.local import LocalTraining
@@ -29,6 +28,7 @@ class ServerOptimizer(torch.optim.Optimizer):
 
     # GradScaler then calls step() even on overflow, so the other trainers learn of it.
     _step_supports_amp_scaling = True
+    _commits_tables = True
 
     def __init__(
         self,
@@ -100,6 +100,12 @@ class ServerOptimizer(torch.optim.Optimizer):
         """Inside it, backward only accumulates in `.grad`."""
         return self._training.no_sync()
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the tables' gradients too."""
+        super().zero_grad(set_to_none)
+        if isinstance(self._training, Training):
+            self._training.drop_table_gradients()
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if isinstance(self._training, LocalTraining):
             return self._training.step(closure)
@@ -113,21 +119,15 @@ class ServerOptimizer(torch.optim.Optimizer):
                 "GradScaler cannot be used with eager=True, and the servers may have applied "
                 "scaled gradients already; call delete_job(), and start again with eager=False"
             )
-        overflowed = found_inf is not None and bool(found_inf)
-        result = self._training.step(
-            self.param_groups, overflowed, 1.0 if scale is None else float(scale)
+        scaler = None if found_inf is None else scaling.calling_scaler()
+        overflowed = found_inf is not None and (
+            bool(found_inf) or self._training.tables_overflowed()
         )
-        if found_inf is not None and not result.applied:
-            self._tell_scaler()
+        # `unscale_()` reaches the parameters' gradients, but not the tables'.
+        table_scale = scaler.get_scale() if scaler is not None and scale is None else 1.0
+        result = self._training.step(
+            self.param_groups, overflowed, 1.0 if scale is None else float(scale), table_scale
+        )
+        if scaler is not None:  # Another trainer may have overflowed, and all lower their scale.
+            scaling.record(scaler, id(self), not result.applied)
         return loss
-
-    def _tell_scaler(self) -> None:
-        """Another trainer may have been the one to overflow, and all must lower their scale.
-        GradScaler offers no way to say so, nor to find it, other than as our caller."""
-        frame = inspect.currentframe()
-        while frame is not None:
-            if isinstance(scaler := frame.f_locals.get("self"), torch.amp.GradScaler):
-                for found in scaler._found_inf_per_device(self).values():
-                    found.fill_(1)
-                return
-            frame = frame.f_back

@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 import aiops
-from aiops.torch import translate
+from aiops.torch import bindings, pending, translate
 from aiops.torch.early import EarlySender, Slot, is_eager, named, too_late_for_eager
 from aiops.torch.hooks import after_accumulation
+from aiops.torch.lookups import tables_in
 from aiops.torch.replica import Replica
 
 
@@ -26,6 +27,7 @@ class Training(Replica):
     ) -> None:
         self._kind, self._groups, self._defaults = kind, groups, defaults
         self._sender = EarlySender(client)
+        self._tables = pending.of(client)
         self._lock = threading.RLock()  # Each GPU's hooks run on a thread of their own.
         self._settings_sent: list[dict[str, Any]] | None = None
         super().__init__(model, client, name, [(group, self._checked(group)) for group in groups])
@@ -36,14 +38,12 @@ class Training(Replica):
         self._register_group(group, self._checked(group))
         self._hook_all()
 
-    def step(self, groups: list[dict[str, Any]], skip: bool, scale: float) -> aiops.StepResult:
+    def step(
+        self, groups: list[dict[str, Any]], skip: bool, scale: float, table_scale: float
+    ) -> aiops.StepResult:
         client, slots, self._groups = self.client, self._trained.values(), groups
         self._require_not_taken_over()
-        for other in self._bindings.trainings.values():
-            if other is not self and isinstance(
-                other, Training
-            ):  # A step commits all that the client has sent.
-                other._sender.take_back(other._trained.values())
+        take_back_early_gradients(client, but=self)
         too_late = self._catch_up_with_changes()
         for slot in (*slots, *self._untrained):
             if slot.edited and not slot.taken_over:
@@ -55,13 +55,19 @@ class Training(Replica):
         self._offer_buffers()
         before = client.step_count
         try:
-            result = client.step(skip=skip, grad_scale=scale)
+            result = self._tables.commit(client, skip, scale, table_scale, self._others_tables())
         finally:
             if client.step_count != before:  # Also after NonFinite, which ends the step.
                 self._end_step()
         if too_late:
             raise too_late_for_eager(too_late)
         return result
+
+    def drop_table_gradients(self) -> None:
+        self._tables.drop_all(self._others_tables())
+
+    def tables_overflowed(self) -> bool:
+        return self._tables.overflowed(self._others_tables())
 
     def gradient_ready(self, param: Tensor) -> None:
         with self._lock:
@@ -71,6 +77,13 @@ class Training(Replica):
             if is_eager(self.client) and self._settings_sent is None:
                 self._tune()
             self._sender.offer(slot)
+
+    def _others_tables(self) -> set[str]:
+        """A table that only another optimizer's model holds is left to that one."""
+        models = [each._model for each in self._bindings.trainings.values() if each is not self]
+        if not (models and self._tables):
+            return set()
+        return set().union(*map(tables_in, models)) - tables_in(self._model)
 
     def _catch_up_with_changes(self) -> str | None:
         """Those since the hooks ran. If eager mode cannot follow one, says which."""
@@ -124,3 +137,10 @@ class Training(Replica):
         self._take_buffers()
         self._sender.end_step(self._trained.values())
         self._settings_sent = None
+
+
+def take_back_early_gradients(client: aiops.BlockingClient, but: Training | None = None) -> None:
+    """A step commits all that the client has sent."""
+    for training in bindings.of(client).trainings.values():
+        if training is not but and isinstance(training, Training):
+            training._sender.take_back(training._trained.values())

@@ -1,0 +1,115 @@
+"""The counterparts of torch's Embedding and EmbeddingBag, for any 64-bit id."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import aiops
+from aiops import checks
+from aiops.torch.lookups import TableModule, lookup
+from aiops.torch.pending import Ids
+
+
+class Embedding(TableModule):
+    """The rows of the table `name`, which it creates as `create_table()` does.
+
+    `ServerOptimizer.step()` or `aiops.torch.step()` commits its gradients. `padding_idx` is an id,
+    not a position: it gives zeros, and never gets a gradient or a row.
+    """
+
+    def forward(self, input: Any) -> Tensor:
+        return lookup((self, input))[0]
+
+    def _combine(self, ids: Ids, rows: Tensor, *args: Any) -> Tensor:
+        if args:
+            raise aiops.InvalidType(f"the Embedding {self.name!r} takes only ids; use EmbeddingBag")
+        return rows
+
+
+class EmbeddingBag(TableModule):
+    """The "sum", "mean" or "max" of each bag of rows. The other arguments are `Embedding`'s."""
+
+    def __init__(
+        self,
+        name: str,
+        dim: int,
+        optimizer: aiops.Optimizer | None = None,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        **options: Any,
+    ) -> None:
+        mode = checks.choice("mode", mode, ("sum", "mean", "max"))
+        include_last_offset = checks.flag("include_last_offset", include_last_offset)
+        super().__init__(name, dim, optimizer, **options)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(
+        self, input: Any, offsets: Any = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """`input` has a bag in each row, or is flat with `offsets` at the start of each bag."""
+        return lookup((self, input, offsets, per_sample_weights))[0]
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+    def _combine(self, ids: Ids, rows: Tensor, *args: Any) -> Tensor:
+        offsets, weights, *_ = (*args, None, None)
+        starts, weights = self._starts(ids, offsets), self._weights(ids, weights, rows)
+        places, padding = np.arange(ids.size), None
+        if self.padding_idx is not None and len(padded := np.flatnonzero(ids == self.padding_idx)):
+            places[padded] = padding = int(padded[0])
+        rows = rows.view(ids.size, self.dim)
+        return functional.embedding_bag(
+            torch.from_numpy(places).to(rows.device),
+            rows,
+            torch.from_numpy(starts).to(rows.device),
+            mode=self.mode,
+            per_sample_weights=weights,
+            padding_idx=padding,
+        )
+
+    def _starts(self, ids: Ids, offsets: Any) -> Ids:
+        """Checked here, because torch's kernels trust them."""
+        what = f"the offsets of {self.name!r}"
+        if ids.ndim != (2 if offsets is None else 1):
+            raise aiops.InvalidArgument(
+                f"the EmbeddingBag {self.name!r} takes 2-D ids, or 1-D ids with offsets; got shape "
+                f"{ids.shape} {'without' if offsets is None else 'with'} offsets"
+            )
+        if offsets is None:
+            return np.arange(len(ids)) * ids.shape[1]
+        array = torch.as_tensor(offsets).cpu()
+        if array.numel() and (array.is_floating_point() or array.dtype == torch.bool):
+            raise aiops.InvalidType(f"{what} must be integers, got {array.dtype}; use .long()")
+        if array.ndim != 1:
+            raise aiops.InvalidArgument(f"{what} must be 1-D, got shape {tuple(array.shape)}")
+        bounds: Ids = array.long().numpy()
+        bounds = np.append(bounds, np.full(int(not self.include_last_offset), ids.size))
+        if not len(bounds) or bounds[0] or bounds[-1] != ids.size or (np.diff(bounds) < 0).any():
+            end = "end at" if self.include_last_offset else "stay within"
+            raise aiops.InvalidArgument(
+                f"{what} must start at 0, never fall, and {end} the number of ids, {ids.size}; "
+                f"got {np.array2string(array.numpy(), threshold=8)}"
+            )
+        starts: Ids = bounds[:-1]
+        return starts
+
+    def _weights(self, ids: Ids, weights: Any, rows: Tensor) -> Tensor | None:
+        what = f"per_sample_weights of {self.name!r}"
+        if weights is None:
+            return None
+        if not isinstance(weights, Tensor):
+            raise aiops.InvalidType(f"{what} must be a tensor, got {type(weights).__name__}")
+        if self.mode != "sum":
+            raise aiops.InvalidArgument(f"{what} need mode='sum', and it has mode={self.mode!r}")
+        if weights.shape != ids.shape:
+            raise aiops.Mismatch(
+                f"{what} must have the ids' shape {ids.shape}, got {tuple(weights.shape)}"
+            )
+        return weights.reshape(-1).to(rows)  # Under autocast they come in 16 bits.
