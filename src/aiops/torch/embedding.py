@@ -83,7 +83,7 @@ class EmbeddingBag(TableModule):
                 f"{ids.shape} {'without' if offsets is None else 'with'} offsets"
             )
         if offsets is None:
-            return np.arange(len(ids)) * ids.shape[1]
+            return np.asarray(np.arange(len(ids)) * ids.shape[1])
         array = torch.as_tensor(offsets).cpu()
         if array.numel() and (array.is_floating_point() or array.dtype == torch.bool):
             raise aiops.InvalidType(f"{what} must be integers, got {array.dtype}; use .long()")
@@ -97,8 +97,7 @@ class EmbeddingBag(TableModule):
                 f"{what} must start at 0, never fall, and {end} the number of ids, {ids.size}; "
                 f"got {np.array2string(array.numpy(), threshold=8)}"
             )
-        starts: Ids = bounds[:-1]
-        return starts
+        return bounds[:-1]
 
     def _weights(self, ids: Ids, weights: Any, rows: Tensor) -> Tensor | None:
         what = f"per_sample_weights of {self.name!r}"
