@@ -15,9 +15,10 @@ from aiops.spawn import ServerProcess
 from tests.support import frame, free_port, python
 
 
-async def test_the_embedded_server_starts_and_stops():
+async def test_the_embedded_server_starts_and_stops(monkeypatch):
     threads = threading.active_count()
-    async with aiops.connect() as client:
+    monkeypatch.setenv("AIOPS_TOKEN", "one")
+    async with aiops.connect(token="another") as client:
         await client.register("w", weights := np.zeros(2), aiops.SGD(lr=1))
         await client.send_grad("w", [1, 2])
         await client.step()

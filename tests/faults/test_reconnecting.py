@@ -85,6 +85,29 @@ async def test_cuts_at_random_bytes_change_no_bit(connect, servers, special, req
     assert all(valve.cuts for valve in valves)
 
 
+@pytest.mark.parametrize(
+    "mode",
+    [aiops.Async(), aiops.Geo(2), aiops.DiLoCo(2, aiops.SGD(lr=1))],
+    ids=["async", "geo", "diloco"],
+)
+async def test_every_mode_applies_each_gradient_once_despite_cuts(team, servers, mode):
+    with Proxy(servers[0]) as first, Proxy(servers[1]) as second:
+        at, valves = [first.address, second.address], [first.up, first.down, second.up, second.down]
+        (client,) = await team(1, {"w": ZEROS}, at=at, mode=mode)
+        for index, valve in enumerate(valves):
+            valve.cut_after(gaps(f"{mode} {index}"))
+        grad = np.empty_like(ONES)
+        for step in range(1, 13):
+            grad.fill(step)
+            await client.send_grad("w", grad)
+            await client.step()
+        await client.flush()
+        assert (client.w["w"] == -78).all()
+        assert (await client.pull("w") == -78).all()
+        assert all(valve.cuts for valve in valves)
+        await client.delete_job()
+
+
 async def test_a_cut_at_each_byte_of_a_round(team, servers):
     with Proxy(servers[0]) as proxy:
         (client,) = await team(1, {"w": ZEROS[:2]}, at=proxy.address)
