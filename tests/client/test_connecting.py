@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import inspect
 import os
 import select
@@ -123,7 +124,8 @@ async def test_a_server_that_speaks_something_else(answer, kind, words):
             await asyncio.to_thread(sock.recv, 4096)
             if answer is not None:
                 sock.sendall(answer)
-                sock.shutdown(socket.SHUT_WR)
+                with contextlib.suppress(OSError):  # The client may have hung up already.
+                    sock.shutdown(socket.SHUT_WR)
             with pytest.raises(kind, match=words):
                 await connecting
 

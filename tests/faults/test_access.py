@@ -12,7 +12,6 @@ import pytest
 import trustme
 
 import aiops
-from aiops.errors import AccessDenied
 from aiops.server.policy import GREETING_SECONDS, STRANGERS_MAX
 from tests.support import PREFIX, Proxy, RawClient, frame, memory_of
 
@@ -59,7 +58,7 @@ async def test_the_token_lets_a_client_in_and_never_travels(connect, special, mo
 )
 async def test_a_token_that_differs_is_refused_at_once(connect, special, server, token, words):
     address = getattr(special, server)
-    with pytest.raises(AccessDenied, match=f"{address}.*{words}") as raised:
+    with pytest.raises(aiops.AccessDenied, match=f"{address}.*{words}") as raised:
         await connect(at=address, token=token, timeout=600)
     assert "horse" not in str(raised.value) + special.log.read_text()
 
@@ -94,7 +93,7 @@ async def test_a_server_must_prove_the_token_too():
             for fields in ({"nonce": NONCE}, {"proof": NONCE}):
                 await asyncio.to_thread(sock.recv, 4096)
                 sock.sendall(frame([["ok", 1, fields, []]]))
-            with pytest.raises(AccessDenied, match="could not prove"):
+            with pytest.raises(aiops.AccessDenied, match="could not prove"):
                 await connecting
 
 
@@ -152,5 +151,5 @@ async def test_tls_hides_the_gradients(connect, special):
 )
 async def test_tls_that_does_not_match_is_refused_at_once(connect, special, server, options, words):
     tls = None if options is None else special.tls(**options)
-    with pytest.raises(AccessDenied, match=words):
+    with pytest.raises(aiops.AccessDenied, match=words):
         await connect(at=getattr(special, server), token=special.token, tls=tls, timeout=600)

@@ -303,7 +303,7 @@ async def test_a_client_tries_until_its_timeout(team, servers, caplog, fault):
 async def test_a_cancelled_step_frees_the_others_without_the_grace(team, server_log, job):
     a, _ = await team(2)
     step = asyncio.create_task(a.step())
-    await a.stats()
+    await asyncio.sleep(0)
     step.cancel()
     await eventually(lambda: f"'{job}': rank 0 closed its connection" in server_log.read_text())
 
