@@ -91,14 +91,16 @@ async def test_small_steps_add_up_in_16_bit_weights(connect, mode, dtype):
 
 @unlocked
 @pytest.mark.parametrize("sparse", [False, True])
-async def test_nan_stays_out_and_a_later_call_says_so(connect, mode, sparse):
+async def test_nan_stays_out_and_the_step_or_in_async_a_later_call_says_so(connect, mode, sparse):
     client = await alone(connect, mode, w := np.zeros(SHAPE, np.float32))
     grad = np.ones(SHAPE, np.float32)
     grad[0, 0] = np.nan
     await client.send_grad("w", aiops.SelectedRows(np.arange(len(w)), grad) if sparse else grad)
-    await client.step()
+    if later := isinstance(mode, aiops.Async):
+        await client.step()
     with pytest.raises(aiops.NonFinite, match="gradient of 'w'"):
-        await client.send_grad("w", grad)
+        await (client.send_grad("w", grad) if later else client.step())
+    assert client.step_count == 1
     await client.flush()
     assert (w[:35_000] == 0).all()
     assert (w[35_000:] == -1).all()

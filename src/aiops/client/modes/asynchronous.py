@@ -20,6 +20,8 @@ from aiops.spec import sum_dtype
 
 
 class AsyncSteps(BackgroundStepper):
+    _step_raises_its_faults = False
+
     def __init__(
         self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
     ) -> None:
@@ -30,10 +32,6 @@ class AsyncSteps(BackgroundStepper):
         self._exchange = Exchange(cluster, parameters, self.uplink, mode, start.step)
         # Merging is done on the host, so the copy from a GPU is compressed on its own.
         self._from_gpu = compressor_for(cluster)
-
-    @property
-    def has_unsent_steps(self) -> bool:
-        return self._exchange.sent < self._exchange.entered
 
     def discard(self, placements: list[Placement] | None) -> None:
         if self._from_gpu is not None:
@@ -73,7 +71,8 @@ class AsyncSteps(BackgroundStepper):
 
     async def _flush(self) -> None:
         await self._exchange.flush()
-        await self._install()
+        with self._closing_on_failure("flush()"):
+            await self._install()
 
     async def _on_host(self, gradient: Gradient) -> Gradient:
         if self._from_gpu is None or isinstance(gradient.values, np.ndarray):

@@ -12,6 +12,14 @@ class BackgroundStepper(HoldingStepper):
     _exchange: Exchange
     _steps_seen = _staleness_sum = _staleness_max = 0
 
+    @property
+    def has_unsent_steps(self) -> bool:
+        """Or a fault that an unfinished step keeps back, and a flush will raise."""
+        exchange = self._exchange
+        in_flight = exchange.sent < exchange.entered
+        self._faults.add(exchange.take_faults())
+        return in_flight or bool(self._held and self._faults)
+
     def check(self) -> None:
         self._exchange.check()
         self._faults.add(self._exchange.take_faults())

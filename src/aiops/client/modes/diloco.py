@@ -44,10 +44,14 @@ class DiLoCoSteps(HoldingStepper):
     async def _finish_step(self, held: Held, scale: float) -> bool:
         await self._model.train(held, scale, self._faults)
         if due := self.step_count - self._exchanged_at >= self._every:
-            await self._flush()
+            await self._meet()
         return due
 
     async def _flush(self) -> None:
+        with self._closing_on_failure("flush()"):
+            await self._meet()
+
+    async def _meet(self) -> None:
         for placement, local in self._model.items():
             delta, fine = await local.regress(None)
             if not fine:

@@ -115,6 +115,8 @@ class Exchange:
             self._spare.pop(placement, None)
 
     def take_faults(self) -> Faults:
+        if not self._faults:  # In a forked child, the lock may be taken for good.
+            return Faults()
         with self._lock:
             faults, self._faults = self._faults, Faults()
         return faults
@@ -235,5 +237,9 @@ class Exchange:
             call, fields = Call(), {"params": list(self.inbox.expected)}
             for channel in cluster.channels:
                 channel.request(call, "refresh", fields, sink=self.inbox)
+            for placement in self.inbox.take_missed():
+                for shard in placement.blocks_by_shard:
+                    channel = cluster.channels[shard]
+                    channel.request(call, "pull", {"param": placement.id}, sink=self.inbox)
             await cluster.wait(call, "fetching fresh values")
         self.fetched, self.seen = sent, slowest

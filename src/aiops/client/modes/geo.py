@@ -37,8 +37,7 @@ class GeoSteps(BackgroundStepper):
 
     @property
     def has_unsent_steps(self) -> bool:
-        in_flight = self._exchange.sent < self._exchange.entered
-        return in_flight or self.step_count > self._exchanged_at
+        return super().has_unsent_steps or self.step_count > self._exchanged_at
 
     def tune(self, changes: Changes) -> None:
         self._model.tune(changes)
@@ -64,9 +63,10 @@ class GeoSteps(BackgroundStepper):
         return False
 
     async def _flush(self) -> None:
-        await self._begin_exchange()
-        await self._exchange.wait_until_fetched()
-        await self._install()
+        for work in (self._begin_exchange, self._install):
+            await self._exchange.wait_until_fetched()  # Cancelled here, it leaves all in order.
+            with self._closing_on_failure("flush()"):
+                await work()
 
     async def _begin_exchange(self) -> bool:
         waited = await self._exchange.wait_until_fetched()

@@ -24,6 +24,8 @@ Held = dict[Placement, list[Gradient]]
 
 
 class HoldingStepper(Stepper):
+    _step_raises_its_faults = True  # Else a later call does.
+
     def __init__(
         self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
     ) -> None:
@@ -70,14 +72,21 @@ class HoldingStepper(Stepper):
             waited = await self._finish_step(held, scale)
         self.gradient_bytes += nbytes
         self.overlapped_bytes += 0 if waited else nbytes
+        if self._step_raises_its_faults:
+            self._raise_faults()
         return StepResult(self.step_count, not skip, self._trainers)
 
     async def flush(self) -> None:
-        with self._closing_on_failure("flush()"):
-            await self._flush()
+        await self._flush()
         self.check()
+        self._raise_faults()
 
     def check(self) -> None:
+        # Not within a step: its caller would take it for over, and the next would send it again.
+        if not self._held:
+            self._raise_faults()
+
+    def _raise_faults(self) -> None:
         if self._faults:
             faults, self._faults = self._faults, Faults()
             raise faults.error(f"in or before step {self.step_count}", self._parameters.names_of)

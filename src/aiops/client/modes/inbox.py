@@ -21,6 +21,7 @@ class Inbox:
     def __init__(self) -> None:
         self.expected: dict[int, Placement] = {}
         self._pieces: dict[Placement, dict[int, Piece]] = {}
+        self._missed: set[Placement] = set()
         self._row_keys = itertools.count(-1, -1)
         self._lock = threading.Lock()
 
@@ -49,4 +50,11 @@ class Inbox:
 
     def drop(self, placement: Placement) -> None:
         with self._lock:
-            self._pieces.pop(placement, None)
+            if self._pieces.pop(placement, None):
+                self._missed.add(placement)
+
+    def take_missed(self) -> list[Placement]:
+        """The servers count dropped values as delivered, so these have to be fetched whole."""
+        with self._lock:
+            missed, self._missed = self._missed, set()
+        return [placement for placement in missed if placement.id in self.expected]
