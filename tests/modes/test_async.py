@@ -146,6 +146,22 @@ async def test_a_silent_trainer_holds_the_others_only_until_the_timeout(team):
         await silent.flush()
 
 
+async def test_a_latecomer_does_not_drop_a_trainer_that_was_held_up_itself(connect):
+    options = {"mode": aiops.Async(staleness=0), "timeout": 1.5}
+    held, _silent = [await connect(**options) for _ in range(2)]
+    first_step = asyncio.ensure_future(held.step())
+
+    async def has_arrived():
+        servers = (await held.stats())["servers"].values()
+        return all(server["step"] for server in servers)
+
+    await eventually(has_arrived)
+    late_step = asyncio.ensure_future((await connect(**options)).step())
+    await first_step
+    assert not (await asyncio.wait([late_step], timeout=0.3))[0]
+    assert (await held.step()).trainers == (await late_step).trainers == 2
+
+
 async def test_a_trainer_that_never_comes_is_named(connect):
     client = await connect(rank=0, world_size=2, mode=aiops.Async(staleness=0), timeout=0.5)
     with pytest.raises(aiops.Timeout, match="rank 1"):

@@ -13,7 +13,7 @@ class Clocks:
     def __init__(self, roster: Roster) -> None:
         self.latest = 0  # The job's step: that of its foremost trainer.
         self._roster = roster
-        self._start = 0
+        self._start = self._slowest_before = 0
         self._waiting: dict[Member, tuple[int, Caller]] = {}
 
     def begin_generation(self) -> None:
@@ -56,12 +56,19 @@ class Clocks:
                 self._waiting.pop(member)[1].reply(self.standing())
 
     def overdue(self, now: float) -> tuple[list[Member], list[Member]]:
-        """Who has waited too long, and for whom."""
+        """Who has waited too long, and for whom. One that was held up itself gets time anew."""
+        if self._waiting and (slowest := self._slowest()) != self._slowest_before:
+            self._slowest_before = slowest
+            for member, (_, caller) in self._waiting.items():
+                caller.deadline = now + member.timeout
+                caller.tell("waiting", {})  # Or it would take this server for dead.
         waiters = {
             m: clock for m, (clock, caller) in self._waiting.items() if now > caller.deadline
         }
         wanted = max(waiters.values(), default=0)
-        return list(waiters), [member for member in self._roster if member.clock < wanted]
+        return list(waiters), [
+            each for each in self._roster if each.clock < wanted and each not in self._waiting
+        ]
 
     def _slowest(self) -> int:
         return min(member.clock for member in self._roster) if self._roster.formed else self._start
