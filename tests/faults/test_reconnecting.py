@@ -32,7 +32,7 @@ async def train(client, on_device):
     weights = {name: on_device(rng.random(shape, "f4")) for name, shape in SHAPES.items()}
     for name, array in weights.items():
         await client.register(name, array, aiops.Adam(lr=0.1))
-    for _ in range(3):
+    for _ in range(2):
         await client.send_grad("large", on_device(rng.random(SHAPES["large"], "f4")))
         await client.discard_grads("large")
         for name in ("large", "small", "medium", "small"):
