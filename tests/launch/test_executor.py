@@ -58,7 +58,6 @@ def test_a_function_of_the_main_script_trains_as_one_process_would(tmp_path):
     assert found[0]["weight"] == pytest.approx(model.weight[0].tolist(), abs=1e-5)
 
 
-@pytest.mark.skipif(not hasattr(aiops.Client, "save"), reason="needs Client.save")
 def test_the_model_is_saved_from_the_servers(tmp_path, servers, job):
     results = ParallelExecutor(["cpu"] * 2).run(replicas.train, 100_000, save=tmp_path / "model")
     with aiops.connect_blocking(servers[:2], job=job) as client:

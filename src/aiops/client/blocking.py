@@ -71,12 +71,17 @@ class BlockingClient:
     count_rows = _blocking(Client.count_rows)
     set_hyperparameters = _blocking(Client.set_hyperparameters)
     flush = _blocking(Client.flush)
+    save = _blocking(Client.save)
+    load = _blocking(Client.load)
     all_reduce = _blocking(Client.all_reduce)
     broadcast = _blocking(Client.broadcast)
     barrier = _blocking(Client.barrier)
     stats = _blocking(Client.stats)
     delete_job = _blocking(Client.delete_job)
     close = _blocking(Client.close)
+
+    def on_load(self, callback: Callable[[], object]) -> None:
+        self._client.on_load(callback)
 
     def scan_rows(self, name: str) -> Iterator[tuple[Array, Array]]:
         """A table's ids and rows, in chunks. A row that exists all the while comes once."""
@@ -110,6 +115,8 @@ def connect_blocking(
     compression: str | None = None,
     dispatcher: str = "balanced",
     tls: ssl.SSLContext | None = None,
+    min_trainers: int = 1,
+    allow_lost_steps: bool = False,
 ) -> BlockingClient:
     """Like `aiops.connect()`, for code without `await`."""
     return BlockingClient(run_blocking(open_client(resolve(**locals()), ThreadMonitor())))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from aiops import checks
@@ -40,6 +41,7 @@ class Client:
         self._stepper = stepper(cluster, self._parameters, self._transfers, start)
         self._collectives = Collectives(cluster, self._transfers)
         self._tables: Tables | None = None
+        self._on_load: list[Callable[[], object]] = []
         self._totals: dict[str, float] = {"steps": 0, "step_seconds": 0, "gradients": 0}
         self._stepping = False
         self._writing_arrays: list[str] = []  # Calls in progress that a step must not run beside.
@@ -256,6 +258,39 @@ class Client:
             with self._writing("flush()"):
                 await self._stepper.flush()
 
+    async def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the servers' state of the job to a folder on this machine, in place of the
+        checkpoint that it holds. One client calls it. In Sync it captures one step boundary."""
+        self._check()
+        from aiops.client import saving
+
+        if self.rank is None:
+            await saving.save(self._cluster, self._parameters, path)
+            return
+        self._require_idle_trainer("save()")
+        if self._stepper.is_mid_update:
+            raise InvalidArgument("with eager=True, call save() before a step's first send_grad()")
+        with self._writing("save()"):
+            await self._stepper.settle()
+            await saving.save(self._cluster, self._parameters, path)
+
+    async def load(self, path: str | os.PathLike[str]) -> None:
+        """Puts a checkpoint on the servers, and refreshes the registered arrays. Every trainer
+        calls it, and only rank 0 reads the folder. This step's gradients are dropped."""
+        self._require_idle_trainer("load()")
+        from aiops.client import loading
+
+        if self._writing_arrays or self._stepper.is_mid_update:
+            raise InvalidArgument("load() during another call, or within an eager step")
+        with self._writing("load()"):
+            await self._stepper.settle()
+            step = await loading.load(self._cluster, self._parameters, self._collectives, path)
+            await self._start_over(step, "load()")
+
+    def on_load(self, callback: Callable[[], object]) -> None:
+        """Has `callback()` called whenever `load()` has refreshed the registered arrays."""
+        self._on_load.append(callback)
+
     async def all_reduce(self, name: str, array: Any, op: str = "mean") -> None:
         """Replaces `array` with the "mean", "sum", "min" or "max" over all trainers."""
         self._require_trainer("all_reduce()")
@@ -330,6 +365,20 @@ class Client:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # A flush may wait long for others, and its error would hide the first.
         await self._leave(flush=kind is None)
+
+    async def _start_over(self, step: int, doing: str) -> None:
+        """The servers hold other values than the last step left."""
+        replicas = [*self._parameters.registered.values()]
+        if not getattr(self.mode, "eager", False):
+            self._stepper.discard(None)
+        self._stepper.rewind(step)
+        if self._tables is not None:
+            self._tables.outdate()
+        await self._parameters.download(replicas, doing)
+        for replica in replicas:
+            await self._stepper.restart(replica)
+        for callback in self._on_load:
+            callback()
 
     async def _table_access(self) -> Tables:
         if self._tables is None:

@@ -40,6 +40,13 @@ class Collectives:
     async def barrier(self) -> None:
         await self._run(_BARRIER, "barrier()")
 
+    async def elect(self, doing: str, root: int | None) -> int:
+        """A barrier that returns `root`, or for None the lowest rank present."""
+        if self._cluster.settings.dry:
+            return 0
+        meeting = await self._meet({"name": doing, "call": doing, "root": root}, doing)
+        return meeting.get("root", int)
+
     async def all_reduce(self, name: str, array: object, op: str) -> None:
         checks.name("a collective's name", name)
         checks.choice("op", op, _REFUSED_KINDS)

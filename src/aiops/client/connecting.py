@@ -61,10 +61,13 @@ def connect(
     compression: str | None = None,
     dispatcher: str = "balanced",
     tls: ssl.SSLContext | None = None,
+    min_trainers: int = 1,
+    allow_lost_steps: bool = False,
 ) -> Connecting:
     """Joins `job` on `servers`, a comma-separated string or a list of HOST:PORT in any order.
 
     Defaults come from AIOPS_SERVERS, AIOPS_TOKEN, RANK and WORLD_SIZE. With no servers and one
-    trainer, it starts a server of its own, which stops on `close()`.
+    trainer, it starts a server of its own, which stops on `close()`. Under torchrun, each
+    node starts one.
     """
     return Connecting(resolve(**locals()))

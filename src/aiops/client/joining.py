@@ -45,6 +45,7 @@ async def _enter(cluster: Cluster, servers: list[str]) -> Start:
         "servers": servers,
         "rank": settings.rank,
         "world_size": settings.world_size,
+        "min_trainers": settings.min_trainers,
         "mode": modes.to_fields(settings.mode),
         "exists": settings.exists,
     }

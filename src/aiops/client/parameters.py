@@ -149,27 +149,46 @@ class Parameters:
                 await self.find(name)
             except UnknownName:
                 raise _non_finite(name) from None
+        placement, is_draft = await self.declare(spec, doing)
+        replica = Replica(placement, destination)
+        if flat is not None and is_draft:
+            try:
+                await self._upload(placement, flat, doing, draft=True)
+            except BaseException:
+                self.retract(placement)
+                raise
+            await self.publish(placement, doing)
+        else:
+            await self.download([replica], doing)
+        self._remember(name, replica)
+
+    async def declare(self, spec: Spec, doing: str, *, bind: bool = True) -> tuple[Placement, bool]:
+        """Also says whether it is a draft, which this client has to fill and publish. A draft is
+        bound in any case."""
+        cluster = self._cluster
         wish = {**spec.to_fields(), "dispatcher": cluster.settings.dispatcher}
         answer = await cluster.ask(cluster.arbiter, "declare", wish, doing, peers=True)
+        is_draft = answer.get("draft", bool)
         # One object for each name, because this step's gradients are filed under it.
-        placement = self._known.get(name) or Placement.from_fields(
+        placement = self._known.get(spec.name) or Placement.from_fields(
             answer.fields, len(cluster.channels)
         )
         owners = [cluster.channels[shard] for shard in placement.blocks_by_shard]
-        replica = Replica(placement, destination)
-        if flat is not None and answer.get("draft", bool):
-            try:
-                await cluster.ask_each(owners, "bind", answer.fields, doing)
-                await self._upload(placement, flat, doing, draft=True)
-            except BaseException:
-                for channel in {*owners, cluster.arbiter}:
-                    channel.send([channel.message("retract", {"param": placement.id})], urgent=True)
-                raise
-            await cluster.ask(cluster.arbiter, "publish", {"param": placement.id}, doing)
-        else:
-            await cluster.ask_each(owners, "bind", answer.fields, doing)
-            await self.download([replica], doing)
-        self._remember(name, replica)
+        try:
+            await cluster.ask_each(owners if bind or is_draft else [], "bind", answer.fields, doing)
+        except BaseException:
+            if is_draft:
+                self.retract(placement)
+            raise
+        return placement, is_draft
+
+    async def publish(self, draft: Placement, doing: str) -> None:
+        await self._cluster.ask(self._cluster.arbiter, "publish", {"param": draft.id}, doing)
+
+    def retract(self, draft: Placement) -> None:
+        for shard in {0, *draft.blocks_by_shard}:
+            channel = self._cluster.channels[shard]
+            channel.send([channel.message("retract", {"param": draft.id})], urgent=True)
 
     def unregister(self, name: str) -> None:
         """Values that the servers still send for it are skipped."""

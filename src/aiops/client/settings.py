@@ -31,6 +31,8 @@ class Settings:
     dispatcher: str
     token: str | None = field(repr=False)
     tls: ssl.SSLContext | None
+    min_trainers: int
+    allow_lost_steps: bool
 
 
 def resolve(
@@ -48,6 +50,8 @@ def resolve(
     compression: str | None,
     dispatcher: str,
     tls: ssl.SSLContext | None,
+    min_trainers: int,
+    allow_lost_steps: bool,
 ) -> Settings:
     addresses = _addresses(servers)
     if not isinstance(mode, Mode):
@@ -65,6 +69,9 @@ def resolve(
         )
     elif rank is not None:
         raise InvalidArgument(f"a readonly client has no rank, got rank={rank}; leave one out")
+    min_trainers = checks.integer(
+        "min_trainers", min_trainers, 1, world_size or protocol.WORLD_SIZE_MAX
+    )
     dry = None
     if transport == "null":
         if readonly:
@@ -94,6 +101,8 @@ def resolve(
         dispatcher=checks.choice("dispatcher", dispatcher, DISPATCHERS),
         token=(os.environ.get("AIOPS_TOKEN") if token is None else token) or None,
         tls=tls,
+        min_trainers=1 if dry else min_trainers,
+        allow_lost_steps=checks.flag("allow_lost_steps", allow_lost_steps),
     )
 
 

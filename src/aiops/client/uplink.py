@@ -56,6 +56,10 @@ class Uplink:
         if self._compressor is not None:
             self._compressor.discard(placements)
 
+    def forgive(self) -> None:
+        """Drops what rounding has left owing."""
+        self._compressor = compressor_for(self._cluster)
+
     def stats(self) -> dict[str, float]:
         return {
             "pushes": self._pushes,

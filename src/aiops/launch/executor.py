@@ -120,7 +120,7 @@ def _save(servers: LocalServers, path: str | os.PathLike[str], results: list[Any
                     "there is nothing to save: the servers hold no parameter of the job 'default'. "
                     "With DataParallel the model stays in the trainers, so return its state_dict()"
                 )
-            reader.save(path)  # type: ignore[attr-defined, unused-ignore]
+            reader.save(path)
     except Error as error:
         vars(error)["results"] = results
         error.add_note("The trainers' results are in this exception's `results`.")

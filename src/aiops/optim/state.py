@@ -30,11 +30,16 @@ class OptimizerState:
             self._slot(third, optimizer),
         )
 
+    def slot(self, name: str) -> Array:
+        if name not in self.slots:
+            self.slots[name] = np.zeros(self._size, self._unused.dtype)
+        return self.slots[name]
+
     def _slot(self, slot: str | None, optimizer: Optimizer) -> Array:
         if slot is None:
             return self._unused
         if slot not in self.slots:
-            self.slots[slot] = state = np.zeros(self._size, self._unused.dtype)
+            state = self.slot(slot)
             if initial := rules.initial_state(optimizer):
                 state.fill(initial)
             if len(self.slots) == 1:

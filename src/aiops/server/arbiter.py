@@ -40,7 +40,7 @@ class Arbiter:
         self.meetings.reconsider()
 
     def try_to_decide(self, proposals: Proposals) -> Verdict | None:
-        if not self._votes or len(self._votes) < len(self._roster) or not self._roster.formed:
+        if not self._votes or len(self._votes) < len(self._roster) or not self._roster.complete:
             return None
         skip = any(skip for _, skip in self._votes.values())
         members = [member.id for member in self._roster]
@@ -61,6 +61,12 @@ class Arbiter:
         self.meetings.forget(member)
         self.clocks.forget(member)
 
+    def postpone(self, now: float) -> None:
+        """Gives all that wait a whole timeout from now."""
+        callers = [(member, caller) for member, (caller, _) in self._votes.items()]
+        for member, caller in [*callers, *self.meetings.callers(), *self.directory.callers()]:
+            caller.deadline = now + member.timeout
+
     def expire(self, now: float) -> list[tuple[Member, Timeout | None]]:
         """Who must go: with an error if it waited in vain, without if it kept others waiting."""
         self.directory.expire(now)
@@ -71,10 +77,17 @@ class Arbiter:
             waiters, late = self.clocks.overdue(now)
         if not waiters:
             return []
-        if self._roster.formed:
+        roster = self._roster
+        if not roster.formed:
+            missing = name_ranks(roster.ranks_never_seen())
+            hint = f"start all {roster.world_size} trainers, or lower world_size"
+        elif late:
+            self.postpone(now)  # They may yet have to wait for a replacement.
             return [(member, None) for member in late]
-        missing = name_ranks(self._roster.ranks_never_seen())
-        hint = f"start all {self._roster.world_size} trainers, or lower world_size"
+        else:
+            gone = [rank for rank in range(roster.world_size) if roster.of_rank(rank) is None]
+            missing = name_ranks(gone) or "another trainer"
+            hint = f"{len(roster)} are left, and min_trainers is {roster.min_trainers}"
         return [
             (member, Timeout(f"step() waited {member.timeout:g} s for {missing} to join; {hint}"))
             for member in waiters

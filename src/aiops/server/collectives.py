@@ -91,6 +91,9 @@ class Meetings:
             for caller in self._open.pop(name).callers.values():
                 caller.reply(fields)
 
+    def callers(self) -> list[tuple[Member, Caller]]:
+        return [each for meeting in self._open.values() for each in meeting.callers.items()]
+
     def expire(self, now: float) -> None:
         for name, meeting in list(self._open.items()):
             late = [member for member, caller in meeting.callers.items() if now > caller.deadline]

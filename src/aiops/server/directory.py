@@ -94,6 +94,10 @@ class Directory:
         for id in list(self._drafts):
             self.retract(member, id)
 
+    def callers(self) -> list[tuple[Member, Caller]]:
+        waiting = self._waiting.items()
+        return [(member, caller) for member, names in waiting for *_, caller in names.values()]
+
     def expire(self, now: float) -> None:
         for member, waiting in self._waiting.items():
             for name in [name for name, (*_, caller) in waiting.items() if now > caller.deadline]:

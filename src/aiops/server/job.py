@@ -11,11 +11,12 @@ from aiops.errors import Dropped, Error, Timeout
 from aiops.modes import Async, Mode, Sync
 from aiops.optim import Optimizer, optimizers
 from aiops.placement import Placement
-from aiops.protocol import Verdict
+from aiops.protocol import UNSOLICITED, Verdict
 from aiops.server.arbiter import Arbiter
 from aiops.server.arrivals import Arrivals
 from aiops.server.collectives import Reductions
 from aiops.server.held import HeldGradient, Target
+from aiops.server.holds import Holds
 from aiops.server.link import Caller, Link
 from aiops.server.members import Member, Roster
 from aiops.server.memory import Memory
@@ -24,7 +25,7 @@ from aiops.server.store import Parameter, bytes_needed
 from aiops.server.table_updates import JobTable
 from aiops.server.tuning import Proposals
 from aiops.tables import TableSpec
-from wire import Array, WireError
+from wire import Array, Message, WireError
 from wire.frames import field, items
 
 log = logging.getLogger("aiops.server")
@@ -51,13 +52,15 @@ class Job:
         self.reductions = Reductions(self.roster)
         self.round = Round(self, 0)
         self.arrivals = Arrivals(self)
+        self.holds = Holds(self)
+        self.loading = False
         self.has_rounds = True
         self._deferred: dict[Member, list[tuple[Callable[[], None], int]]] = {}
         self._drafters: dict[int, Member] = {}
         self._charged_bytes: dict[int, int] = {}
         self._joining: dict[Member, tuple[Caller, dict[str, Any]]] = {}
 
-    def begin_generation(self, generation: int, world_size: int, mode: Mode) -> None:
+    def begin_generation(self, generation: int, world_size: int, fewest: int, mode: Mode) -> None:
         """The mode may change here, so nothing of the last generation may be left to do."""
         for member in self.roster:  # The arbiter has seen it go, but this shard has not yet.
             self._dismiss(member, self._too_slow(member))
@@ -66,6 +69,7 @@ class Job:
         self.mode, self.has_rounds = mode, modes.has_rounds(mode)
         self.round = Round(self, self.round.step)
         self.roster.begin_generation(generation, world_size)
+        self.roster.min_trainers = fewest
         if (arbiter := self.arbiter) is not None:
             arbiter.generation_began_at = arbiter.step
             arbiter.directory.anyone_drafts = isinstance(mode, Async)
@@ -81,7 +85,7 @@ class Job:
         log.info("job %r: rank %d joined at step %d", self.name, member.rank, member.clock)
         self._joining[member] = caller, answer
         self._answer_joiners()
-        self._reconsider(now)
+        self.reconsider(now)
 
     def is_joining(self, member: Member) -> bool:
         return member in self._joining
@@ -90,7 +94,7 @@ class Job:
         if member.present:
             self.roster.remove(member)
             self._forget(member, why, level)
-            self._reconsider(now)
+            self.reconsider(now)
 
     def bind(self, member: Member, placement: Placement, draft: bool) -> None:
         """Subscribes the member to a parameter, and sets aside room for its gradient."""
@@ -106,16 +110,40 @@ class Job:
         placement = placement if draft else self.parameters[param].placement
         outer = modes.outer_optimizer(self.mode, placement.spec)
         stored, gradient = bytes_needed(placement, self.shard, outer or placement.spec.optimizer)
-        growth = max(0, stored - self._charged_bytes.get(param, 0))
-        self.memory.require(gradient + growth, f"registering {name!r}")
+        self.charge(param, stored, name, gradient)
         if draft:
             self.parameters[param] = Parameter(placement, self.shard)
             self._drafters[param] = member
-        self._charged_bytes[param] = self._charged_bytes.get(param, 0) + growth
-        self.memory.used_bytes += growth
         parameter = self.parameters[param]
         parameter.prepare(outer)
         member.gradients[param] = HeldGradient(parameter, self.memory) if gradient else None
+
+    def charge(self, param: int, nbytes: int, name: str, beside: int = 0) -> None:
+        """Accounts for a parameter that takes `nbytes` from now on, if `beside` more fit too."""
+        growth = max(0, nbytes - self._charged_bytes.get(param, 0))
+        if growth + beside:
+            self.memory.require(growth + beside, f"registering {name!r}")
+        self._charged_bytes[param] = self._charged_bytes.get(param, 0) + growth
+        self.memory.used_bytes += growth
+
+    def lift(self, link: Link, now: float) -> bool:
+        if held := self.holds.lift(link):
+            self.reconsider(now)
+        return held
+
+    def begin_load(self) -> None:
+        self.loading = True
+
+    def end_load(self, clock: int) -> None:
+        """Every trainer now pulls what it has registered."""
+        self.loading, self.clock = False, clock
+        for member in self.roster:
+            member.clock = clock
+            member.stale.clear()
+            member.stale_rows.clear()
+        if self.arbiter is not None:
+            self.arbiter.clocks.latest = clock
+            self.arbiter.clocks.begin_generation()
 
     def open_table(self, id: int, spec: TableSpec) -> JobTable:
         if id not in self.tables:
@@ -191,12 +219,17 @@ class Job:
             self.clock = max(self.clock + isinstance(self.mode, Sync), self.round.clock)
             self.round = Round(self, self.round.step + 1)
             self._answer_joiners()
+            self.holds.reconsider()
             while self._deferred:
                 for work in self._take_deferred(next(iter(self._deferred))):
                     work()
         return self.round.has_work
 
     def expire(self, now: float) -> None:
+        if self.holds.expire(now):
+            self.reconsider(now)
+        if self.holds and self.arbiter is not None:
+            self.arbiter.postpone(now)
         leavers = self.arbiter.expire(now) if self.arbiter is not None else []
         leavers += [(late, None) for late in self.round.overdue(now)]
         leavers += [(late, None) for late in self.reductions.overdue(now)]
@@ -208,8 +241,12 @@ class Job:
             if member.present:
                 self._dismiss(member, error or self._too_slow(member))
         if leavers:
-            self._reconsider(now)
-        self.round.reassure(now)
+            self.reconsider(now)
+        # Trainers that wait for a good reason must not take this server for dead.
+        for member in self.roster if self.holds or leavers else self.round.waiters:
+            if leavers or now > member.reassured_at + member.timeout / 4:
+                member.reassured_at = now
+                member.link.send(Message("waiting", UNSOLICITED, {}), urgent=True)
 
     def delete(self, error: Error, but: Link | None = None) -> None:
         for member in self.roster:
@@ -265,14 +302,17 @@ class Job:
             if (held := member.gradients.popitem()[1]) is not None:
                 held.release()
 
-    def _reconsider(self, now: float) -> None:
+    def reconsider(self, now: float) -> None:
         if self.arbiter is not None:
             self.arbiter.meetings.reconsider()
             self.arbiter.clocks.reconsider()
             self._decide(self.arbiter, now)
         self.round.reconsider()
+        self.holds.reconsider()
 
     def _decide(self, arbiter: Arbiter, now: float) -> None:
+        if self.holds and self.holds.block(arbiter.step):
+            return
         if (verdict := arbiter.try_to_decide(self.proposals)) is not None:
             self.accept(verdict, now)
 

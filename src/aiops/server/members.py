@@ -20,6 +20,7 @@ class Member:
     link: Link
     present: bool = True
     last_push: float = 0.0
+    reassured_at: float = 0.0
     newcomer: bool = False  # It joined a running job, and has been in no round or collective.
     voted: bool = False  # On the arbiter: it waits for a verdict.
     guest: bool = False  # It named no rank, and was given a free one.
@@ -38,6 +39,7 @@ class Roster:
     def __init__(self) -> None:
         self.generation = 0
         self.world_size = 0
+        self.min_trainers = 1
         self.formed = False
         self._by_rank: dict[int, Member] = {}
         self._ranks_seen: set[int] = set()
@@ -48,6 +50,11 @@ class Roster:
 
     def __len__(self) -> int:
         return len(self._by_rank)
+
+    @property
+    def complete(self) -> bool:
+        """Whether there are enough for a round."""
+        return self.formed and len(self._by_rank) >= self.min_trainers
 
     def of_rank(self, rank: int) -> Member | None:
         return self._by_rank.get(rank)

@@ -14,7 +14,7 @@ from aiops.server.held import Held, Target
 from aiops.server.link import Caller
 from aiops.server.members import Member
 from aiops.server.update import ROWS, BlockUpdate, Sender, Update
-from wire import Message, WireError
+from wire import WireError
 
 if TYPE_CHECKING:
     from aiops.server.job import Job
@@ -32,7 +32,6 @@ class Commit:
     sent: dict[int, tuple[int, int]]  # By parameter id: how many dense and sparse pushes.
     clock: int  # The steps that the trainer has taken, with those of this round.
     outstanding: int = 0  # Those that are still on their way.
-    reassured_at: float = 0.0
 
 
 class Round:
@@ -133,6 +132,11 @@ class Round:
             self._unclipped.clear()
 
     @property
+    def begun(self) -> bool:
+        """From then until its end, the weights are of no one step."""
+        return self.verdict is not None or bool(self._updates)
+
+    @property
     def clock(self) -> int:
         return max((commit.clock for commit in self._commits.values()), default=0)
 
@@ -181,17 +185,18 @@ class Round:
             and now > max(self._decided_at, member.last_push) + timeout
         ]
 
-    def reassure(self, now: float) -> None:
-        """Trainers that wait for another's gradients must not take this server for dead."""
-        if self.verdict is None:
-            return
-        for member, commit in self._commits.items():
-            if now > max(self._decided_at, commit.reassured_at) + member.timeout / 4:
-                commit.reassured_at = now
-                member.link.send(Message("waiting", UNSOLICITED, {}), urgent=True)
+    @property
+    def waiters(self) -> list[Member]:
+        """Those that wait for another's gradients."""
+        return [] if self.verdict is None else list(self._commits)
 
     def _trainers(self) -> list[Member]:
         return [member for member in self._job.roster if member.first_step <= self.step]
+
+    def _may_run_ahead(self) -> bool:
+        """Whether an eager update may come before the verdict."""
+        job = self._job
+        return job.roster.complete and (self.begun or not job.holds.block(self.step))
 
     def _awaits_norm(self) -> bool:
         return self._max_norm is not None and self._shrink is None
@@ -204,7 +209,7 @@ class Round:
         )
 
     def _plan(self, parameter: Target) -> None:
-        if parameter.id in self._updates or not (self.verdict or self._job.roster.formed):
+        if parameter.id in self._updates or not (self.verdict or self._may_run_ahead()):
             return
         trainers, senders = self._trainers(), []
         for member in trainers:

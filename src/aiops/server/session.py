@@ -64,6 +64,7 @@ class Session:
         self._lent = None
         if self.job is not None:
             self.job.links.discard(self.link)
+            self.job.lift(self.link, now)
             if self.member is not None:
                 self.job.remove(self.member, now, why, level)
 

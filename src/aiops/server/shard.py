@@ -28,6 +28,7 @@ class Application:
     servers: list[str]
     rank: int | None  # None asks for a free one.
     world_size: int  # 0 where any number may come.
+    min_trainers: int
     mode: Mode
     timeout: float
     exists: bool | None
@@ -58,7 +59,9 @@ class Shard:
         arbiter, roster = job.arbiter, job.roster
         assert arbiter is not None
         if not roster:
-            job.begin_generation(roster.generation + 1, wish.world_size, wish.mode)
+            job.begin_generation(
+                roster.generation + 1, wish.world_size, wish.min_trainers, wish.mode
+            )
         _require_same_settings(job, wish, running=arbiter.step > arbiter.generation_began_at)
         rank = _rank_for(job, wish)
         member = Member(arbiter.next_member_id(), rank, arbiter.step, wish.timeout, caller.link)
@@ -100,7 +103,7 @@ class Shard:
         if step > undecided:
             raise WireError(f"a ticket for step {step}, but this server is at step {undecided}")
         if generation > job.roster.generation:
-            job.begin_generation(generation, world_size, wish.mode)
+            job.begin_generation(generation, world_size, wish.min_trainers, wish.mode)
         member = Member(id, rank, step, wish.timeout, caller.link, clock=clock)
         job.add(member, caller, {}, now)
         return job, member
@@ -140,6 +143,11 @@ def _require_same_settings(job: Job, wish: Application, running: bool) -> None:
         raise Mismatch(
             f"the trainers of job {job.name!r} use {job.mode}, got {wish.mode}; "
             "give all of them the same mode, or use another job name"
+        )
+    if wish.min_trainers != job.roster.min_trainers:
+        raise Mismatch(
+            f"the trainers of job {job.name!r} use min_trainers={job.roster.min_trainers}, got "
+            f"{wish.min_trainers}; give all of them the same one"
         )
     world_size = job.roster.world_size
     if not (wish.world_size and world_size):

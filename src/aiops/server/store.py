@@ -58,7 +58,7 @@ class Parameter:
 
         self.values = np.zeros(self.height * self.width, self.dtype)
         self.block_values = np.split(self.values, self._starts[1:-1])
-        self._master = self.values
+        self.master = self.values
         # Apart, so that a job that changes its mode loses neither.
         self.own_state, self.outer_state = (
             OptimizerState(self.values.size, self.sum_dtype, len(self.blocks)) for _ in range(2)
@@ -72,7 +72,7 @@ class Parameter:
 
     @property
     def nbytes(self) -> int:
-        master = 0 if self._master is self.values else self._master.nbytes
+        master = 0 if self.master is self.values else self.master.nbytes
         return self.values.nbytes + master + self.own_state.nbytes + self.outer_state.nbytes
 
     def prepare(self, outer: Optimizer | None) -> None:
@@ -82,13 +82,19 @@ class Parameter:
         if self.rule is None:
             return
         self._state.arrays(self.rule)
-        if self._master is self.values and self.sum_dtype != self.dtype:
-            self._master = rules.widen(self.values, np.empty(self.values.size, self.sum_dtype))
+        self.keep_master()
+
+    def keep_master(self) -> None:
+        if self.master is self.values and self.sum_dtype != self.dtype:
+            self.master = rules.widen(self.values, np.empty(self.values.size, self.sum_dtype))
 
     def index_of(self, block: int) -> int:
         if block not in self._index_of:
             raise WireError(f"block {block} of {self.name!r} is not on this server")
         return self._index_of[block]
+
+    def local_span(self, index: int) -> slice:
+        return slice(self._starts.item(index), self._starts.item(index + 1))
 
     def local_rows(self, rows: Array) -> Array:
         """Also the check that keeps the kernels inside their arrays."""
@@ -129,7 +135,7 @@ class Parameter:
 
     def assign(self, index: int, values: Array) -> None:
         self.block_values[index][:] = values
-        if self._master is not self.values:
+        if self.master is not self.values:
             rules.widen(values, self._master_block(index))
 
     def update_block(self, optimizer: Optimizer, index: int, grad: Array, divisor: float) -> bool:
@@ -138,8 +144,8 @@ class Parameter:
         steps[index] = step = steps.item(index) + 1
         rule = rules.rule(optimizer, self.dtype, step, divisor, sparse=False)
         start = self._starts[index : index + 1]
-        fine = kernels.update(*rule, grad, self._master, *state, start, grad.size)
-        if self._master is not self.values:
+        fine = kernels.update(*rule, grad, self.master, *state, start, grad.size)
+        if self.master is not self.values:
             rules.narrow(self._master_block(index), self.block_values[index])
         return fine
 
@@ -152,8 +158,8 @@ class Parameter:
         fine = True
         for step, rows, part in self._by_step(local_rows, grad):
             rule = rules.rule(optimizer, self.dtype, step, divisor, sparse=True)
-            fine &= kernels.update(*rule, part, self._master, *state, rows * self.width, self.width)
-        if self._master is not self.values:
+            fine &= kernels.update(*rule, part, self.master, *state, rows * self.width, self.width)
+        if self.master is not self.values:
             self._narrow_rows(local_rows)
         return fine
 
@@ -170,7 +176,7 @@ class Parameter:
             yield step, local_rows[chosen], grad.reshape(-1, self.width)[chosen].reshape(-1)
 
     def _narrow_rows(self, local_rows: Array) -> None:
-        master, values = (array.reshape(-1, self.width) for array in (self._master, self.values))
+        master, values = (array.reshape(-1, self.width) for array in (self.master, self.values))
         chunk = rows_per_chunk(self.width * self.sum_dtype.itemsize)
         for start in range(0, len(local_rows), chunk):
             rows = local_rows[start : start + chunk]
@@ -179,4 +185,4 @@ class Parameter:
             values[rows] = narrow.reshape(-1, self.width)
 
     def _master_block(self, index: int) -> Array:
-        return self._master[self._starts[index] : self._starts[index + 1]]
+        return self.master[self.local_span(index)]

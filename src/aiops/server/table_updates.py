@@ -21,6 +21,11 @@ class JobTable(Table):
     def __init__(self, id: int, spec: TableSpec, memory: Memory, shard: int, shards: int) -> None:
         super().__init__(spec, memory, shard, shards)
         self.id, self.name = id, spec.name
+        self._made_of = spec, memory, shard, shards
+
+    def clear(self) -> None:
+        self.release()
+        super().__init__(*self._made_of)
 
     @property
     def rule(self) -> Optimizer | None:

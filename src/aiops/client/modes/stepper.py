@@ -75,6 +75,11 @@ class Stepper(ABC):
         """The number of the round that this step ends in, if it does."""
         return None
 
+    @property
+    def is_mid_update(self) -> bool:
+        """Whether some of this step may have been applied already."""
+        return False
+
     def check(self) -> None:
         """Raises, once, what has gone wrong since the last call."""
         return
@@ -86,6 +91,15 @@ class Stepper(ABC):
     async def restart(self, replica: Replica) -> None:
         """After that, and after its first registration."""
         return
+
+    async def settle(self) -> None:
+        """Waits until nothing is on its way in the background."""
+        return
+
+    def rewind(self, step: int) -> None:
+        """The job has been loaded, and is at this step."""
+        self.step_count = step
+        self.uplink.forgive()
 
     def stats(self) -> dict[str, float]:
         return {

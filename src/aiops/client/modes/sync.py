@@ -39,6 +39,10 @@ class SyncRounds(Stepper):
     def open_round(self) -> int | None:
         return None if self._cluster.settings.dry else self._round
 
+    @property
+    def is_mid_update(self) -> bool:
+        return self._mode.eager and bool(self._sent)
+
     async def send(self, gradient: Gradient) -> None:
         placement = gradient.placement
         if self._mode.eager and placement in self._sent:

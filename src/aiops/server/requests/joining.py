@@ -65,6 +65,7 @@ def join(session: Session, message: Message) -> None:
         servers,
         rank,
         world_size,
+        checks.integer("min_trainers", message.fields.get("min_trainers", 1), 1, limit),
         mode,
         session.timeout,
         None if exists is None else checks.flag("exists", exists),

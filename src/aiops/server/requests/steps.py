@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from aiops import checks
+from aiops.errors import InvalidArgument
 from aiops.protocol import Verdict
 from aiops.server.job import Job
 from aiops.server.members import Member
@@ -82,6 +83,11 @@ def _trainer(session: Session, rounds: bool) -> tuple[Job, Member]:
     job, member = session.trainer()
     if job.has_rounds != rounds:
         raise WireError(f"this request has no place in {type(job.mode).__name__} mode")
+    if job.loading:
+        raise InvalidArgument(
+            f"a load() into job {job.name!r} has not finished, so its weights are a mixture; "
+            "connect again, and call load() or delete_job()"
+        )
     return job, member
 
 

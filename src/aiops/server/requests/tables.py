@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
     """Ids; in a push, their counts; then, in a push or an assignment, their values."""
-    count, width, dtype = wanted[0][1], _table(session, message).spec.dim, FLOAT32
+    count, width, dtype = wanted[0][1], table_in(session, message).spec.dim, FLOAT32
     if count * (width * dtype.itemsize + INT64.itemsize) > BLOCK_BYTES_MAX:
         raise WireError(f"{count} rows in one message: the limit is {BLOCK_BYTES_MAX} bytes")
     if len(wanted) == 3 and wanted[-1][0] == WORD:
@@ -57,7 +57,7 @@ def open_table(session: Session, message: Message) -> None:
 
 @request(_for_rows)
 def pull_ids(session: Session, message: Message) -> None:
-    table, (ids,), caller = _table(session, message), tensors(message, 1), session.caller(message)
+    table, (ids,), caller = table_in(session, message), tensors(message, 1), session.caller(message)
     job = session.job
 
     def rows() -> Iterator[Message]:
@@ -80,7 +80,7 @@ def push_ids(session: Session, message: Message) -> None:
     held, last = member.gradients.get(message.get("table", int)), message.get("last", bool)
     if not isinstance(held, HeldIds):
         raise WireError("this session has not opened that table, or it has no optimizer")
-    _require_own(held.table, ids)
+    require_own(held.table, ids)
     if counts.min(initial=1) < 1:
         raise WireError("each id of a push has occurred at least once")
     if values.dtype == WORD:
@@ -97,8 +97,8 @@ def push_ids(session: Session, message: Message) -> None:
 @request(_for_rows)
 def assign_ids(session: Session, message: Message) -> None:
     session.trainer()
-    table, (ids, values) = _table(session, message), tensors(message, 2)
-    _require_own(table, ids)
+    table, (ids, values) = table_in(session, message), tensors(message, 2)
+    require_own(table, ids)
     table.assign(ids, values)
     session.caller(message).reply()
 
@@ -106,31 +106,31 @@ def assign_ids(session: Session, message: Message) -> None:
 @request(_for_rows)
 def delete_ids(session: Session, message: Message) -> None:
     session.trainer()
-    table, (ids,) = _table(session, message), tensors(message, 1)
+    table, (ids,) = table_in(session, message), tensors(message, 1)
     session.caller(message).reply({"count": table.delete(ids)})
 
 
 @request()
 def count_ids(session: Session, message: Message) -> None:
-    session.caller(message).reply({"count": _table(session, message).count()})
+    session.caller(message).reply({"count": table_in(session, message).count()})
 
 
 @request()
 def scan_ids(session: Session, message: Message) -> None:
-    table = _table(session, message)
+    table = table_in(session, message)
     cursor = checks.integer("cursor", message.get("cursor", int), 0, 1 << 62)
     chunk, cursor_after = table.scan(cursor, 4 * protocol.rows_per_chunk(4 * table.spec.dim))
     rows = chunk["ids"], chunk["values"].ravel()
     session.caller(message).reply({"cursor": cursor_after}, rows)
 
 
-def _table(session: Session, message: Message) -> JobTable:
+def table_in(session: Session, message: Message) -> JobTable:
     job, id = session.find_job(), message.get("table", int)
     if job is None or id not in job.tables:
         raise WireError(f"table {id} is not open on this server")
     return job.tables[id]
 
 
-def _require_own(table: JobTable, ids: Array) -> None:
+def require_own(table: JobTable, ids: Array) -> None:
     if not table.owns(ids):
         raise WireError(f"an id of table {table.name!r} belongs to another server")

@@ -1,0 +1,58 @@
+"""Keeps a job at a step boundary while a client saves or loads it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from aiops.errors import Timeout
+from aiops.server.link import Caller, Link
+
+if TYPE_CHECKING:
+    from aiops.server.job import Job
+
+
+@dataclass(slots=True)
+class Hold:
+    round: int  # The first that may not begin.
+    deadline: float
+    caller: Caller | None  # While it waits for the rounds before that one.
+
+
+class Holds:
+    def __init__(self, job: Job) -> None:
+        self.by_link: dict[Link, Hold] = {}
+        self._job = job
+
+    def __bool__(self) -> bool:
+        return bool(self.by_link)
+
+    def block(self, round: int) -> bool:
+        return any(hold.round <= round for hold in self.by_link.values())
+
+    def place(self, round: int, caller: Caller) -> None:
+        """Also renews or moves the caller's hold."""
+        if (old := self.by_link.get(caller.link)) is not None and old.caller is not None:
+            old.caller.fail(Timeout("this hold was replaced"))
+        self.by_link[caller.link] = Hold(round, caller.deadline, caller)
+        self.reconsider()
+
+    def lift(self, link: Link) -> bool:
+        return self.by_link.pop(link, None) is not None
+
+    def reconsider(self) -> None:
+        job = self._job
+        for hold in self.by_link.values():
+            reached = job.round.step >= hold.round
+            if hold.caller is not None and (reached or not job.roster):
+                clean = job.round.step <= hold.round and not (job.roster and job.round.begun)
+                hold.caller.reply({"round": hold.round, "clean": clean, "clock": job.clock})
+                hold.caller = None
+
+    def expire(self, now: float) -> bool:
+        """Says whether any was lifted."""
+        late = [link for link, hold in self.by_link.items() if now > hold.deadline]
+        for link in late:
+            if (caller := self.by_link.pop(link).caller) is not None:
+                caller.fail(Timeout(f"step {self._job.clock + 1} did not end within the timeout"))
+        return bool(late)
