@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, ClassVar
 
 
@@ -107,6 +108,18 @@ class Dropped(ConnectionLost):
     code = "dropped"
 
 
+class StepsLost(ConnectionLost):
+    """A server crashed, and came back with an older state of the job."""
+
+    code = "steps_lost"
+
+    @property
+    def steps(self) -> int | None:
+        """How many that server has lost. None if it has lost a whole parameter."""
+        found = re.search(r"has lost (\d+) steps?\b", str(self))
+        return int(found[1]) if found else None
+
+
 class JobDeleted(ConnectionLost):
     """Another client deleted the job."""
 
@@ -135,11 +148,21 @@ def job_exists(job: str) -> JobExists:
     )
 
 
+def steps_lost(job: str, restored: int, reached: int, changed: bool) -> StepsLost:
+    lost = max(0, reached - restored)
+    more = ", but perhaps other changes," if changed and not lost else ""
+    return StepsLost(
+        f"the server crashed, and has lost {lost} step{'s' * (lost != 1)}{more} of job {job!r}: "
+        f"its snapshot is of step {restored}. To go on from there, or to load() a checkpoint, "
+        "connect with allow_lost_steps=True"
+    )
+
+
 def other_servers(job: str, theirs: int, named: int) -> Mismatch:
     return Mismatch(
         f"job {job!r} is spread over {theirs} servers, and they are not the {named} named now "
-        "(a restarted server is a new one); name the same ones, use another job name, or restart "
-        "the job's other servers too"
+        "(one restarted without --state-dir is new); name the same ones, use another job name, or "
+        "restart the job's other servers too"
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import hashlib
 import heapq
 import math
@@ -71,6 +72,9 @@ class Placement:
             raise WireError(f"{self.spec.name!r} has no block {block}")
         return slice(self.bounds[block], self.bounds[block + 1])
 
+    def block_at(self, element: int) -> int:
+        return bisect.bisect(self.bounds, element) - 1
+
     def blocks_of_rows(self, rows: Array) -> Array:
         blocks: Array = ((rows + 1) * len(self.owners) - 1) // self.height
         return blocks
@@ -125,6 +129,9 @@ class Dispatcher:
         placement = Placement(id, spec, np.array(owners, _OWNER))
         self._count(placement, +1)
         return placement
+
+    def reinstate(self, placement: Placement) -> None:
+        self._count(placement, +1)
 
     def forget(self, placement: Placement) -> None:
         self._count(placement, -1)

@@ -116,6 +116,17 @@ class Outbox:
         self._lost.extendleft((message, 0) for message in reversed(lost))
         return confirmed
 
+    def take_all(self) -> Iterator[Message]:
+        """What is queued, in the order that it would leave."""
+        for lane in (self._lost, self._urgent, self._bulk):
+            while (message := self._peek(lane)) is not None:
+                self.queued_bytes -= lane.popleft()[1]
+                yield message
+
+    def put_first(self, messages: Iterable[Message]) -> None:
+        """Nothing overtakes these."""
+        self._lost.extend((message, 0) for message in messages)
+
     def clear(self) -> list[Message]:
         """Returns the messages that were queued."""
         dropped = []

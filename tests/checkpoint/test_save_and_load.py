@@ -10,7 +10,7 @@ import pytest
 
 import aiops
 from aiops.checkpoint import Reader
-from tests.support import Proxy, eventually, step_all
+from tests.support import Proxy, step_all
 
 SHAPE, IDS = (80_000, 8), np.arange(-20, 20) * 2**57
 SAMPLE = Path(__file__).with_name("job-format-1")
@@ -202,28 +202,3 @@ async def test_the_stored_job_of_format_1_still_trains_to_the_same_values(team, 
         await train([client], steps)
     np.testing.assert_allclose(clients[0].w["w"], clients[1].w["w"], rtol=1e-6)
     np.testing.assert_allclose(*[await c.pull_rows("t", IDS) for c in clients], atol=1e-7)
-
-
-async def test_min_trainers_waits_for_a_replacement(team, connect):
-    first, second = await team(2, {"w": np.zeros(3)}, min_trainers=2)
-    await step_all([first, second])
-    await second.close()
-    await first.send_grad("w", np.full(3, 2.0))
-    waiting = asyncio.ensure_future(first.step())
-
-    async def is_alone():
-        return all(each["ranks"] == [0] for each in (await first.stats())["servers"].values())
-
-    await eventually(is_alone)
-    assert not waiting.done()
-    third = await connect(rank=1, world_size=2, min_trainers=2)
-    await third.register("w", w := np.ones(3), aiops.SGD(lr=1))
-    assert await third.step() == await waiting == aiops.StepResult(2, True, 2)
-    assert list(w) == [-1] * 3
-
-
-async def test_min_trainers_names_who_did_not_come_back(team):
-    first, second = await team(2, min_trainers=2, timeout=0.5)
-    await second.close()
-    with pytest.raises(aiops.Timeout, match=r"rank 1.*min_trainers is 2"):
-        await first.step()

@@ -36,6 +36,7 @@ def test_a_whole_session_from_the_documented_messages(servers, job):
             "lowest_rank": 0,
             "rejected": [],
             "overflowed": [],
+            "refusal": None,
         }
         raw.send("a request of a later version")
         assert raw.receive()[1]["code"] == "invalid_argument"

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from aiops import checks
-from aiops.client import gradients, kernels
+from aiops.client import gradients, joining, kernels, recovery
 from aiops.client.cluster import Cluster
 from aiops.client.collectives import Collectives
 from aiops.client.modes.stepper import Start, Stepper, StepResult
 from aiops.client.parameters import Parameters
+from aiops.client.recovery import recovering
+from aiops.client.settings import Settings
 from aiops.client.transfers import Transfers
 from aiops.client.tuning import checked_changes
 from aiops.errors import InvalidArgument, InvalidType, JobDeleted
@@ -33,14 +37,15 @@ _LEAVE_SECONDS = 2.0
 class Client:
     """A trainer's or a reader's place in one job. Get one from `aiops.connect()`."""
 
-    def __init__(self, cluster: Cluster, stepper: type[Stepper], start: Start) -> None:
-        self._cluster = cluster
-        self._settings = cluster.settings
-        self._transfers = Transfers(cluster)
-        self._parameters = Parameters(cluster, self._transfers)
-        self._stepper = stepper(cluster, self._parameters, self._transfers, start)
-        self._collectives = Collectives(cluster, self._transfers)
-        self._tables: Tables | None = None
+    def __init__(
+        self, cluster: Cluster, stepper: type[Stepper], start: Start, asked: Settings
+    ) -> None:
+        self._asked = asked
+        self._attach(cluster, stepper, start)
+        self._recovering = threading.Lock()
+        self._has_left = False
+        self._step_is_void = False  # It began before a server's crash.
+        self._tuned: dict[str, dict[str, Any]] = {}  # What a crash would undo.
         self._on_load: list[Callable[[], object]] = []
         self._totals: dict[str, float] = {"steps": 0, "step_seconds": 0, "gradients": 0}
         self._stepping = False
@@ -72,6 +77,7 @@ class Client:
         only one should, even after rank 0 has left."""
         return self._stepper.lowest_rank
 
+    @recovering
     async def register(self, name: str, array: Any, optimizer: Optimizer | None = None) -> None:
         """Binds `array` as this trainer's replica, and overwrites it with the servers' value.
 
@@ -83,7 +89,7 @@ class Client:
                 await self._parameters.register(name, array, optimizer)
 
     async def unregister(self, name: str) -> None:
-        """Lets go of the replica, and of this step's gradients for it. The parameter stays."""
+        """Lets go of the replica, and of what has not been sent of it. The parameter stays."""
         self._require_idle_trainer("unregister()")
         placement = self._parameters.replica(name).placement
         if self._writing_arrays:
@@ -93,17 +99,20 @@ class Client:
         self._stepper.forget(placement)
         self._parameters.unregister(name)
 
+    @recovering
     async def assign(self, name: str, value: Any) -> None:
-        """Overwrites the servers' value. Registered arrays follow at their next step or flush."""
+        """Overwrites the servers' value. Registered arrays follow when they are next refreshed."""
         self._require_trainer("assign()")
         async with self._overwriting(name):
             await self._parameters.assign(name, value)
 
+    @recovering
     async def names(self) -> list[str]:
         """The job's parameters, in the order that rank 0 registered them."""
         self._check()
         return await self._parameters.names()
 
+    @recovering
     async def send_grad(self, name: str, grad: Any, *, copy: bool = False) -> None:
         """Queues an array or `SelectedRows`. Several calls for one name in one step add up.
 
@@ -122,9 +131,11 @@ class Client:
             await self._cluster.wait_for_room(gradient.values.nbytes, limit, "send_grad()")
         if self._stepping or self._cluster.closed:  # Either may have come about meanwhile.
             self._require_idle_trainer("send_grad()")
-        await self._stepper.send(gradient)
+        if not self._step_is_void:
+            await self._stepper.send(gradient)
         self._totals["gradients"] += 1
 
+    @recovering
     async def discard_grads(self, name: str | None = None) -> None:
         """Takes back what this step has sent, of one parameter or of all."""
         self._require_idle_trainer("discard_grads()")
@@ -136,6 +147,7 @@ class Client:
                 [parameters.known_table(name) or parameters.replica(name).placement]
             )
 
+    @recovering
     async def step(self, *, skip: bool = False, grad_scale: float = 1.0) -> StepResult:
         """Commits this step's gradients, divided by `grad_scale`, and refreshes the registered
         arrays as the mode says. In Sync, one trainer's `skip` drops the step for all.
@@ -149,6 +161,8 @@ class Client:
         scale = checks.number("grad_scale", grad_scale, positive=True)
         self._stepping, start, before = True, time.perf_counter(), self._stepper.step_count
         try:
+            if self._step_is_void:
+                return await self._end_void_step()
             if self._tables is not None and self._stepper.open_round is not None:
                 self._tables.send_prefetches(self._stepper.open_round)
             return await self._stepper.step(skip, scale)
@@ -159,16 +173,19 @@ class Client:
             self._totals["steps"] += self._stepper.step_count - before
             self._totals["step_seconds"] += time.perf_counter() - start
 
+    @recovering
     async def pull(self, name: str, out: Any = None) -> Any:
         """The servers' current value. Each block is whole, but blocks may be of different steps."""
         self._check()
         return await self._parameters.pull(name, out)
 
+    @recovering
     async def pull_rows(self, name: str, ids: Any, out: Any = None) -> Any:
         """The servers' current `value[ids]`, in the order of `ids`, repeats included."""
         self._check()
         return (await self._pull_rows([(name, ids, out)]))[0]
 
+    @recovering
     async def pull_many(self, ids: Mapping[str, Any]) -> dict[str, Any]:
         """`pull_rows()` for each name. Tables share one round trip."""
         self._check()
@@ -179,6 +196,7 @@ class Client:
         wanted = [(name, each, None) for name, each in ids.items()]
         return dict(zip(ids, await self._pull_rows(wanted), strict=True))
 
+    @recovering
     async def create_table(
         self,
         name: str,
@@ -201,6 +219,7 @@ class Client:
         await self._table_access()
         await self._parameters.create_table(spec)
 
+    @recovering
     async def prefetch_rows(self, name: str, ids: Any) -> None:
         """Announces the `pull_rows()` of a table that follows this step. In Sync, the servers
         send the rows as the round ends, so they are as fresh as any."""
@@ -209,6 +228,7 @@ class Client:
         tables, table = await self._table(name)
         await tables.prefetch(table, ids, at_once)
 
+    @recovering
     async def assign_rows(self, name: str, ids: Any, values: Any) -> None:
         """Sets rows of a table, and keeps their optimizer state. Of repeats, the last counts."""
         self._require_trainer("assign_rows()")
@@ -216,6 +236,7 @@ class Client:
         await self._stepper.drain(table)
         await tables.assign(table, ids, values)
 
+    @recovering
     async def delete_rows(self, name: str, ids: Any) -> int:
         """Returns how many there were. An id that comes again starts anew."""
         self._require_trainer("delete_rows()")
@@ -223,6 +244,7 @@ class Client:
         await self._stepper.drain(table)
         return await tables.delete(table, ids)
 
+    @recovering
     async def count_rows(self, name: str) -> int:
         tables, table = await self._table(name)
         return await tables.count(table)
@@ -233,6 +255,7 @@ class Client:
         async for chunk in tables.scan(table):
             yield chunk
 
+    @recovering
     async def set_hyperparameters(
         self, /, name: str | list[str] | None = None, **values: Any
     ) -> None:
@@ -245,8 +268,13 @@ class Client:
             names = name if isinstance(name, list) else [name]
             placements = [await self._parameters.find(each) for each in names]
             self._require_idle_trainer("set_hyperparameters()")
-        self._stepper.tune(checked_changes(placements, values, name))
+        self._stepper.tune(changes := checked_changes(placements, values, name))
+        if self._settings.allow_lost_steps:
+            for group, checked in changes:
+                for placement in group:
+                    self._tuned.setdefault(placement.spec.name, {}).update(checked)
 
+    @recovering
     async def flush(self) -> None:
         """Sends what the mode holds of finished steps, waits until it is applied, and refreshes
         the registered arrays. It commits no unfinished step."""
@@ -256,8 +284,12 @@ class Client:
             if self._writing_arrays and not isinstance(self.mode, Sync):
                 raise InvalidArgument(f"flush() during {self._writing_arrays[0]}; await that first")
             with self._writing("flush()"):
-                await self._stepper.flush()
+                if self._step_is_void:
+                    await self._start_over(self._stepper.step_count, "flush()")
+                else:
+                    await self._stepper.flush()
 
+    @recovering
     async def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the servers' state of the job to a folder on this machine, in place of the
         checkpoint that it holds. One client calls it. In Sync it captures one step boundary."""
@@ -274,6 +306,7 @@ class Client:
             await self._stepper.settle()
             await saving.save(self._cluster, self._parameters, path)
 
+    @recovering
     async def load(self, path: str | os.PathLike[str]) -> None:
         """Puts a checkpoint on the servers, and refreshes the registered arrays. Every trainer
         calls it, and only rank 0 reads the folder. This step's gradients are dropped."""
@@ -285,7 +318,9 @@ class Client:
         with self._writing("load()"):
             await self._stepper.settle()
             step = await loading.load(self._cluster, self._parameters, self._collectives, path)
+            self._tuned.clear()
             await self._start_over(step, "load()")
+            self._step_is_void = False
 
     def on_load(self, callback: Callable[[], object]) -> None:
         """Has `callback()` called whenever `load()` has refreshed the registered arrays."""
@@ -301,6 +336,7 @@ class Client:
         self._require_trainer("broadcast()")
         await self._collectives.broadcast(name, array, root)
 
+    @recovering
     async def barrier(self) -> None:
         """Waits until all trainers have called it."""
         self._require_trainer("barrier()")
@@ -308,6 +344,7 @@ class Client:
         if self._tables is not None:  # Another trainer may have assigned rows before it.
             self._tables.outdate()
 
+    @recovering
     async def stats(self) -> dict[str, Any]:
         """Bytes, times and counts of this client, and under "servers" those of each server."""
         cluster = self._cluster
@@ -348,6 +385,7 @@ class Client:
         await self._leave(flush=True)
 
     async def _leave(self, *, flush: bool) -> None:
+        self._has_left = self._stepper.leaving = True
         idle = not (self._cluster.closed or self._stepping or self._writing_arrays)
         try:
             if flush and idle and self._stepper.has_unsent_steps:
@@ -365,6 +403,45 @@ class Client:
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # A flush may wait long for others, and its error would hide the first.
         await self._leave(flush=kind is None)
+
+    def _attach(self, cluster: Cluster, stepper: type[Stepper], start: Start) -> None:
+        self._cluster, self._settings = cluster, cluster.settings
+        self._transfers = Transfers(cluster)
+        self._parameters = Parameters(cluster, self._transfers)
+        self._stepper = stepper(cluster, self._parameters, self._transfers, start)
+        self._collectives = Collectives(cluster, self._transfers)
+        self._tables: Tables | None = None
+
+    async def _recover(self, failed: Cluster) -> bool:
+        """Says whether the client is back in its job, after a crash that has closed `failed`."""
+        crash, monitor = recovery.crash_seen_by(failed), failed.monitor
+        if crash is None or not self._settings.allow_lost_steps or self._has_left:
+            return False
+        while not self._recovering.acquire(blocking=False):  # Its waits have deadlines.
+            await monitor.wait(lambda: not self._recovering.locked(), self._settings.timeout)
+        cluster = Cluster(dataclasses.replace(self._asked, exists=True), monitor)
+        try:
+            if self._cluster is failed:
+                failed.abort(str(crash))
+                start, old = await joining.join(cluster), self._parameters
+                self._step_is_void = self.rank is not None
+                self._attach(cluster, type(self._stepper), start)
+                await recovery.bind_again(old, self._parameters)
+        except BaseException as error:
+            self._has_left = True
+            cluster.abort(f"it could not go on after a crash: {error}")
+            raise
+        finally:
+            self._recovering.release()
+            monitor.notify()
+        return True
+
+    async def _end_void_step(self) -> StepResult:
+        await self._start_over(self._stepper.step_count, "step()")
+        for name, values in self._tuned.items():
+            self._stepper.tune([([await self._parameters.find(name)], values)])
+        self._step_is_void = False
+        return StepResult(self.step_count, False, self.world_size or 1)
 
     async def _start_over(self, step: int, doing: str) -> None:
         """The servers hold other values than the last step left."""

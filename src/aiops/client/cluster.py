@@ -14,6 +14,7 @@ from aiops.client.settings import Settings
 from aiops.client.waiting import Condition, Monitor
 from aiops.device import Staging
 from aiops.errors import ClientClosed, ConnectionLost, Timeout
+from aiops.modes import Sync
 from aiops.placement import Placement
 from aiops.protocol import POLL_SECONDS
 from aiops.spawn import ServerProcess
@@ -32,6 +33,7 @@ class Cluster:
         self.channels: list[Channel] = []  # By rising server id, so the first is the arbiter.
         self.replicas: dict[int, Sink] = {}
         self.staging = Staging()
+        self.polls = isinstance(settings.mode, Sync)
         self.embedded: ServerProcess | None = None
         self.ended = threading.Event()
         self._why_closed: str | None = None
@@ -83,7 +85,9 @@ class Cluster:
         patience = self.settings.timeout + _GRACE_SECONDS * peers
         start, left = time.monotonic(), patience
         try:
-            polls = not self.staging.in_use  # Receiving for a GPU may have to wait for it.
+            # Receiving for a GPU may have to wait for it, and a background thread would only
+            # take the GIL from the caller.
+            polls = self.polls and not self.staging.in_use
             self._poll(ready, start + POLL_SECONDS * polls)
             while not ready():
                 await self.monitor.wait(ready, left)

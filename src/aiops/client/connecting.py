@@ -9,9 +9,8 @@ from typing import Any
 from aiops.client import joining, modes
 from aiops.client.client import Client
 from aiops.client.cluster import Cluster
-from aiops.client.mixed import MixedMonitor
 from aiops.client.settings import Settings, resolve
-from aiops.client.waiting import Monitor
+from aiops.client.waiting import LoopMonitor, Monitor
 from aiops.errors import ProtocolError
 from aiops.modes import Mode, Sync
 from wire import WireError
@@ -21,7 +20,7 @@ async def open_client(settings: Settings, monitor: Monitor) -> Client:
     cluster = Cluster(settings, monitor)
     try:
         stepper = await modes.load(settings, monitor)  # First, so that no round waits for it.
-        return Client(cluster, stepper, await joining.join(cluster))
+        return Client(cluster, stepper, await joining.join(cluster), settings)
     except BaseException as error:
         cluster.abort("connect() failed")
         if isinstance(error, WireError):
@@ -36,7 +35,7 @@ class Connecting:
         self._settings = settings
 
     def __await__(self) -> Generator[Any, None, Client]:
-        return open_client(self._settings, MixedMonitor()).__await__()
+        return open_client(self._settings, LoopMonitor()).__await__()
 
     async def __aenter__(self) -> Client:
         self._client = await self

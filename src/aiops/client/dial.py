@@ -150,12 +150,15 @@ class Route:
         wish = {
             "session": self._session,
             "incarnation": self.greeting.fields["incarnation"],
+            "job": self._settings.job,
             "attempt": next(self._attempts),
             "received": received,
         }
         sock = _connect(self.address, min(_RECONNECT_SECONDS, left))
         with self._introduced(sock, min(SILENCE_SECONDS, left)) as handshake:
-            return handshake.stream, handshake.ask("resume", wish).get("received", int)
+            answer = handshake.ask("resume", wish)
+            self.greeting.fields["incarnation"] = answer.get("incarnation", str)
+            return handshake.stream, answer.get("received", int)
 
     @contextlib.contextmanager
     def _introduced(self, sock: socket.socket, seconds: float) -> Iterator[Handshake]:

@@ -10,7 +10,7 @@ from aiops import modes
 from aiops.client import greeting, hosting
 from aiops.client.cluster import Cluster
 from aiops.client.modes.stepper import Start
-from aiops.errors import job_exists, no_such_job, other_servers
+from aiops.errors import StepsLost, job_exists, no_such_job, other_servers, steps_lost
 from wire.frames import field, items
 
 log = logging.getLogger("aiops.client")
@@ -26,9 +26,25 @@ async def join(cluster: Cluster) -> Start:
     for job in filter(None, jobs):
         if (theirs := items(job, "servers", str)) != servers:
             raise other_servers(cluster.settings.job, len(theirs), len(servers))
+    _require_no_loss(cluster, jobs)
     if cluster.settings.readonly:
         return await _observe(cluster, servers, jobs[0])
     return await _enter(cluster, servers)
+
+
+def _require_no_loss(cluster: Cluster, jobs: list[dict[str, Any] | None]) -> None:
+    """A crashed shard may not know of the last step that the others have taken."""
+    latest = max((field(job, "step", int) for job in jobs if job), default=0)
+    for channel, job in zip(cluster.channels, jobs, strict=True):
+        if not job or job.get("crash") is None:
+            continue
+        crash, name = field(job, "crash", dict), cluster.settings.job
+        restored, changed = field(crash, "restored", int), field(crash, "changed", bool)
+        if changed or latest > restored:
+            loss = f"{channel.address}: {steps_lost(name, restored, latest, changed)}"
+            if not cluster.settings.allow_lost_steps:
+                raise StepsLost(loss)
+            log.warning("%s; going on", loss.rpartition(". To")[0])
 
 
 async def _observe(cluster: Cluster, servers: list[str], job: dict[str, Any] | None) -> Start:

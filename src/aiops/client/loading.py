@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import json
 import logging
 from collections.abc import Iterator
@@ -176,7 +175,7 @@ def _described(reader: Reader) -> tuple[int, list[Spec | TableSpec]]:
 
 def _by_block(placement: Placement, part: Part) -> Iterator[tuple[int, Piece]]:
     piece, bounds = Piece(part.rows, part.start, part.meta), placement.bounds
-    for block in range(bisect.bisect(bounds, piece.start) - 1, len(placement.shards)):
+    for block in range(placement.block_at(piece.start), len(placement.shards)):
         if bounds[block] >= piece.start + piece.length:
             return
         start, stop = max(0, bounds[block] - piece.start), bounds[block + 1] - piece.start

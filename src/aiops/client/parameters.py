@@ -162,6 +162,14 @@ class Parameters:
             await self.download([replica], doing)
         self._remember(name, replica)
 
+    async def rebind(self, old: Replica) -> None:
+        """Takes over a replica of an earlier connection, as it is."""
+        spec, array = old.placement.spec, old.destination.array
+        native = array if isinstance(array, np.ndarray) else array.native
+        destination = self._transfers.destination(f"the array of {spec.name!r}", native)
+        placement, _ = await self.declare(spec, f"register({spec.name!r})")
+        self._remember(spec.name, Replica(placement, destination))
+
     async def declare(self, spec: Spec, doing: str, *, bind: bool = True) -> tuple[Placement, bool]:
         """Also says whether it is a draft, which this client has to fill and publish. A draft is
         bound in any case."""

@@ -47,9 +47,24 @@ class Monitor(ABC):
         return future
 
 
-class LoopMonitor(Monitor):
+class ThreadMonitor(Monitor):
     async def wait(self, ready: Condition, seconds: float) -> None:
-        loop = asyncio.get_running_loop()
+        woken = threading.Lock()
+        woken.acquire()
+        wake = woken.release
+        self._waiters[wake] = ready
+        try:
+            if not ready():
+                woken.acquire(timeout=seconds)
+        finally:
+            self._waiters.pop(wake, None)
+
+
+class LoopMonitor(ThreadMonitor):
+    async def wait(self, ready: Condition, seconds: float) -> None:
+        if (loop := asyncio._get_running_loop()) is None:  # One of the client's own threads.
+            await super().wait(ready, seconds)
+            return
         woken = loop.create_future()
 
         def resolve() -> None:
@@ -67,19 +82,6 @@ class LoopMonitor(Monitor):
                 await woken
         finally:
             timer.cancel()
-            self._waiters.pop(wake, None)
-
-
-class ThreadMonitor(Monitor):
-    async def wait(self, ready: Condition, seconds: float) -> None:
-        woken = threading.Lock()
-        woken.acquire()
-        wake = woken.release
-        self._waiters[wake] = ready
-        try:
-            if not ready():
-                woken.acquire(timeout=seconds)
-        finally:
             self._waiters.pop(wake, None)
 
 

@@ -33,6 +33,11 @@ class Arbiter:
         self._members_admitted += 1
         return self._members_admitted
 
+    def start_anew(self, clock: int, epoch: int) -> None:
+        """After a crash: its numbers must be above all that the other shards have seen."""
+        self.step = self._members_admitted = self._roster.generation = epoch << 40
+        self.clocks.latest = clock
+
     def vote(self, member: Member, caller: Caller, skip: bool, clock: int) -> None:
         member.clock = clock
         self._votes[member] = caller, skip
@@ -64,7 +69,8 @@ class Arbiter:
     def postpone(self, now: float) -> None:
         """Gives all that wait a whole timeout from now."""
         callers = [(member, caller) for member, (caller, _) in self._votes.items()]
-        for member, caller in [*callers, *self.meetings.callers(), *self.directory.callers()]:
+        callers += self.meetings.callers() + self.directory.callers() + self.clocks.callers()
+        for member, caller in callers:
             caller.deadline = now + member.timeout
 
     def expire(self, now: float) -> list[tuple[Member, Timeout | None]]:
@@ -76,11 +82,16 @@ class Arbiter:
         if not waiters:
             waiters, late = self.clocks.overdue(now)
         if not waiters:
+            waiters, late = self.clocks.waiting_for_company(now), []
+        if not waiters:
             return []
-        roster = self._roster
+        roster, event = self._roster, "join"
         if not roster.formed:
             missing = name_ranks(roster.ranks_never_seen())
             hint = f"start all {roster.world_size} trainers, or lower world_size"
+        elif late and all(member.leaving for member in waiters):
+            missing, event = name_ranks(member.rank for member in late), "reach an exchange"
+            hint = "the steps since the last one are lost; raise the timeout"
         elif late:
             self.postpone(now)  # They may yet have to wait for a replacement.
             return [(member, None) for member in late]
@@ -89,6 +100,11 @@ class Arbiter:
             missing = name_ranks(gone) or "another trainer"
             hint = f"{len(roster)} are left, and min_trainers is {roster.min_trainers}"
         return [
-            (member, Timeout(f"step() waited {member.timeout:g} s for {missing} to join; {hint}"))
+            (
+                member,
+                Timeout(
+                    f"this trainer waited {member.timeout:g} s for {missing} to {event}; {hint}"
+                ),
+            )
             for member in waiters
         ]

@@ -14,6 +14,7 @@ class Clocks:
         self.latest = 0  # The job's step: that of its foremost trainer.
         self._roster = roster
         self._start = self._slowest_before = 0
+        self._advancing: dict[Member, tuple[Caller, dict[str, Any]]] = {}
         self._waiting: dict[Member, tuple[int, Caller]] = {}
 
     def begin_generation(self) -> None:
@@ -23,10 +24,19 @@ class Clocks:
         """Trainers that start together count from the same step, whoever is first."""
         return self._start if self._roster.awaits(rank) else self.latest
 
-    def advance(self, member: Member, clock: int) -> None:
+    def advance(self, member: Member, clock: int, caller: Caller, faults: dict[str, Any]) -> None:
+        """Answers once the job has `min_trainers`. Trainers end at different times here, so those
+        that have finished still count."""
+        if member in self._advancing:
+            raise WireError("a trainer advances once at a time")
         member.clock = max(member.clock, clock)
         self.latest = max(self.latest, clock)
+        self._advancing[member] = caller, faults
         self.reconsider()
+
+    def waiting_for_company(self, now: float) -> list[Member]:
+        """Those that have done so for too long."""
+        return [member for member, (caller, _) in self._advancing.items() if now > caller.deadline]
 
     def wait(self, member: Member, clock: int, caller: Caller) -> None:
         """Answers once every trainer has come as far as `clock`."""
@@ -43,13 +53,19 @@ class Clocks:
             "lowest_rank": min(member.rank for member in roster),
         }
 
-    def waiters(self) -> list[Member]:
-        return list(self._waiting)
+    def callers(self) -> list[tuple[Member, Caller]]:
+        waiting = [(member, caller) for member, (_, caller) in self._waiting.items()]
+        return waiting + [(member, caller) for member, (caller, _) in self._advancing.items()]
 
     def forget(self, member: Member) -> None:
         self._waiting.pop(member, None)
+        self._advancing.pop(member, None)
 
     def reconsider(self) -> None:
+        roster = self._roster
+        while self._advancing and len(roster) + len(roster.finished) >= roster.min_trainers:
+            caller, faults = self._advancing.popitem()[1]
+            caller.reply(faults | self.standing())
         if self._waiting:
             slowest = self._slowest()
             for member in [each for each, (clock, _) in self._waiting.items() if clock <= slowest]:

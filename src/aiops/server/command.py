@@ -23,9 +23,10 @@ import uvloop
 
 from aiops.access import TOKEN_VARIABLE, token_from_environment
 from aiops.addresses import format_address
+from aiops.errors import Error
 from aiops.protocol import DEFAULT_PORT, READY_LINE
 from aiops.server.memory import available_bytes
-from aiops.server.policy import CONNECTIONS_MAX, GRACE_SECONDS, Policy
+from aiops.server.policy import CONNECTIONS_MAX, GRACE_SECONDS, SNAPSHOT_SECONDS, Policy
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _MEMORY_SHARE = 0.9  # The rest is for the process itself, and for messages on their way.
@@ -49,8 +50,12 @@ def main(argv: Sequence[str], prog: str) -> int:
         print(f"{prog}: {error}", file=sys.stderr)
         return 1
     _raise_descriptor_limit()
-    with listener:
-        uvloop.run(_serve(listener, policy))
+    try:
+        with listener:
+            uvloop.run(_serve(listener, policy))
+    except Error as error:
+        print(f"{prog}: {error}", file=sys.stderr)
+        return 1
     return 0
 
 
@@ -98,6 +103,19 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         help="refuse clients beyond this many (default: %(default)s)",
     )
     parser.add_argument(
+        "--state-dir",
+        type=Path,
+        metavar="DIR",
+        help="keep snapshots here and restore them at start, so that a restart loses nothing "
+        "after SIGTERM, and says what it has lost after a crash",
+    )
+    parser.add_argument(
+        "--snapshot-every",
+        type=_seconds,
+        metavar="SECONDS",
+        help=f"how often a job that changes is written there (default: {SNAPSHOT_SECONDS:g})",
+    )
+    parser.add_argument(
         "--log-level",
         choices=["debug", "info", "warning", "error"],
         default="info",
@@ -120,6 +138,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a positive number of seconds, got {text!r}")
+
+
 def _size(text: str) -> int:
     if match := _SIZE.fullmatch(text.upper()):
         nbytes = int(float(match[1]) * (1 << 10 * " KMGT".index(match[2] or " ")))
@@ -133,12 +158,16 @@ class _CannotListen(Exception):
 
 
 def _policy(args: argparse.Namespace) -> Policy:
+    if args.snapshot_every is not None and args.state_dir is None:
+        raise _CannotListen("--snapshot-every needs --state-dir")
     return Policy(
         memory_bytes=args.max_memory or int(_MEMORY_SHARE * available_bytes()),
         token=token_from_environment() if args.token_file is None else _token_in(args.token_file),
         tls=_tls(args.tls_cert, args.tls_key, args.tls_client_ca),
         connections_max=args.max_connections,
         grace_seconds=args.grace,
+        state_dir=args.state_dir,
+        snapshot_seconds=args.snapshot_every or SNAPSHOT_SECONDS,
     )
 
 

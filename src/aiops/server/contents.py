@@ -51,6 +51,7 @@ def restore(parameter: Parameter, index: int, piece: Piece) -> None:
     start = parameter.local_span(index).start + piece.start - block_start
     span = slice(start, start + piece.length)
     parameter.values[span] = values = piece.rows["values"]
+    parameter.unfilled.discard(index)
     if "master" in piece.rows:
         parameter.keep_master()
     if parameter.master is not parameter.values:

@@ -32,6 +32,17 @@ class Directory:
     def names(self) -> list[str]:
         return [name for name, id in self._ids.items() if id not in self._drafts] + [*self.tables]
 
+    def listing(self) -> list[tuple[Placement, bool]]:
+        """In the order of their ids, each with whether it is a draft."""
+        return [(placement, placement.id in self._drafts) for placement in self._placements]
+
+    def reinstate(self, placement: Placement, is_draft: bool) -> None:
+        self._placements.append(placement)
+        self._dispatcher.reinstate(placement)
+        self._ids[placement.spec.name] = placement.id
+        if is_draft:
+            self._drafts[placement.id] = None
+
     def by_id(self, id: int) -> Placement | None:
         return self._placements[id] if 0 <= id < len(self._placements) else None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiops import modes
-from aiops.errors import Dropped, Error, Timeout
+from aiops.errors import Dropped, Error, StepsLost, Timeout
 from aiops.modes import Async, Mode, Sync
 from aiops.optim import Optimizer, optimizers
 from aiops.placement import Placement
@@ -54,6 +54,10 @@ class Job:
         self.arrivals = Arrivals(self)
         self.holds = Holds(self)
         self.loading = False
+        self.changes = 0  # It rises with everything that a snapshot should hold.
+        self.crash: dict[str, Any] | None = None  # What one has cost, until a trainer accepts it.
+        self.last_crash: dict[str, Any] | None = None
+        self.on_boundary: Callable[[Job], None] | None = None
         self.has_rounds = True
         self._deferred: dict[Member, list[tuple[Callable[[], None], int]]] = {}
         self._drafters: dict[int, Member] = {}
@@ -83,6 +87,8 @@ class Job:
             self._replace(old, member)
         member.newcomer &= self.has_rounds
         log.info("job %r: rank %d joined at step %d", self.name, member.rank, member.clock)
+        if self.crash is not None:
+            self.crash, self.changes = None, self.changes + 1
         self._joining[member] = caller, answer
         self._answer_joiners()
         self.reconsider(now)
@@ -104,6 +110,11 @@ class Job:
         if draft:
             self.delete_draft(param)
         elif param not in self.parameters:
+            if self.last_crash is not None:
+                raise StepsLost(
+                    f"a server crashed before its snapshot held {name!r}; connect with "
+                    "allow_lost_steps=True, call delete_job(), and start again or load()"
+                )
             raise WireError(f"this server does not hold {name!r}")
         if param in member.gradients:
             return
@@ -130,6 +141,31 @@ class Job:
         if held := self.holds.lift(link):
             self.reconsider(now)
         return held
+
+    def at_boundary(self, action: Callable[[Job], None]) -> None:
+        """Now, or as soon as the weights are all of one step."""
+        self.on_boundary = action if self.round.begun and self.roster else None
+        if self.on_boundary is None:
+            action(self)
+
+    def recover(self, reached: int, changed: bool, epoch: int) -> None:
+        """From a snapshot that a crash has left. The job had `reached` that step."""
+        for parameter in [each for each in self.parameters.values() if each.unfilled]:
+            self.delete_draft(parameter.id)
+        earlier = self.crash or {"restored": self.clock, "reached": 0, "changed": False}
+        self.crash = self.last_crash = {
+            "restored": earlier["restored"],
+            "reached": (reached := max(reached, self.clock, earlier["reached"])),
+            "changed": changed or earlier["changed"],
+        }
+        self.clock = reached
+        if self.arbiter is not None:
+            self.arbiter.start_anew(reached, epoch)
+            self.round = Round(self, self.arbiter.step)
+
+    def skip_to(self, round: int, clock: int) -> None:
+        """This shard, or the arbiter, has crashed, and the rounds between never took place here."""
+        self.round, self.clock = Round(self, round), clock
 
     def begin_load(self) -> None:
         self.loading = True
@@ -218,6 +254,9 @@ class Job:
         if self.round.try_to_finish():
             self.clock = max(self.clock + isinstance(self.mode, Sync), self.round.clock)
             self.round = Round(self, self.round.step + 1)
+            self.changes += 1
+            if self.on_boundary is not None:
+                self.at_boundary(self.on_boundary)
             self._answer_joiners()
             self.holds.reconsider()
             while self._deferred:
@@ -235,7 +274,7 @@ class Job:
         leavers += [(late, None) for late in self.reductions.overdue(now)]
         for member, (caller, _) in self._joining.items():
             if now > caller.deadline:
-                waited = f"waited {member.timeout:g} s for step {self.round.step} to end"
+                waited = f"waited {member.timeout:g} s for step {self.clock + 1} to end"
                 leavers.append((member, Timeout(f"joining job {self.name!r} {waited}")))
         for member, error in leavers:
             if member.present:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from aiops.server.service import Service
 
 _FAREWELL_SECONDS = 10.0
+_RETURN_SECONDS = 10.0
 
 
 class Line:
@@ -48,6 +49,21 @@ class Line:
             answer.fields["features"] = [*answer.fields["features"], RESUME]
             self._service.resumable[self.id] = self
         return answer
+
+    def await_return(self) -> None:
+        """For one restored from a state folder, whose client has been trying in vain."""
+        assert self.id is not None
+        self._unheard_seconds = -_RETURN_SECONDS
+        self._service.lines.add(self)
+        self._service.resumable[self.id] = self
+
+    def suspend(self) -> None:
+        """The server stops, and its next start is to go on with this session."""
+        if self.id is None:
+            self._finish("was cut off: the server stops")
+        elif (connection := self._connection) is not None:
+            self._connection = None
+            connection.abort()
 
     def rewind(self, attempt: int, received: int) -> int:
         """Gives up the connection, and returns how many messages were handled until then."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -40,8 +40,20 @@ class Caller:
     link: Link
     request: int
     deadline: float
+    unanswered: dict[int, Message]  # Its session's requests, this one among them.
+
+    def reply_in_turn(self, tensor: Callable[[], Array | None], held_bytes: int) -> None:
+        """The tensor is made only when the link has room for it. None leaves the answer out."""
+
+        def answer() -> Iterator[Message]:
+            if (made := tensor()) is not None:
+                yield Message("ok", self.request, {}, (made,))
+
+        self.unanswered.pop(self.request, None)
+        self.link.stream(answer(), held_bytes)
 
     def reply(self, fields: dict[str, Any] | None = None, tensors: Sequence[Array] = ()) -> None:
+        self.unanswered.pop(self.request, None)
         self.link.send(Message("ok", self.request, fields or {}, tensors))
 
     def tell(self, op: str, fields: dict[str, Any]) -> None:
@@ -49,6 +61,7 @@ class Caller:
         self.link.send(Message(op, self.request, fields), urgent=True)
 
     def fail(self, error: errors.Error) -> None:
+        self.unanswered.pop(self.request, None)
         self.link.send(Message("error", self.request, errors.to_fields(error)))
 
 

@@ -23,6 +23,7 @@ class Member:
     reassured_at: float = 0.0
     newcomer: bool = False  # It joined a running job, and has been in no round or collective.
     voted: bool = False  # On the arbiter: it waits for a verdict.
+    leaving: bool = False  # Its commit is its last, and is no reason to drop the others.
     guest: bool = False  # It named no rank, and was given a free one.
     clock: int = 0  # On the arbiter: its steps, as far as the servers have them.
     # By id: the parameters and tables that it has. Plain state has no gradient.
@@ -41,6 +42,7 @@ class Roster:
         self.world_size = 0
         self.min_trainers = 1
         self.formed = False
+        self.finished: set[int] = set()  # Ranks that have left of their own accord.
         self._by_rank: dict[int, Member] = {}
         self._ranks_seen: set[int] = set()
 
@@ -66,10 +68,12 @@ class Roster:
         self.generation, self.world_size = generation, world_size
         self.formed = False
         self._ranks_seen.clear()
+        self.finished.clear()
 
     def add(self, member: Member) -> None:
         self._by_rank = dict(sorted({**self._by_rank, member.rank: member}.items()))
         member.newcomer = self.formed
+        self.finished.discard(member.rank)
         if not self.formed:
             self._ranks_seen.add(member.rank)
             self.formed = len(self._ranks_seen) >= self.world_size

@@ -133,11 +133,18 @@ class Peer:
 
     def _resume(self, request: Message) -> None:
         service = self._service
-        if request.get("incarnation", str) != service.shard.incarnation:
+        line, incarnation = (
+            service.resumable.get(request.get("session", str)),
+            service.shard.incarnation,
+        )
+        if line is None and request.get("incarnation", str) != incarnation:
+            name = request.fields.get("job")
+            job = service.shard.jobs.get(name) if type(name) is str else None
+            if job is not None and job.last_crash is not None:
+                raise errors.steps_lost(job.name, **job.last_crash)
             raise errors.ConnectionLost(
                 "the server restarted, and has lost this session; connect again"
             )
-        line = service.resumable.get(request.get("session", str))
         if line is None:
             raise errors.Dropped(
                 "the connection was down for longer than the server keeps a session "
@@ -146,7 +153,8 @@ class Peer:
             )
         received = line.rewind(request.get("attempt", int), request.get("received", int))
         log.info("%s resumed its session", self.connection.peer)
-        self._enter(line, Message("ok", request.request, {"received": received}))
+        answer = {"received": received, "incarnation": incarnation}
+        self._enter(line, Message("ok", request.request, answer))
 
     def _enter(self, line: Line, answer: Message) -> None:
         self._line = self.connection.decoder.receiver = line

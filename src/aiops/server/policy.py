@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ssl
 from dataclasses import dataclass, field
+from pathlib import Path
 
 CONNECTIONS_MAX = 4096
 GRACE_SECONDS = 3.0
+SNAPSHOT_SECONDS = 60.0
 
 # For peers that have no session yet.
 STRANGERS_MAX = 1024
@@ -21,3 +23,5 @@ class Policy:
     tls: ssl.SSLContext | None = None
     connections_max: int = CONNECTIONS_MAX
     grace_seconds: float = GRACE_SECONDS  # For a session whose connection broke.
+    state_dir: Path | None = None
+    snapshot_seconds: float = SNAPSHOT_SECONDS

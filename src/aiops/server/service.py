@@ -14,6 +14,8 @@ from typing import Any
 from aiops import errors
 from aiops.protocol import POLL_SECONDS
 from aiops.server.job import Job
+from aiops.server.keeping.folder import StateFolder
+from aiops.server.keeping.keeper import Keeper
 from aiops.server.line import Line
 from aiops.server.memory import Memory
 from aiops.server.peer import Peer
@@ -39,6 +41,10 @@ class Service:
         self._update_seconds = 0.0
         self._last_commit = 0.0
         self._polling = False
+        self._keeper: Keeper | None = None
+        if policy.state_dir is not None:
+            self._keeper = Keeper(self, StateFolder(policy.state_dir), policy.snapshot_seconds)
+            self._keeper.restore()
 
     @contextlib.asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
@@ -52,6 +58,8 @@ class Service:
         finally:
             self._timer.cancel()
             self._ageing.cancel()
+            if self._keeper is not None:
+                self._suspend(self._keeper)
             server.close()
             # All are told before any leaves, so that no round goes on without its trainers.
             for line in self.lines:
@@ -84,6 +92,8 @@ class Service:
                 self._busy_jobs.add(job)
                 self._loop.call_soon(self._resume, job)
             self._update_seconds += time.perf_counter() - start
+            if self._keeper is not None:
+                self._keeper.note(job)
         while self.unflushed:
             self.unflushed.popitem()[0].flush()
 
@@ -115,6 +125,14 @@ class Service:
             "cpu_seconds": usage.ru_utime + usage.ru_stime,
         }
 
+    def _suspend(self, keeper: Keeper) -> None:
+        for line in sorted(self.lines, key=lambda line: line.id is None):
+            line.suspend()
+        keeper.stop()
+        self.lines.clear()
+        self.shard.jobs.clear()
+        self._keeper = None
+
     def _resume(self, job: Job) -> None:
         self._busy_jobs.remove(job)
         self.progress(job)
@@ -123,9 +141,11 @@ class Service:
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
         now = time.monotonic()
         for job in list(self.shard.jobs.values()):
-            if job.roster:
+            if job.roster or job.holds:
                 job.expire(now)
                 self.progress(job)
+        if self._keeper is not None:
+            self._keeper.tick(now)
 
     def _age(self) -> None:
         self._ageing = self._loop.call_later(_AGE_SECONDS, self._age)

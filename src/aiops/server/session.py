@@ -31,6 +31,7 @@ class Session:
         self.job: Job | None = None
         self.member: Member | None = None
         self.now = 0.0
+        self.unanswered: dict[int, Message] = {}
         self._lent: Array | None = None
 
     def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array] | None:
@@ -53,6 +54,8 @@ class Session:
             if request is None:
                 raise InvalidArgument(f"this server does not know the request {message.op[:64]!r}")
             request.handler(self, message)
+            if request.changes and self.job is not None:
+                self.job.changes += 1
         except MemoryError:
             self._refuse(message, LimitExceeded("the server is out of memory; add servers"))
         except Error as error:
@@ -74,7 +77,8 @@ class Session:
         return self._lent
 
     def caller(self, message: Message) -> Caller:
-        return Caller(self.link, message.request, self.now + self.timeout)
+        self.unanswered[message.request] = message
+        return Caller(self.link, message.request, self.now + self.timeout, self.unanswered)
 
     def find_job(self) -> Job | None:
         """A readonly client may come before its job does."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,8 @@ class Shard:
         self.incarnation = secrets.token_hex(8)
         self.memory = memory
         self.jobs: dict[str, Job] = {}
+        self.on_create: Callable[[Job], None] = lambda _: None
+        self.on_delete: Callable[[Job], None] = lambda _: None
 
     def find(self, name: str, servers: list[str]) -> Job | None:
         job = self.jobs.get(name)
@@ -100,22 +103,26 @@ class Shard:
         undecided = job.round.step + (job.round.verdict is not None)
         if step < undecided or generation < job.roster.generation or (rival and rival.id >= id):
             raise Dropped(f"job {job.name!r} went on while rank {rank} joined; connect again")
-        if step > undecided:
+        if step > undecided and generation == job.roster.generation:
             raise WireError(f"a ticket for step {step}, but this server is at step {undecided}")
         if generation > job.roster.generation:
             job.begin_generation(generation, world_size, wish.min_trainers, wish.mode)
+            if step > undecided:
+                job.skip_to(step, clock)
         member = Member(id, rank, step, wish.timeout, caller.link, clock=clock)
         job.add(member, caller, {}, now)
         return job, member
 
     def delete(self, job: Job, asker: Link | None = None) -> None:
+        self.on_delete(job)
         del self.jobs[job.name]
         job.delete(JobDeleted(f"job {job.name!r} was deleted by another client"), but=asker)
         log.info("job %r deleted", job.name)
 
     def _create(self, wish: Application, uid: str) -> Job:
         shard = wish.servers.index(self.id)
-        job = self.jobs[wish.job] = Job(wish.job, uid, wish.servers, shard, self.memory)
+        self.on_create(job := Job(wish.job, uid, wish.servers, shard, self.memory))
+        self.jobs[wish.job] = job
         log.info("job %r created, as shard %d of %d", wish.job, shard + 1, len(wish.servers))
         return job
 

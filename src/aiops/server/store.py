@@ -45,6 +45,7 @@ class Parameter:
         self.outer: Optimizer | None = None  # In its place, while trainers train locally.
         self.width = placement.width
         self.blocks = placement.blocks_by_shard[shard]
+        self.unfilled = set(range(len(self.blocks)))  # Indices that have had no value yet.
         self._index_of = {block: index for index, block in enumerate(self.blocks)}
 
         edges = placement.row_bounds
@@ -134,6 +135,7 @@ class Parameter:
             yield Message("rows", request, {"param": self.id}, (rows, self.gather(local)))
 
     def assign(self, index: int, values: Array) -> None:
+        self.unfilled.discard(index)
         self.block_values[index][:] = values
         if self.master is not self.values:
             rules.widen(values, self._master_block(index))

@@ -29,6 +29,13 @@ class BackgroundStepper(HoldingStepper):
         super().forget(placement)
         self._exchange.forget(placement)
 
+    async def settle(self) -> None:
+        await self._exchange.flush()
+
+    def rewind(self, step: int) -> None:
+        super().rewind(step)
+        self._exchange.rewind(step)
+
     def stats(self) -> dict[str, float]:
         return {
             **super().stats(),

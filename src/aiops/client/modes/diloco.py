@@ -34,6 +34,11 @@ class DiLoCoSteps(HoldingStepper):
     def tune(self, changes: Changes) -> None:
         self._model.tune(changes)
 
+    def rewind(self, step: int) -> None:
+        super().rewind(step)
+        self._exchanged_at = step
+        self._model.forget_state()
+
     def forget(self, placement: Placement) -> None:
         super().forget(placement)
         self._model.pop(placement, None)
@@ -58,6 +63,7 @@ class DiLoCoSteps(HoldingStepper):
                 self._faults.rejected.add(placement.id)
             if delta.any():  # As in Sync, what nobody has trained is left alone.
                 await self._rounds.send(Gradient(placement, delta.ravel(), None))
+        self._rounds.leaving = self.leaving
         outcome = await self._rounds.run(False, 1.0, self.step_count)
         self._faults.add(outcome.faults)
         self._trainers, self.lowest_rank = outcome.trainers, self._rounds.lowest_rank

@@ -109,6 +109,12 @@ class Exchange:
             pass
         await self.wait_until_fetched()
 
+    def rewind(self, clock: int) -> None:
+        """After a flush, when the threads are idle."""
+        self._wanted_clock = 0
+        self._clock = self._sent_clock = self._slowest = self.seen = clock
+        self.inbox.take()
+
     def forget(self, placement: Placement) -> None:
         self.inbox.drop(placement)
         with self._lock:

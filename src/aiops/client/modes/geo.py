@@ -42,6 +42,11 @@ class GeoSteps(BackgroundStepper):
     def tune(self, changes: Changes) -> None:
         self._model.tune(changes)
 
+    def rewind(self, step: int) -> None:
+        super().rewind(step)
+        self._exchanged_at = step
+        self._model.forget_state()
+
     def forget(self, placement: Placement) -> None:
         super().forget(placement)
         self._model.pop(placement, None)

@@ -31,7 +31,7 @@ class LocalParameter:
         self._transfers = transfers
         self._dtype = sum_dtype(placement.spec.dtype)
         self._merged = Merged(placement)
-        self._state = OptimizerState(placement.size, self._dtype, 1)
+        self.state = OptimizerState(placement.size, self._dtype, 1)
         self.base = np.empty((placement.height, placement.width), self._dtype)
 
     async def restart(self, replica: Replica) -> None:
@@ -94,9 +94,9 @@ class LocalParameter:
         assert optimizer is not None
         values = gradient.values
         assert isinstance(values, np.ndarray)
-        arrays = self.weights.ravel(), *self._state.arrays(optimizer)
-        self._state.steps += 1
-        step, dtype = self._state.steps.item(), placement.spec.dtype
+        arrays = self.weights.ravel(), *self.state.arrays(optimizer)
+        self.state.steps += 1
+        step, dtype = self.state.steps.item(), placement.spec.dtype
         rule = rules.rule(optimizer, dtype, step, 1.0, sparse=rows is not None)
         if rows is not None:
             return kernels.update(*rule, values, *arrays, rows * placement.width, placement.width)
@@ -120,6 +120,11 @@ class LocalModel(dict[Placement, LocalParameter]):
             local = self.get(placement) or LocalParameter(replica, transfers)
             await local.restart(replica)
             self[placement] = local
+
+    def forget_state(self) -> None:
+        """That of the local optimizers belongs to weights that are gone."""
+        for local in self.values():
+            local.state = OptimizerState(local.placement.size, local.base.dtype, 1)
 
     def tune(self, changes: Changes) -> None:
         for placements, values in changes:

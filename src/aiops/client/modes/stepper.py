@@ -41,6 +41,7 @@ class Stepper(ABC):
     ) -> None:
         self.step_count = start.step
         self.lowest_rank = 0
+        self.leaving = False  # Set before the last flush.
         self.uplink = Uplink(cluster)
         self.overlapped_bytes = self.gradient_bytes = 0
         self._cluster = cluster

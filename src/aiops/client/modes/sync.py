@@ -134,6 +134,8 @@ class SyncRounds(Stepper):
         if cluster.settings.dry:
             return
         commit = {"step": self._round, "clock": clock, "skip": skip, "scale": scale}
+        if self.leaving:
+            commit["leaving"] = True
         cluster.arbiter.request(call, "commit", {**commit, "sent": self._sent_to(0)})
         if len(cluster.channels) > 1:
             await cluster.wait(call, doing, until=lambda: call.news, peers=True)

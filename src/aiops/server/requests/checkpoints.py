@@ -69,13 +69,13 @@ def save_rows(session: Session, message: Message) -> None:
     session.caller(message).reply({"cursor": following, "progress": table.progress()})
 
 
-@request()
+@request(changes=True)
 def begin_load(session: Session, message: Message) -> None:
     session.trainer()[0].begin_load()
     session.caller(message).reply()
 
 
-@request(_for_piece)
+@request(_for_piece, changes=True)
 def load_block(session: Session, message: Message) -> None:
     job, parameter = _loading(session), session.parameter(message)
     index, piece = parameter.index_of(message.get("block", int)), Piece.read(message)
@@ -92,7 +92,7 @@ def clear_table(session: Session, message: Message) -> None:
     session.caller(message).reply()
 
 
-@request(_for_piece)
+@request(_for_piece, changes=True)
 def load_rows(session: Session, message: Message) -> None:
     _loading(session)
     table, piece = table_in(session, message), Piece.read(message)
@@ -110,7 +110,7 @@ def finish_table(session: Session, message: Message) -> None:
     session.caller(message).reply()
 
 
-@request()
+@request(changes=True)
 def end_load(session: Session, message: Message) -> None:
     _loading(session).end_load(checks.integer("step", message.get("clock", int), 0, 1 << 62))
     session.caller(message).reply()

@@ -46,7 +46,7 @@ def hello(session: Session, message: Message) -> None:
             "server": session.shard.id,
             "incarnation": session.shard.incarnation,
             "challenge": None,
-            "job": job and {"servers": job.servers, "step": job.clock},
+            "job": job and {"servers": job.servers, "step": job.clock, "crash": job.crash},
         }
     )
 
@@ -88,6 +88,8 @@ def observe(session: Session, message: Message) -> None:
 
 @request()
 def leave(session: Session, message: Message) -> None:
+    if session.job is not None and session.member is not None and session.member.present:
+        session.job.roster.finished.add(session.member.rank)
     session.end(session.now, "left", logging.INFO)
     session.done = True
     session.caller(message).reply()

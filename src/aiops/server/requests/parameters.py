@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -52,7 +52,7 @@ def bind(session: Session, message: Message) -> None:
     session.caller(message).reply()
 
 
-@request(answered=False)
+@request(answered=False, changes=True)
 def retract(session: Session, message: Message) -> None:
     (job, member), param = session.trainer(), message.get("param", int)
     if job.is_drafter(member, param):
@@ -61,7 +61,7 @@ def retract(session: Session, message: Message) -> None:
         job.arbiter.directory.retract(member, param)
 
 
-@request()
+@request(changes=True)
 def publish(session: Session, message: Message) -> None:
     member = session.trainer()[1]
     session.arbiter().directory.publish(member, message.get("param", int))
@@ -89,7 +89,7 @@ def names(session: Session, message: Message) -> None:
     session.caller(message).reply()
 
 
-@request(_for_block)
+@request(_for_block, changes=True)
 def assign(session: Session, message: Message) -> None:
     (job, member), parameter = session.trainer(), session.parameter(message)
     (values,) = tensors(message, 1)
@@ -118,7 +118,4 @@ def pull_rows(session: Session, message: Message) -> None:
     parameter, (rows,) = session.parameter(message), tensors(message, 1)
     local = parameter.local_rows(rows)
 
-    def answer() -> Iterator[Message]:
-        yield Message("ok", message.request, {}, (parameter.gather(local),))
-
-    session.link.stream(answer(), local.nbytes)
+    session.caller(message).reply_in_turn(lambda: parameter.gather(local), local.nbytes)

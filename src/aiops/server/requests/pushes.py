@@ -88,6 +88,7 @@ def pushed(job: Job, member: Member, held: Held, unit: int, message: Message) ->
         job.round.pushed(member, held, unit)
     else:
         merged = checks.integer("merged", message.fields.get("merged", 1), 1, 1 << 40)
+        job.changes += 1
         job.arrivals.apply(member, held, unit, merged)
 
 

@@ -23,16 +23,19 @@ class Request:
     handler: Handler
     landing: Landing | None  # Gives the arrays that its tensors are received in.
     answered: bool
+    changes: bool  # Whether it changes what a snapshot holds. A round does so when it ends.
 
 
 REQUESTS: dict[str, Request] = {}
 
 
-def request(landing: Landing | None = None, answered: bool = True) -> Callable[[Handler], Handler]:
+def request(
+    landing: Landing | None = None, answered: bool = True, changes: bool = False
+) -> Callable[[Handler], Handler]:
     """Makes a function the handler of the operation that it is named after."""
 
     def enter(handler: Handler) -> Handler:
-        REQUESTS[handler.__name__] = Request(handler, landing, answered)
+        REQUESTS[handler.__name__] = Request(handler, landing, answered, changes)
         return handler
 
     return enter

@@ -43,6 +43,7 @@ def commit(session: Session, message: Message) -> None:
         if verdict.step != step or member.id not in verdict.members:
             raise WireError("a commit with the verdict of another round")
         job.accept(verdict, session.now)
+    member.leaving = message.fields.get("leaving") is True
     clock = _clock(message) if "clock" in message.fields else member.clock + 1
     job.commit(member, Commit(session.caller(message), scale, sent, clock), skip, session.now)
 
@@ -56,15 +57,15 @@ def clip(session: Session, message: Message) -> None:
         job.round.clip(squared)
 
 
-@request()
+@request(changes=True)
 def advance(session: Session, message: Message) -> None:
     job, member = _trainer(session, rounds=False)
-    clock, answer = _clock(message), job.arrivals.take_faults(member)
+    clock, caller = _clock(message), session.caller(message)
     job.clock = max(job.clock, clock)
-    if job.arbiter is not None:
-        job.arbiter.clocks.advance(member, clock)
-        answer |= job.arbiter.clocks.standing()
-    session.caller(message).reply(answer)
+    if job.arbiter is None:
+        caller.reply(job.arrivals.take_faults(member))
+    else:
+        job.arbiter.clocks.advance(member, clock, caller, job.arrivals.take_faults(member))
 
 
 @request()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,7 +35,7 @@ def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> S
     return integers if len(wanted) == 1 else [*integers, np.empty(count * width, dtype)]
 
 
-@request()
+@request(changes=True)
 def declare_table(session: Session, message: Message) -> None:
     (job, _), spec = session.trainer(), TableSpec.from_fields(message.fields)
     id = session.arbiter().directory.declare_table(spec, lambda id: job.open_table(id, spec))
@@ -60,12 +60,12 @@ def pull_ids(session: Session, message: Message) -> None:
     table, (ids,), caller = table_in(session, message), tensors(message, 1), session.caller(message)
     job = session.job
 
-    def rows() -> Iterator[Message]:
-        if job is not None and table.id in job.tables:  # Else the job was deleted meanwhile.
-            yield Message("ok", caller.request, {}, (table.gather(ids),))
+    def rows() -> Array | None:
+        deleted = job is None or table.id not in job.tables
+        return None if deleted else table.gather(ids)
 
     def answer() -> None:
-        caller.link.stream(rows(), ids.nbytes)
+        caller.reply_in_turn(rows, ids.nbytes)
 
     if message.fields.get("after") is None:
         answer()
@@ -94,7 +94,7 @@ def push_ids(session: Session, message: Message) -> None:
         pushed(job, member, held, ROWS, message)
 
 
-@request(_for_rows)
+@request(_for_rows, changes=True)
 def assign_ids(session: Session, message: Message) -> None:
     session.trainer()
     table, (ids, values) = table_in(session, message), tensors(message, 2)
@@ -103,7 +103,7 @@ def assign_ids(session: Session, message: Message) -> None:
     session.caller(message).reply()
 
 
-@request(_for_rows)
+@request(_for_rows, changes=True)
 def delete_ids(session: Session, message: Message) -> None:
     session.trainer()
     table, (ids,) = table_in(session, message), tensors(message, 1)

@@ -1,0 +1,1 @@
+"""`--state-dir`: what lets a server restart. docs/faults.md says what survives what."""

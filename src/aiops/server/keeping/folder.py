@@ -1,0 +1,136 @@
+"""The files of a state folder. None is named by a client."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import mmap
+import os
+import secrets
+import shutil
+import struct
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from aiops.checkpoint import disk, manifest
+from aiops.errors import BadCheckpoint, StorageError
+
+FORMAT = 1
+_STOPPING = b"stopping"
+_LOCK_SECONDS, _STOP_SECONDS = 2.0, 3600.0
+_PROGRESS = struct.Struct("<qq")
+
+
+class StateFolder:
+    """One server at a time has it, and is the same server as the last."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = disk.absolute(path)
+        self.sessions = self.path / "sessions"
+        with self.writing():
+            disk.make_folder(self.path)
+            self._lock = os.open(self.path / "server.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            self._take_lock()
+            self.id, self.starts, last_boot = self._read_identity()
+            self.rebooted = last_boot != _boot()  # Then what was not synced may be gone.
+            self._write_identity()
+
+    def announce_stop(self) -> None:
+        """A successor that comes early then waits for the last snapshot."""
+        with contextlib.suppress(OSError):
+            os.pwrite(self._lock, _STOPPING, 0)
+
+    def of_job(self, name: str) -> Path:
+        return self.path / f"job-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+
+    def jobs(self) -> list[Path]:
+        """One without a manifest was being made or deleted."""
+        return sorted(each.parent for each in self.path.glob(f"job-*/{manifest.NAME}"))
+
+    def remove(self, folder: Path) -> None:
+        with self.writing():
+            if (folder / manifest.NAME).exists():
+                (folder / manifest.NAME).unlink()
+                _sync(folder)
+            shutil.rmtree(folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError:
+            raise
+        except OSError as error:
+            raise StorageError(f"cannot use the state folder {str(self.path)!r}: {error}") from None
+
+    def _take_lock(self) -> None:
+        start = time.monotonic()
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                os.ftruncate(self._lock, 0)
+                return
+            stopping = os.pread(self._lock, len(_STOPPING), 0) == _STOPPING
+            if time.monotonic() - start > (_STOP_SECONDS if stopping else _LOCK_SECONDS):
+                raise StorageError(
+                    f"another server uses the state folder {str(self.path)!r}; give each its own"
+                )
+            time.sleep(0.05)
+
+    def _read_identity(self) -> tuple[str, int, str | None]:
+        file = self.path / "server.json"
+        if not file.exists() and not self.jobs():
+            return secrets.token_hex(8), 1, None
+        try:
+            found = json.loads(file.read_bytes())
+            if found["format"] != FORMAT:
+                raise ValueError(f"it has format {found['format']}, and this aiops reads {FORMAT}")
+            return bytes.fromhex(found["id"]).hex(), int(found["starts"]) + 1, found["boot"]
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise BadCheckpoint(
+                f"cannot read {str(file)!r} ({error}); restore it, or use an empty folder"
+            ) from None
+
+    def _write_identity(self) -> None:
+        draft, file = self.path / "server.json.tmp", self.path / "server.json"
+        identity = {"format": FORMAT, "id": self.id, "starts": self.starts, "boot": _boot()}
+        draft.write_text(json.dumps(identity) + "\n")
+        _sync(draft)
+        draft.replace(file)
+        _sync(self.path)
+
+
+class Progress:
+    """How far a job has come. It is mapped memory, so it costs nothing and outlives `kill -9`."""
+
+    def __init__(self, folder: Path) -> None:
+        with (folder / "progress").open("a+b") as file:
+            file.write(bytes(max(0, _PROGRESS.size - file.tell())))
+            file.flush()
+            self._memory = mmap.mmap(file.fileno(), _PROGRESS.size)
+
+    def read(self) -> tuple[int, int]:
+        """The job's step, and its count of changes."""
+        step, changes = _PROGRESS.unpack(self._memory)
+        return step, changes
+
+    def write(self, step: int, changes: int) -> None:
+        _PROGRESS.pack_into(self._memory, 0, step, changes)
+
+
+def _boot() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:  # Then every crash counts as one of the machine.
+        return secrets.token_hex(8)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
