@@ -17,11 +17,11 @@ from rich.table import Table
 
 from bench import isolation, machine
 from bench.turns import Player, play
-from bench.workloads import PLANS
+from bench.workloads import PLANS, SPARSE
 
 OURS, PEERS, FLOOR = ("aiops", "aiops, blocking"), ("Gloo", "torch RPC"), "bare socket"
 # How many times faster than the fastest peer aiops should be.
-TARGETS = {"fc4096": 1.3, "resnet50": 1.3, "sparse": 1.2, "tiny": 1 / 1.5}
+TARGETS = {"fc4096": 1.3, "resnet50": 1.3, "tiny": 1 / 1.5} | dict.fromkeys(SPARSE, 1.2)
 # The peers keep freed memory, so that each large message does not fault its pages in again.
 PEER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",

@@ -6,10 +6,8 @@ python -m bench.table_engine [--rows 2000000 20000000] [--evicting]
 from __future__ import annotations
 
 import argparse
-import mmap
 import statistics
 import time
-from pathlib import Path
 
 import numpy as np
 
@@ -18,25 +16,18 @@ from aiops.optim.routing import Route
 from aiops.server.memory import Memory, physical_bytes
 from aiops.server.tables import IdSums, Table
 from aiops.tables import TableSpec
+from bench.machine import resident_bytes
+from bench.workloads import BATCH, uniform, wide_ids, zipf
 from wire import Array
 
-BATCH, TURNS, ROUNDS = 8192, 8, 25
-
-
-def ids_of(numbers: Array) -> Array:
-    """Distinct numbers give distinct ids from all over the 64 bits."""
-    return numbers * 0x5851F42D4C957F2D
-
-
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+TURNS, ROUNDS = 8, 25
 
 
 def filled(spec: TableSpec, rows: int, grad: Array) -> Table:
     before, table = resident_bytes(), Table(spec, Memory(physical_bytes()))
     times, extra = [], []
     for start in range(0, rows, BATCH):
-        ids = ids_of(np.arange(start, min(start + BATCH, rows)))
+        ids = wide_ids(np.arange(start, min(start + BATCH, rows)))
         began = time.perf_counter()
         table.update(ids, grad[: len(ids)])
         times.append(1e3 * (time.perf_counter() - began))
@@ -83,12 +74,11 @@ def main() -> None:
     tables = {rows: filled(spec, rows, grad) for rows in args.rows}
     sums = IdSums(spec, Memory(physical_bytes()))
     room = np.empty((3, BATCH, args.dim), np.float32)
-    for kind in ("uniform", "zipf"):
+    for kind, draw in {"uniform": uniform, "zipf": zipf}.items():
         times: dict[int, list[tuple[float, float]]] = {rows: [] for rows in tables}
         for rows in list(tables) * TURNS:
             for _ in range(ROUNDS):
-                drawn = rng.zipf(1.1, BATCH) if kind == "zipf" else rng.integers(rows, size=BATCH)
-                ids = ids_of(drawn % rows * 15_485_863 % rows)  # Frequent rows lie apart.
+                ids = wide_ids(draw(rng, rows))
                 times[rows].append(round_seconds(tables[rows], sums, ids, grad, room))
         for rows, pairs in times.items():
             whole, server = 1e3 * np.median(pairs, axis=0)

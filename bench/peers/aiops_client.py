@@ -3,15 +3,37 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, cast
+
+import numpy as np
 
 import aiops
 from aiops.spawn import ServerProcess
 from bench import workloads
 from bench.turns import rounds
-from wire import Array
 
 
-async def run(client: aiops.Client | Awaitable, workload: str) -> None:
+async def run_table(client: aiops.Client, workload: str) -> None:
+    """Each round pulls on the spot, as the peers do: nothing is prefetched."""
+    (first,), (grad,) = workloads.initial(workload), workloads.gradients(workload)
+    every_id, rows = workloads.wide_ids(np.arange(workloads.ROWS)), np.empty_like(grad)
+    optimizer = aiops.Adagrad(workloads.LR, eps=workloads.EPS)
+    await client.create_table("t", workloads.DIM, optimizer=optimizer)
+    await client.assign_rows("t", every_id, first)
+    batches = [every_id[numbers] for numbers in workloads.sparse_ids(workload)]
+    for step in rounds(workloads.PLANS[workload]):
+        await client.pull_rows("t", batches[step], rows)
+        await client.send_grad("t", aiops.SelectedRows(batches[step], grad))
+        await client.step()
+    last = await client.pull_rows("t", every_id, first)
+    workloads.check_sparse(workload, lambda numbers: last[numbers])
+
+
+async def run(client: aiops.Client, workload: str) -> None:
+    if workload in workloads.TABLES:
+        await run_table(client, workload)
+        return
     params, grads = workloads.initial(workload), workloads.gradients(workload)
     sparse = workload == "sparse"
     optimizer = (
@@ -20,13 +42,13 @@ async def run(client: aiops.Client | Awaitable, workload: str) -> None:
     names = [f"p{index}" for index in range(len(params))]
     for name, param in zip(names, params, strict=True):
         await client.register(name, param, optimizer)
-    ids = workloads.sparse_ids() if sparse else []
+    ids = workloads.sparse_ids(workload) if sparse else []
     for step in rounds(workloads.PLANS[workload]):
         for name, grad in zip(names, grads, strict=True):
             await client.send_grad(name, aiops.SelectedRows(ids[step], grad) if sparse else grad)
         await client.step()
     if sparse:
-        workloads.check_sparse(lambda rows: params[0][rows])
+        workloads.check_sparse(workload, lambda rows: params[0][rows])
     else:
         workloads.check_dense(workload, params)
 
@@ -42,14 +64,14 @@ class Awaitable:
     def __init__(self, client: aiops.BlockingClient) -> None:
         self._client = client
 
-    async def register(self, name: str, array: Array, optimizer: aiops.Optimizer) -> None:
-        self._client.register(name, array, optimizer)
+    def __getattr__(self, name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
+        method = getattr(self._client, name)
 
-    async def send_grad(self, name: str, grad: object) -> None:
-        self._client.send_grad(name, grad)
+        async def call(*args: Any, **kwargs: Any) -> Any:
+            return method(*args, **kwargs)
 
-    async def step(self) -> None:
-        self._client.step()
+        setattr(self, name, call)
+        return call
 
 
 def main() -> None:
@@ -60,7 +82,7 @@ def main() -> None:
         address = server.wait_until_ready()
         if args.blocking:
             with aiops.connect_blocking(address, transport="tcp") as client:
-                asyncio.run(run(Awaitable(client), args.workload))
+                asyncio.run(run(cast(aiops.Client, Awaitable(client)), args.workload))
         else:
             asyncio.run(run_on_loop(address, args.workload))
 
