@@ -17,9 +17,10 @@ from rich.table import Table
 
 from bench import isolation, machine
 from bench.turns import Player, play
-from bench.workloads import PLANS, SPARSE
+from bench.workloads import PLANS, SPARSE, TABLES
 
 OURS, PEERS, FLOOR = ("aiops", "aiops, blocking"), ("Gloo", "torch RPC"), "bare socket"
+PREFETCHING = "aiops, prefetching"  # The peers pull on the spot, so no target applies to it.
 # How many times faster than the fastest peer aiops should be.
 TARGETS = {"fc4096": 1.3, "resnet50": 1.3, "tiny": 1 / 1.5} | dict.fromkeys(SPARSE, 1.2)
 # The peers keep freed memory, so that each large message does not fault its pages in again.
@@ -64,6 +65,7 @@ def contenders(workload: str, isolated: bool) -> list[Contender]:
         *peers,
         Contender(OURS[1], "aiops_client", "--blocking"),
         Contender(OURS[0], "aiops_client"),
+        *[Contender(PREFETCHING, "aiops_client", "--prefetch")] * (workload in TABLES),
         *tuned,
         Contender(FLOOR, "raw_socket"),
     ]
@@ -85,9 +87,9 @@ def summary(workload: str, times: dict[Contender, list[float]]) -> dict[str, Any
     best = {contender.system: contender for contender in reversed(ranked)}
     peers = [contender for contender in ranked if contender.system in PEERS]
 
-    def against(peer: Contender) -> dict[str, Any]:
-        pairs = zip(times[peer], times[best[OURS[0]]], strict=True)
-        low, median, high = statistics.quantiles([theirs / ours for theirs, ours in pairs])
+    def against(peer: Contender, ours: str = OURS[0]) -> dict[str, Any]:
+        pairs = zip(times[peer], times[best[ours]], strict=True)
+        low, median, high = statistics.quantiles([theirs / own for theirs, own in pairs])
         return {
             "peer": str(peer),
             "speedup": round(median, 2),
@@ -101,6 +103,7 @@ def summary(workload: str, times: dict[Contender, list[float]]) -> dict[str, Any
         },
         "fastest_peer": against(peers[0]),
         "fastest_stock_peer": against(next(peer for peer in peers if not peer.reno)),
+        **({"prefetching": against(peers[0], PREFETCHING)} if PREFETCHING in best else {}),
         "turns_ms": {str(contender): times[contender] for contender in ranked},
     }
 

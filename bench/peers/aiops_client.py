@@ -14,8 +14,7 @@ from bench import workloads
 from bench.turns import rounds
 
 
-async def run_table(client: aiops.Client, workload: str) -> None:
-    """Each round pulls on the spot, as the peers do: nothing is prefetched."""
+async def run_table(client: aiops.Client, workload: str, prefetch: bool) -> None:
     (first,), (grad,) = workloads.initial(workload), workloads.gradients(workload)
     every_id, rows = workloads.wide_ids(np.arange(workloads.ROWS)), np.empty_like(grad)
     optimizer = aiops.Adagrad(workloads.LR, eps=workloads.EPS)
@@ -25,14 +24,16 @@ async def run_table(client: aiops.Client, workload: str) -> None:
     for step in rounds(workloads.PLANS[workload]):
         await client.pull_rows("t", batches[step], rows)
         await client.send_grad("t", aiops.SelectedRows(batches[step], grad))
+        if prefetch:
+            await client.prefetch_rows("t", batches[(step + 1) % len(batches)])
         await client.step()
     last = await client.pull_rows("t", every_id, first)
     workloads.check_sparse(workload, lambda numbers: last[numbers])
 
 
-async def run(client: aiops.Client, workload: str) -> None:
+async def run(client: aiops.Client, workload: str, prefetch: bool) -> None:
     if workload in workloads.TABLES:
-        await run_table(client, workload)
+        await run_table(client, workload, prefetch)
         return
     params, grads = workloads.initial(workload), workloads.gradients(workload)
     sparse = workload == "sparse"
@@ -53,9 +54,9 @@ async def run(client: aiops.Client, workload: str) -> None:
         workloads.check_dense(workload, params)
 
 
-async def run_on_loop(address: str, workload: str) -> None:
+async def run_on_loop(address: str, workload: str, prefetch: bool) -> None:
     async with aiops.connect(address, transport="tcp") as client:
-        await run(client, workload)
+        await run(client, workload, prefetch)
 
 
 class Awaitable:
@@ -77,14 +78,17 @@ class Awaitable:
 def main() -> None:
     parser = workloads.parser(__doc__)
     parser.add_argument("--blocking", action="store_true", help="use connect_blocking()")
+    parser.add_argument("--prefetch", action="store_true", help="announce a table's next ids")
     args = parser.parse_args()
     with ServerProcess() as server:
         address = server.wait_until_ready()
         if args.blocking:
             with aiops.connect_blocking(address, transport="tcp") as client:
-                asyncio.run(run(cast(aiops.Client, Awaitable(client)), args.workload))
+                asyncio.run(
+                    run(cast(aiops.Client, Awaitable(client)), args.workload, args.prefetch)
+                )
         else:
-            asyncio.run(run_on_loop(address, args.workload))
+            asyncio.run(run_on_loop(address, args.workload, args.prefetch))
 
 
 if __name__ == "__main__":

@@ -67,6 +67,7 @@ class Tables:
         self._cluster = cluster
         self._transfers = transfers
         self._ahead: dict[TablePlacement, deque[_Fetch]] = {}
+        self._last_pulled: dict[TablePlacement, tuple[Array, Route]] = {}
 
     async def gradient(self, table: TablePlacement, grad: object, copy: bool) -> TableGradient:
         name, what = table.spec.name, f"the gradient of table {table.spec.name!r}"
@@ -80,7 +81,9 @@ class Tables:
                 f"{what} must be SelectedRows(ids, values), got {type(grad).__name__}"
             )
         ids = await self._ids(table, grad.rows)
-        route = Route(ids, len(table.shards))
+        pulled, route = self._last_pulled.pop(table, (None, None))  # Usually these very ids.
+        if pulled is None or route is None or not np.array_equal(pulled.ravel(), ids.ravel()):
+            route = Route(ids, len(table.shards))
         values = await self._values(table, what, ids, grad.values, copy and route.unchanged)
         return TableGradient.summed(table, route, values)
 
@@ -98,6 +101,7 @@ class Tables:
                 assert fetch.call is not None
                 await self._cluster.wait(fetch.call, f"pull_rows({fetch.table.spec.name!r})")
                 await self._deliver(fetch, out)
+                self._last_pulled[fetch.table] = fetch.ids, fetch.route
         except BaseException:
             for fetch in fetches:
                 self._drop(fetch)
