@@ -249,6 +249,15 @@ def test_lookups_together_with_prefetching_and_a_new_rate(servers, job, mode):
         assert (first[..., 0].tolist(), second[:, 0].tolist()) == ([[-1], [-2]], [-0.25])
 
 
+def test_a_gradient_finds_its_rows_whatever_was_pulled_last(client):
+    table = plain(client)
+    for last in [1, 2], [2, 1], [3, 3], [1]:
+        (table([1, 2]) * torch.tensor([[1], [10]])).sum().backward()
+        table(last)
+        aiops.torch.step()
+    assert column(client, ids=[1, 2, 3]) == [-4, -40, 0]
+
+
 def optimizer_for(client, *tables):
     model = nn.ModuleList([nn.Linear(1, 1), *tables])
     return ServerOptimizer(model, torch.optim.SGD(model.parameters(), lr=1), client=client), model

@@ -76,7 +76,7 @@ class Table:
         ids = flat_integers(ids)
         target = flat_target(out, len(ids), self.spec.dim)
         rows, _ = self._find(ids)
-        if routing.take_rows(self._storage.values.flat, rows, self.spec.dim, target):
+        if self._storage.take(rows, target):
             absent = np.flatnonzero(rows < 0)
             self._storage.write_first_values(ids[absent], absent, target)
         return target
@@ -111,7 +111,7 @@ class Table:
                 seen = np.ones_like(new) if counts is None else counts[new]
                 new = new[self._candidates.admit(ids[new], seen)]
             rows[new] = created = storage.create(ids[new])
-            storage.write_first_values(ids[new], created, storage.values.flat)
+            storage.initialize(ids[new], created)
             if len(new) < absent:
                 kept = np.flatnonzero(rows >= 0)
                 rows, grad = rows[kept], grad.reshape(-1, self.spec.dim).take(kept, 0).reshape(-1)
@@ -159,9 +159,9 @@ class Table:
         storage, index = self._storage, self._storage.index
         start, stop = min(cursor, index.height), min(cursor + limit, index.height)
         rows = start + np.flatnonzero(index.stamps.flat[start:stop] >= self._horizon)
-        chunk = {"ids": index.keys.flat[rows], "values": storage.values.rows.take(rows, 0)}
+        chunk = {"ids": index.keys.flat[rows], "values": storage.values.rows[rows]}
         if saving:
-            chunk |= {slot: column.rows.take(rows, 0) for slot, column in storage.state.items()}
+            chunk |= {slot: column.rows[rows] for slot, column in storage.state.items()}
             if index.ordered:
                 chunk["stamps"] = index.stamps.flat[rows]
         if stop < index.height:
