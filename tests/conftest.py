@@ -52,13 +52,31 @@ def job():
 
 
 @pytest.fixture
-async def connect(servers, job):
+def transport(request):
+    """Modules marked `both_transports` run on each. Through a `Proxy`, "auto" means TCP."""
+    return getattr(request, "param", "auto")
+
+
+def pytest_generate_tests(metafunc):
+    if (
+        metafunc.definition.get_closest_marker("both_transports")
+        and "connect" in metafunc.fixturenames
+    ):
+        metafunc.parametrize("transport", ["auto", "tcp"], indirect=True)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "both_transports: runs over shared memory and over TCP")
+
+
+@pytest.fixture
+async def connect(servers, job, transport):
     """Connects to the first `shards` shared servers, or to `at`, and cleans up afterwards."""
     clients, jobs, stray = [], {}, []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: stray.append(context))
 
     async def connect(shards=2, at=None, **options):
-        options = {"job": job, "timeout": 30, **options}
+        options = {"job": job, "timeout": 30, "transport": transport, **options}
         clients.append(await aiops.connect(at or servers[:shards], **options))
         if at is None:
             jobs[options["job"]] = servers[:shards]

@@ -12,11 +12,10 @@ from typing import Protocol, cast
 from wire.decoder import FrameDecoder, Receiver
 from wire.dtypes import Array
 from wire.frames import MAGIC
-from wire.outbox import Frame, Outbox, release
+from wire.outbox import QUEUED_BYTES_MAX, Frame, Outbox, release
 from wire.sockets import WakeMark, tune
 from wire.tls import PIECE_BYTES, Stream, TlsStream
 
-QUEUED_BYTES_MAX = 8 << 20  # With more than this waiting to go out, reading pauses.
 _TURN_BYTES = 4 << 20  # One fast reader must not keep the loop to itself.
 _HANDSHAKE_BYTES_MAX = 32 << 10  # Of TLS with certificates, while the decoder's limit holds.
 _SCRATCH = memoryview(bytearray(PIECE_BYTES))  # What is read into it is dealt with at once.
@@ -92,10 +91,12 @@ class Connection(asyncio.BufferedProtocol):
             self._decode(nbytes)
         except Exception as error:  # The loop would swallow it.
             self._handler.failed(error)
+        self.bytes_received += self.decoder.take_shared_bytes()
         if self._wake_mark is not None and self._close_timer is None:
             self._wake_mark.follow(self.decoder)
         self._handler.after_read()
-        if (ledger := self.outbox.ledger) is not None and ledger.owes_receipt:
+        outbox = self.outbox
+        if outbox.awaits_receipt or (outbox.ledger is not None and outbox.ledger.owes_receipt):
             self.flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -109,6 +110,7 @@ class Connection(asyncio.BufferedProtocol):
         one belongs to the caller, and outlives the connection."""
         self._write()
         self.outbox = outbox
+        self.decoder.segment = outbox.segment
         if (ledger := outbox.ledger) is not None:
             self.decoder.count_in(ledger, lambda count: release(ledger.confirm(count)))
         self.flush()
@@ -133,6 +135,8 @@ class Connection(asyncio.BufferedProtocol):
         because closing with unread input resets the connection and loses the last words."""
         if self._close_timer is None and self._socket is not None:
             self._close_timer = self._loop.call_later(within_seconds, self.abort)
+            if self.outbox.sharing is not None:  # No receipt is read from now on.
+                self.outbox.sharing.active = False
             self.listen()
             self.flush()
 
@@ -154,6 +158,10 @@ class Connection(asyncio.BufferedProtocol):
                         with contextlib.suppress(OSError):
                             self._socket.shutdown(socket.SHUT_WR)
                     return
+                if self._frame.shared_bytes:
+                    written += self._frame.shared_bytes
+                    self.bytes_sent += self._frame.shared_bytes
+                    self._frame.fill_ring()
             try:
                 nbytes = self._stream.sendmsg(self._frame.views)
             except BlockingIOError:
@@ -194,7 +202,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _release_socket(self) -> None:
         self._await_room(False)
-        self.outbox = Outbox()
+        self.outbox, self.decoder.segment = Outbox(), None
         if self._frame is not None:
             release(self._frame.spent)
         self._frame = self._stream = None

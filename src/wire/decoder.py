@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Sequence
 from typing import Protocol, TypeAlias
 
+import numpy as np
+
 from wire import frames
 from wire.dtypes import Array, byte_view
-from wire.frames import PREFIX, Descriptor, Message, WireError
+from wire.frames import PREFIX, Descriptor, Message, Place, WireError
 from wire.ledger import Ledger
+from wire.segment import Segment
 
 _SKIP_BYTES = 256 << 10
 _Sections: TypeAlias = Generator[None, None, None]
@@ -32,6 +35,8 @@ class FrameDecoder:
         self.frame_bytes_max: int | None = None  # A tighter limit, for a peer not yet known.
         self.in_tensor = False
         self.receiver = receiver
+        self._shared_bytes = 0
+        self.segment: Segment | None = None
         self._ledger = Ledger()
         self._take_receipt: Callable[[int], None] = _refuse_receipt
         self._prefix = memoryview(bytearray(PREFIX.size))
@@ -45,6 +50,11 @@ class FrameDecoder:
     def count_in(self, ledger: Ledger, take_receipt: Callable[[int], None]) -> None:
         """From the next message on. One counts when it is whole, be it delivered or skipped."""
         self._ledger, self._take_receipt = ledger, take_receipt
+
+    def take_shared_bytes(self) -> int:
+        """Those that messages have brought in shared memory since the last call."""
+        nbytes, self._shared_bytes = self._shared_bytes, 0
+        return nbytes
 
     def free_space(self) -> memoryview:
         return self._section[self._filled :]
@@ -113,6 +123,9 @@ class FrameDecoder:
     def _unpack_whole(self, header: memoryview, payload: memoryview) -> None:
         offset = 0
         for message, wanted in self._messages_in(header, len(payload)):
+            if message.places is not None:
+                self._take_shared(message, message.places, wanted)
+                continue
             self._ledger.received += 1
             if wanted and not self._find_destinations(message, wanted):
                 offset += _bytes_of(wanted)
@@ -122,7 +135,24 @@ class FrameDecoder:
                 byte_view(tensor)[:] = payload[start:offset]
             self.receiver.deliver(message)
 
+    def _take_shared(self, message: Message, places: list[Place], wanted: list[Descriptor]) -> None:
+        """A receiver that takes `message.shared` for its destinations spares the copy."""
+        if (segment := self.segment) is None:
+            raise WireError("a tensor in shared memory, on a connection that has none")
+        described = zip(places, wanted, strict=True)
+        message.shared = [segment.view(offset, *each) for (offset, _), each in described]
+        self._shared_bytes += _bytes_of(wanted)
+        if self._find_destinations(message, wanted):
+            for tensor, source in zip(message.tensors, message.shared, strict=True):
+                if tensor is not source:
+                    np.copyto(tensor, source)
+            self.receiver.deliver(message)
+        self._ledger.received += 1  # Only now: a receipt lets the sender reuse the memory.
+
     def _read_in_place(self, message: Message, wanted: list[Descriptor]) -> _Sections:
+        if message.places is not None:
+            self._take_shared(message, message.places, wanted)
+            return
         if wanted and not self._find_destinations(message, wanted):
             yield from self._skip(_bytes_of(wanted))
             self._ledger.received += 1

@@ -27,6 +27,8 @@ MAP_LENGTH_MAX = 256
 _UNCHECKED_HEADER_BYTES = 1024
 
 Descriptor: TypeAlias = tuple[DType, int]
+Place: TypeAlias = tuple[int, bool]  # An offset, and whether the tensor stays there for the step.
+LAST = 1 << 62
 T = TypeVar("T")
 
 
@@ -37,7 +39,17 @@ class WireError(Exception):
 class Message:
     """An operation with its fields and its flat, contiguous tensors."""
 
-    __slots__ = ("fields", "op", "release", "request", "tag", "tensors")
+    __slots__ = (
+        "fields",
+        "op",
+        "places",
+        "priority",
+        "release",
+        "request",
+        "shared",
+        "tag",
+        "tensors",
+    )
 
     def __init__(
         self,
@@ -53,6 +65,9 @@ class Message:
         self.tensors = tensors
         self.tag = tag  # Never sent: it lets the sender take the message back from its queue.
         self.release: Callable[[], None] | None = None  # Called once its tensors are not needed.
+        self.priority = LAST  # Among queued messages that are not urgent, the lowest goes first.
+        self.places: list[Place] | None = None  # If received: where its tensors lie in a segment.
+        self.shared: list[Array] | None = None  # Those, valid until it has been delivered.
 
     def get(self, key: str, kind: type[T]) -> T:
         return field(self.fields, key, kind)
@@ -74,10 +89,14 @@ def items(fields: dict[str, Any], key: str, kind: type[T]) -> list[T]:
     return values
 
 
-def pack_entry(packer: msgpack.Packer, message: Message) -> bytes:
-    descriptors = []
+def pack_entry(
+    packer: msgpack.Packer, message: Message, places: list[Place] | None = None
+) -> bytes:
+    descriptors: list[tuple[object, ...]] = []
     for tensor in message.tensors:  # A comprehension would cost a call, and most have none.
         descriptors.append((CODES[tensor.dtype], tensor.size))
+    if places is not None:
+        descriptors = [each + place for each, place in zip(descriptors, places, strict=True)]
     entry: bytes = packer.pack((message.op, message.request, message.fields, descriptors))
     return entry
 
@@ -131,15 +150,33 @@ def unpack_header(
             raise WireError("a message needs a string, an integer and a map, in this order")
         if type(tensors) is not list or len(tensors) > TENSORS_MAX:
             raise WireError(f"a message may list at most {TENSORS_MAX} tensors")
+        message = Message(op, request, fields)
+        if tensors and type(tensors[0]) is list and len(tensors[0]) == 4:
+            messages.append((message, _unpack_places(message, tensors)))
+            continue
         descriptors = []
         for tensor in tensors:
             dtype, count = descriptor = _unpack_descriptor(tensor)
             described_bytes += dtype.itemsize * count
             descriptors.append(descriptor)
-        messages.append((Message(op, request, fields), descriptors))
+        messages.append((message, descriptors))
     if described_bytes != payload_bytes:
         raise WireError(f"tensors of {described_bytes} bytes in a payload of {payload_bytes}")
     return receipt, messages
+
+
+def _unpack_places(message: Message, tensors: list[Any]) -> list[Descriptor]:
+    message.places, descriptors, nbytes = [], [], 0
+    for tensor in tensors:
+        if type(tensor) is not list or [type(each) for each in tensor[2:]] != [int, bool]:
+            raise WireError("all tensors of a message lie in shared memory, or none does")
+        dtype, count = descriptor = _unpack_descriptor(tensor[:2])
+        message.places.append((tensor[2], tensor[3]))
+        descriptors.append(descriptor)
+        nbytes += dtype.itemsize * count
+    if nbytes > PAYLOAD_BYTES_MAX:
+        raise WireError(f"tensors of {nbytes} bytes: the limit is {PAYLOAD_BYTES_MAX}")
+    return descriptors
 
 
 def _unpack_descriptor(tensor: object) -> Descriptor:

@@ -17,11 +17,21 @@ SILENCE_SECONDS = 4.0  # After this long without one, a connection counts as bro
 class Ledger:
     """One side's books. Messages count in the order that they leave, so they need no numbers."""
 
-    __slots__ = ("_ask_at", "kept", "owes_receipt", "received", "sent", "sent_bytes", "told")
+    __slots__ = (
+        "_ask_at",
+        "confirmed",
+        "kept",
+        "owes_receipt",
+        "received",
+        "sent",
+        "sent_bytes",
+        "told",
+    )
 
     def __init__(self) -> None:
         self.sent = 0
         self.sent_bytes = 0
+        self.confirmed = 0
         self.received = 0
         self.told = 0  # The count in the last receipt.
         self.owes_receipt = False
@@ -53,6 +63,7 @@ class Ledger:
             self._ask_at = self.sent_bytes + RECEIPT_BYTES
         elif not 0 <= count < self.sent:
             raise WireError(f"a receipt for {count} messages, but {self.sent} were sent")
+        self.confirmed = count
         while len(kept) > unconfirmed:
             confirmed.append(kept.popleft()[0])
         return confirmed
@@ -63,5 +74,5 @@ class Ledger:
             raise WireError(f"message {count + 1} is wanted again, but {oldest} are gone")
         confirmed = self.confirm(count)
         lost = self.confirm(self.sent)
-        self.sent = count
+        self.sent = self.confirmed = count
         return confirmed, lost

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -12,10 +13,14 @@ import numpy as np
 
 from wire import frames
 from wire.dtypes import Array, byte_view
-from wire.frames import Message
+from wire.frames import Message, Place
 from wire.ledger import Ledger
+from wire.segment import Segment
+from wire.sharing import RING_BYTES, Sharing
 
 SMALL_BYTES = 32 << 10  # Copying this much is cheaper than a system call of its own.
+QUEUED_BYTES_MAX = 8 << 20  # With more than this waiting to go out, a server's reading pauses.
+_RING_BYTES_PER_FRAME = 512 << 10
 _BOOKKEEPING_BYTES = 512  # Charged per entry, so that a queue of empty messages is bounded too.
 
 
@@ -23,6 +28,7 @@ _BOOKKEEPING_BYTES = 512  # Charged per entry, so that a queue of empty messages
 class _Stream:
     messages: Iterator[Message]
     source: Array | None
+    priority = frames.LAST
 
 
 _Lane: TypeAlias = deque[tuple[Message | _Stream, int]]
@@ -31,7 +37,7 @@ _Lane: TypeAlias = deque[tuple[Message | _Stream, int]]
 class Frame:
     """What is left to write of one frame. Its views may point into the sender's arrays."""
 
-    __slots__ = ("bare", "borrowed", "spent", "views")
+    __slots__ = ("bare", "borrowed", "copies", "shared_bytes", "spent", "views")
 
     def __init__(
         self, views: list[memoryview], borrowed: list[Array], spent: list[Message], bare: bool
@@ -40,6 +46,14 @@ class Frame:
         self.spent = spent  # To be released once the frame is written, or given up.
         self.views = views
         self.borrowed = borrowed
+        self.shared_bytes = 0
+        self.copies: Sequence[tuple[Array, Array]] = ()
+
+    def fill_ring(self) -> None:
+        """Call before writing it. This is apart, so that no lock need be held meanwhile."""
+        for target, source in self.copies:
+            np.copyto(target, source)
+        self.copies = ()
 
     def advance(self, nbytes: int) -> bool:
         """Drops the bytes that were written, and says whether that was all of them."""
@@ -67,6 +81,9 @@ class Outbox:
     def __init__(self, ledger: Ledger | None = None) -> None:
         self.queued_bytes = 0
         self.ledger = ledger
+        self.sharing: Sharing | None = None  # It needs a ledger.
+        self.awaits_receipt = False  # The ring is full.
+        self._asked_at = 0
         self._lost: _Lane = deque()  # They have had their turn, so nothing overtakes them.
         self._urgent: _Lane = deque()
         self._bulk: _Lane = deque()
@@ -77,10 +94,18 @@ class Outbox:
             return True
         return self.ledger is not None and self.ledger.owes_receipt
 
+    @property
+    def segment(self) -> Segment | None:
+        return None if self.sharing is None else self.sharing.segment
+
     def put(self, message: Message, *, urgent: bool = False, counted: bool = True) -> None:
         """With `counted=False` its tensors exist anyway, and add nothing to `queued_bytes`."""
         cost = _BOOKKEEPING_BYTES + (payload_bytes(message) if counted else 0)
-        (self._urgent if urgent else self._bulk).append((message, cost))
+        lane = self._urgent if urgent else self._bulk
+        if not urgent and lane and message.priority < lane[-1][0].priority:
+            bisect.insort(lane, (message, cost), key=lambda queued: queued[0].priority)
+        else:
+            lane.append((message, cost))
         self.queued_bytes += cost
 
     def put_stream(
@@ -113,6 +138,9 @@ class Outbox:
         handled. Returns those that are thereby confirmed."""
         assert self.ledger is not None
         confirmed, lost = self.ledger.rewind(count)
+        if self.sharing is not None:
+            self.sharing.reset()
+            self._asked_at = 0
         self._lost.extendleft((message, 0) for message in reversed(lost))
         return confirmed
 
@@ -162,13 +190,34 @@ class Outbox:
         entries: list[bytes] = []
         spent: list[Message] = []
         views: list[memoryview] = []
-        header_bytes = tensor_bytes = 0
+        copies: list[tuple[Array, Array]] = []
+        header_bytes = tensor_bytes = ring_bytes = shared_bytes = flags = 0
+        self.awaits_receipt = False
         while len(entries) < frames.MESSAGES_MAX:
             lane = self._lost or self._urgent or self._bulk
             message = self._peek(lane) if lane else None
             if message is None:
                 break
-            entry, nbytes = frames.pack_entry(self._packer, message), payload_bytes(message)
+            nbytes = payload_bytes(message)
+            if nbytes > SMALL_BYTES and (sharing := self.sharing) is not None and sharing.active:
+                assert ledger is not None
+                if (places := self._share(sharing, ledger, message, nbytes, copies)) is not None:
+                    self.queued_bytes -= lane.popleft()[1]
+                    entries.append(entry := frames.pack_entry(self._packer, message, places))
+                    ledger.keep(message, _BOOKKEEPING_BYTES + len(entry))
+                    if message.release is not None or sharing.crowded:
+                        flags = frames.WANTS_RECEIPT
+                    header_bytes += len(entry)
+                    shared_bytes += nbytes
+                    ring_bytes += 0 if places[0][1] else nbytes
+                    if ring_bytes >= _RING_BYTES_PER_FRAME or header_bytes > SMALL_BYTES:
+                        break
+                    continue
+                if self.awaits_receipt:
+                    if self._asked_at != ledger.sent:
+                        flags = frames.WANTS_RECEIPT
+                    break
+            entry = frames.pack_entry(self._packer, message)
             large = len(entry) + nbytes > 2 * SMALL_BYTES or nbytes > SMALL_BYTES
             if large and entries:
                 break
@@ -182,8 +231,8 @@ class Outbox:
             else:
                 if message.release is not None and not large:  # Not worth a wait for a receipt.
                     spent.append(message)
-                    copies = [tensor.copy() for tensor in message.tensors]
-                    message = Message(message.op, message.request, message.fields, copies)
+                    tensors = [tensor.copy() for tensor in message.tensors]
+                    message = Message(message.op, message.request, message.fields, tensors)
                 ledger.keep(message, _BOOKKEEPING_BYTES + len(entry) + nbytes)
             if large:
                 scarce = ledger is not None and message.release is not None
@@ -193,10 +242,38 @@ class Outbox:
             tensor_bytes += nbytes
             if header_bytes + tensor_bytes > frames.PACKED_BYTES_MAX // 2:
                 break
-        if not entries and (ledger is None or not ledger.owes_receipt):
+        if not entries and not flags and (ledger is None or not ledger.owes_receipt):
             return None
-        head = self._head(entries, tensor_bytes, frames.PACKED, spent)
-        return Frame([memoryview(b"".join([head, *views]))], [], spent, not entries)
+        head = self._head(entries, tensor_bytes, frames.PACKED | flags, spent)
+        frame = Frame([memoryview(b"".join([head, *views]))], [], spent, not entries)
+        if flags and ledger is not None:
+            self._asked_at = ledger.sent
+        frame.copies, frame.shared_bytes = copies, shared_bytes
+        return frame
+
+    def _share(
+        self,
+        sharing: Sharing,
+        ledger: Ledger,
+        message: Message,
+        nbytes: int,
+        copies: list[tuple[Array, Array]],
+    ) -> list[Place] | None:
+        """None if the message has to wait, or to cross the socket."""
+        tensors, segment = message.tensors, sharing.segment
+        offset = segment.offset_of(tensors[0]) if sharing.owner and len(tensors) == 1 else None
+        if offset is not None:
+            return [(offset, message.release is None)]
+        if nbytes > RING_BYTES // 2:
+            return None
+        sizes = [tensor.nbytes for tensor in tensors]
+        if (offsets := sharing.take(sizes, ledger.sent + 1, ledger.confirmed)) is None:
+            # A server whose reading has paused would never see the receipt.
+            self.awaits_receipt = sharing.owner or self.queued_bytes <= QUEUED_BYTES_MAX
+            return None
+        for offset, tensor in zip(offsets, tensors, strict=True):
+            copies.append((segment.view(offset, tensor.dtype, tensor.size), tensor))
+        return [(offset, False) for offset in offsets]
 
     def _head(self, entries: list[bytes], nbytes: int, flags: int, spent: list[Message]) -> bytes:
         if (ledger := self.ledger) is not None:

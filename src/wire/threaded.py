@@ -21,6 +21,7 @@ from wire.decoder import FrameDecoder, Receiver
 from wire.frames import Message
 from wire.ledger import HEARTBEAT_SECONDS, SILENCE_SECONDS, Ledger
 from wire.outbox import SMALL_BYTES, Frame, Outbox, release
+from wire.sharing import Sharing
 from wire.sockets import tune
 from wire.tls import Stream, socket_of
 
@@ -51,7 +52,12 @@ class ThreadedConnection:
     """Thread-safe. The handler is called on the connection's threads."""
 
     def __init__(
-        self, stream: Stream, handler: Handler, name: str, ledger: Ledger | None = None
+        self,
+        stream: Stream,
+        handler: Handler,
+        name: str,
+        ledger: Ledger | None = None,
+        sharing: Sharing | None = None,
     ) -> None:
         self.reconnecting = False
         self.bytes_sent = 0
@@ -61,6 +67,7 @@ class ThreadedConnection:
         self._handler = handler
         self._ledger = ledger or Ledger()
         self._outbox = Outbox(ledger)
+        self._outbox.sharing = sharing
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
         self._decoder = self._new_decoder()
@@ -166,6 +173,11 @@ class ThreadedConnection:
         frame = self._outbox.next_frame()
         if frame is None:
             return ()
+        if (
+            frame.shared_bytes
+        ):  # Lost messages count for nothing in the queue, so they may be large.
+            self._begun = frame
+            return ()
         try:
             nbytes = self._stream.sendmsg(frame.views, (), socket.MSG_DONTWAIT)
         except OSError:  # Full or broken: either is for the threads to deal with.
@@ -182,6 +194,8 @@ class ThreadedConnection:
                 if not self._write_failed:
                     frame, self._begun = self._begun or self._outbox.next_frame(), None
                     self._sender_busy = frame is not None
+                    if self._outbox.awaits_receipt:
+                        self._needed.set()
                     if frame is not None:
                         return frame, self._stream
                 if not self._work.wait(HEARTBEAT_SECONDS):
@@ -197,6 +211,10 @@ class ThreadedConnection:
     def _write(self, frame: Frame, stream: Stream) -> None:
         try:
             with self._writing:
+                if stream is not self._stream:  # The ring has begun anew.
+                    raise ConnectionAbortedError
+                frame.fill_ring()
+                self.bytes_sent += frame.shared_bytes
                 while frame.views:
                     nbytes = stream.sendmsg(frame.views)
                     self.bytes_sent += nbytes
@@ -249,6 +267,7 @@ class ThreadedConnection:
         self.bytes_received += nbytes
         counted = ledger.received
         decoder.advance(nbytes)
+        self.bytes_received += decoder.take_shared_bytes()
         if decoder.in_tensor or ledger.received != counted:
             self.last_progress = time.monotonic()
         if ledger.owes_receipt and self._outbox.ledger is not None:
@@ -259,10 +278,13 @@ class ThreadedConnection:
         if self._ledger.kept or count != self._ledger.sent:
             with self._lock:
                 confirmed = self._ledger.confirm(count)
+                if self._outbox.awaits_receipt:
+                    self._work.notify()
             release(confirmed)
 
     def _new_decoder(self) -> FrameDecoder:
         decoder = FrameDecoder(self._handler)
+        decoder.segment = self._outbox.segment
         decoder.count_in(self._ledger, self._take_receipt)
         return decoder
 

@@ -9,6 +9,8 @@ import aiops
 from aiops import SelectedRows
 from wire.dtypes import DTYPES
 
+pytestmark = pytest.mark.both_transports
+
 MATRIX = np.arange(600_000, dtype="f4").reshape(1000, 600)
 LAYOUTS = {
     "plain": np.copy,
@@ -100,7 +102,7 @@ MISTAKES = [
     (lambda c: c.send_grad("w", SelectedRows([1.0], ROW)), TypeError, "integers, got dtype float"),
     (lambda c: c.send_grad("w", SelectedRows([True], ROW)), TypeError, "integers, got dtype bool"),
     (lambda c: c.send_grad("w", SelectedRows([0, 1], ROW)), ValueError, r"\(2, 2\), got \(1, 2\)"),
-    (lambda c: c.pull("x"), ValueError, "no parameter 'x'"),
+    (lambda c: c.pull("x"), ValueError, "no parameter or table 'x'"),
     (lambda c: c.pull("w", np.ones((3, 2), "f4")), ValueError, "float64, got float32"),
     (lambda c: c.pull("w", np.broadcast_to(1.0, (3, 2))), ValueError, "read-only"),
     (lambda c: c.pull_rows("w", [0, -2]), ValueError, "-2 is negative"),

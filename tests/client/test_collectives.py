@@ -7,6 +7,8 @@ import aiops
 from tests.support import raw_trainer
 from wire import BFLOAT16
 
+pytestmark = pytest.mark.both_transports
+
 
 @pytest.mark.parametrize("op", ["mean", "sum", "min", "max"])
 @pytest.mark.parametrize("shape", [(), (0,), (1500, 1001)])

@@ -146,7 +146,7 @@ async def test_a_server_that_speaks_something_else(answer, kind, words):
         ({"readonly": True, "rank": 0}, ValueError, "has no rank"),
         ({"mode": aiops.Sync}, TypeError, "instance"),
         ({"timeout": 0}, ValueError, "timeout"),
-        ({"transport": "shm"}, ValueError, "'shm'"),
+        ({"transport": "udp"}, ValueError, "'udp'"),
         ({"compression": "zip"}, ValueError, "'zip'"),
         ({"dispatcher": "best"}, ValueError, "balanced, round_robin, hash"),
     ],

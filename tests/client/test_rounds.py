@@ -10,6 +10,8 @@ import aiops
 from aiops import SelectedRows
 from tests.support import MIB, eventually, step_all
 
+pytestmark = pytest.mark.both_transports
+
 BIG = (4096, 256)  # Four blocks of float32.
 
 

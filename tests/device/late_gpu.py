@@ -88,6 +88,10 @@ def alloc_pinned_memory(nbytes):
     return pinned_blocks[-1].data
 
 
+def host_register(pointer, nbytes, flags):
+    pinned_blocks.append(np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(pointer)))
+
+
 class ndarray:
     def __init__(self, memory):
         self._memory, self.shape, self.dtype = memory, memory.shape, memory.dtype
@@ -146,6 +150,9 @@ cuda = sys.modules[__name__]
 runtime = types.SimpleNamespace(
     memcpyHostToDevice=1,
     memcpyDeviceToHost=2,
+    CUDARuntimeError=RuntimeError,
+    hostRegister=host_register,
+    hostUnregister=lambda pointer: None,
     memcpyAsync=memcpy,
     eventRecord=lambda event, stream: _handles[stream].put(_handles[event].reached.set),
     streamWaitEvent=lambda stream, event: _handles[stream].put(_handles[event].reached.wait),

@@ -11,6 +11,8 @@ from aiops import SelectedRows
 from aiops.device import staging
 from tests.support import MIB, Proxy, eventually, step_all
 
+pytestmark = pytest.mark.both_transports
+
 # More blocks than there are pinned buffers, and each different.
 START = np.random.default_rng(0).integers(0, 1000, (24 * 1024, 256)).astype("f4")
 HOLD_SECONDS = 20

@@ -80,6 +80,9 @@ class BlockingClient:
     delete_job = _blocking(Client.delete_job)
     close = _blocking(Client.close)
 
+    def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Array:
+        return self._client.empty(shape, dtype)
+
     def on_load(self, callback: Callable[[], object]) -> None:
         self._client.on_load(callback)
 

@@ -54,7 +54,9 @@ class Channel:
     ) -> None:
         self.route = route
         self.address = route.address
-        self.connection = ThreadedConnection(stream, self, f"aiops {self.address}", Ledger())
+        self.connection = ThreadedConnection(
+            stream, self, f"aiops {self.address}", Ledger(), route.sharing
+        )
         self.failure: errors.Error | None = None
         self.answers_quickly = False
         self._answered = False
@@ -83,16 +85,26 @@ class Channel:
         with self._uploader_lock:
             if self.failure is not None:
                 return
-            self._uploader = self._uploader or Uploader(f"aiops {self.address}", self._gpu_failed)
+            self._uploader = self._uploader or Uploader(
+                f"aiops {self.address}",
+                self._gpu_failed,
+                self.route.memory.allocate if self.shares_memory else None,
+            )
         for message in messages:
             staged = functools.partial(self._send_staged, message, urgent)
-            self._uploader.submit(cast(DeviceSpan, message.tensors[0]), message.tag, staged)
+            self._uploader.submit(
+                cast(DeviceSpan, message.tensors[0]), message.tag, staged, message.priority
+            )
 
     def withdraw(self, unwanted: Callable[[object], bool]) -> None:
         """Takes back the messages with such a tag that have not begun to leave."""
         if self._uploader is not None:
             self._uploader.withdraw(unwanted)
         self.connection.withdraw(lambda message: unwanted(message.tag))
+
+    @property
+    def shares_memory(self) -> bool:
+        return self.route.sharing is not None and self.route.sharing.active
 
     @property
     def queued_bytes(self) -> int:
@@ -104,6 +116,8 @@ class Channel:
         with self._uploader_lock:
             if self._uploader is not None:
                 self._uploader.close()
+        if self.route.sharing is not None:
+            self.route.sharing.close()
         self.connection.close(self.message("goodbye", {}))
 
     def request(

@@ -7,8 +7,10 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 from aiops import checks
 from aiops.client import gradients, joining, kernels, recovery
@@ -20,7 +22,8 @@ from aiops.client.recovery import recovering
 from aiops.client.settings import Settings
 from aiops.client.transfers import Transfers
 from aiops.client.tuning import checked_changes
-from aiops.errors import InvalidArgument, InvalidType, JobDeleted
+from aiops.device import wire_dtype
+from aiops.errors import InvalidArgument, InvalidType, JobDeleted, LimitExceeded
 from aiops.modes import Async, Mode, Sync
 from aiops.optim import Optimizer
 from aiops.tables import Init, Normal, TablePlacement, TableSpec
@@ -76,6 +79,22 @@ class Client:
         """That of the trainers in this client's last step, or 0 before any: the one to do what
         only one should, even after rank 0 has left."""
         return self._stepper.lowest_rank
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Array:
+        """Like `np.empty`, in the memory shared with the servers on this machine, if there are
+        any. Gradients and replicas there need no copy by this client."""
+        self._check()
+        try:
+            like = np.broadcast_to(np.empty((), dtype), shape)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"empty({shape!r}, {dtype!r}) is no array: {error}") from None
+        wire_dtype("an array from empty()", like.dtype)
+        try:
+            if not any(channel.shares_memory for channel in self._cluster.channels):
+                return np.empty(like.shape, like.dtype)
+            return self._settings.memory.allocate(like.nbytes).view(like.dtype).reshape(like.shape)
+        except MemoryError:
+            raise LimitExceeded(f"this machine has no room for {like.nbytes} bytes more") from None
 
     @recovering
     async def register(self, name: str, array: Any, optimizer: Optimizer | None = None) -> None:
@@ -352,6 +371,7 @@ class Client:
         answers = await cluster.ask_each(cluster.channels, "stats", {}, "stats()")
         servers = {
             channel.address: {
+                "transport": "shm" if channel.shares_memory else "tcp",
                 "bytes_sent": channel.connection.bytes_sent,
                 "bytes_received": channel.connection.bytes_received,
                 **answers[channel].fields,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import itertools
 import logging
 import secrets
@@ -11,6 +12,7 @@ import ssl
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from aiops import errors, protocol
 from aiops.addresses import parse_address
@@ -19,6 +21,7 @@ from aiops.client.settings import Settings
 from wire import Message, WireError
 from wire.frames import items
 from wire.ledger import SILENCE_SECONDS
+from wire.sharing import Sharing
 from wire.tls import Stream, socket_of
 
 log = logging.getLogger("aiops.client")
@@ -36,6 +39,8 @@ class Route:
         self.greeting: Message  # The server's answer to `hello`.
         # Whether to go on trying where nothing listens. A client's own server never returns.
         self.awaits_server = bool(settings.servers)
+        self.memory = settings.memory
+        self.sharing: Sharing | None = None
         self._settings = settings
         self._given_up = given_up
         self._tls = settings.tls if settings.servers else None
@@ -139,7 +144,7 @@ class Route:
             "timeout": self._settings.timeout,
         }
         with self._introduced(sock, seconds) as handshake:
-            self.greeting = handshake.ask("hello", hello)
+            self.greeting = self._offering_memory(handshake, sock, "hello", hello)
             self.greeting.get("incarnation", str)
             if protocol.RESUME not in items(self.greeting.fields, "features", str):
                 raise WireError("it cannot resume a session, so it needs an upgrade")
@@ -156,9 +161,37 @@ class Route:
         }
         sock = _connect(self.address, min(_RECONNECT_SECONDS, left))
         with self._introduced(sock, min(SILENCE_SECONDS, left)) as handshake:
-            answer = handshake.ask("resume", wish)
+            answer = self._offering_memory(handshake, sock, "resume", wish)
             self.greeting.fields["incarnation"] = answer.get("incarnation", str)
             return handshake.stream, answer.get("received", int)
+
+    def _offering_memory(
+        self, handshake: Handshake, sock: socket.socket, op: str, fields: dict[str, Any]
+    ) -> Message:
+        settings, (host, port, *_) = self._settings, sock.getsockname()
+        required, why_not = settings.transport == "shm", "the server is on another machine"
+        is_near = host == sock.getpeername()[0] or ipaddress.ip_address(host).is_loopback
+        if op == "hello" and self.sharing is None and settings.transport != "tcp" and is_near:
+            try:
+                self.sharing = settings.memory.for_channel()
+            except (OSError, MemoryError) as error:
+                why_not = str(error)
+        if self.sharing is not None and (segment := settings.memory.segment) is not None:
+            direct = None if required else port
+            fields = {
+                **fields,
+                "memory": {**segment.offer, "area": self.sharing.area, "port": direct},
+            }
+        answer = handshake.ask(op, fields)
+        if self.sharing is not None:
+            self.sharing.active = answer.fields.get("shared") is True
+            why_not = str(answer.fields.get("why_not"))
+        if required and op == "hello" and not (self.sharing and self.sharing.active):
+            raise errors.InvalidArgument(
+                f'transport="shm" needs memory shared with every server, but {why_not}; '
+                'use transport="auto"'
+            )
+        return answer
 
     @contextlib.contextmanager
     def _introduced(self, sock: socket.socket, seconds: float) -> Iterator[Handshake]:

@@ -36,7 +36,9 @@ class Replica:
         placement = self.placement
         if message.op == "values":
             return (self.destination.landing(placement.span(message.get("block", int))),)
-        return landing_for_rows(placement, message, wanted)
+        rows, values = landing_for_rows(placement, message, wanted)
+        in_place = message.shared if isinstance(self.destination, HostDestination) else None
+        return rows, in_place[-1] if in_place and in_place[-1].dtype == values.dtype else values
 
     def landed(self, message: Message) -> None:
         if message.op == "rows":
@@ -79,6 +81,7 @@ class Parameters:
         self.registered: dict[str, Replica] = {}
         self.registered_bytes = 0
         self.staged: dict[str, Destination] = {}  # Those that `Destination.finish()` completes.
+        self.shared: dict[str, list[int]] = {}  # Those in shared memory, as [id, offset].
         self._cluster = cluster
         self._known: dict[str, Placement] = {}
         # The addresses that registered arrays cover: sorted starts and stops, alternating.
@@ -203,6 +206,7 @@ class Parameters:
         placement = self.registered.pop(name).placement
         del self._cluster.replicas[placement.id]
         self.staged.pop(name, None)
+        self.shared.pop(name, None)
         self.registered_bytes -= placement.nbytes
 
     async def assign(self, name: str, value: object) -> None:
@@ -314,8 +318,11 @@ class Parameters:
         self._known[name] = placement
         self.registered[name] = self._cluster.replicas[placement.id] = replica
         self.staged.pop(name, None)
+        self.shared.pop(name, None)
         if not destination.direct:
             self.staged[name] = destination
+        elif (offset := self._cluster.settings.memory.offset_of(destination.array)) is not None:
+            self.shared[name] = [placement.id, offset]
         if placement.spec.nbytes:
             start, stop = destination.bounds()
             low, high = bisect.bisect_left(self._edges, start), bisect.bisect(self._edges, stop)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from aiops import checks, protocol
 from aiops.addresses import format_address, parse_address
 from aiops.client import environment
+from aiops.client.memory import SharedMemory
 from aiops.compression import CODE_BYTES
 from aiops.errors import InvalidArgument, InvalidType, LimitExceeded
 from aiops.modes import Async, Mode, Sync
@@ -25,6 +26,8 @@ class Settings:
     dry: tuple[int | None, int] | None  # In a dry run: the rank and world size that it stands for.
     mode: Mode
     compression: str | None
+    transport: str
+    memory: SharedMemory = field(compare=False)
     job: str
     exists: bool | None
     timeout: float
@@ -56,7 +59,7 @@ def resolve(
     addresses = _addresses(servers)
     if not isinstance(mode, Mode):
         raise InvalidType(f"mode must be an instance such as aiops.Sync(), got {mode!r}")
-    checks.choice("transport", transport, ["auto", "tcp", "null"])
+    checks.choice("transport", transport, ["auto", "tcp", "shm", "null"])
     if compression is not None:
         checks.choice("compression, if not None,", compression, CODE_BYTES)
     if token is not None and not isinstance(token, str):
@@ -93,6 +96,8 @@ def resolve(
         dry=dry,
         mode=mode,
         compression=compression,
+        transport=transport,
+        memory=SharedMemory(),
         job=checks.name("job", job),
         exists=None if exists is None else checks.flag("exists", exists),
         timeout=checks.number(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from aiops.client.cluster import Cluster
 from aiops.client.gradients import Gradient
 from aiops.placement import Placement
+from aiops.protocol import PARAMETERS_MAX
 from wire.outbox import SMALL_BYTES
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Uplink:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._compressor = compressor_for(cluster)
+        self._lent: dict[Placement, object] = {}  # A server reads these where they lie.
         self._pushes = self._merged = self._bytes_before = self._bytes_after = 0
 
     def push(self, gradient: Gradient, merged: int = 1) -> int:
@@ -40,19 +42,27 @@ class Uplink:
             return nbytes
         # Small gradients overtake, so that they share frames instead of lying between large ones.
         small = gradient.rows is None and gradient.placement.nbytes <= SMALL_BYTES
+        # The next forward pass needs the parameters in the order of their registration.
+        priority = gradient.placement.id if gradient.placement.id < PARAMETERS_MAX else -1
+        if self._cluster.settings.memory.offset_of(gradient.values) is not None:
+            self._lent.setdefault(gradient.placement, gradient.values)
         for channel, messages in gradient.messages(self._cluster.channels).items():
-            if merged > 1:
-                for message in messages:
+            for message in messages:
+                message.priority = priority
+                if merged > 1:
                     message.fields["merged"] = merged
             channel.send(messages, urgent=small)
         return nbytes
 
     def applied(self, scale: float) -> None:
         """What was pushed since the last time counts, divided by `scale`."""
+        self._lent.clear()
         if self._compressor is not None:
             self._compressor.settle(scale)
 
     def discarded(self, placements: Collection[Placement]) -> None:
+        for placement in placements:
+            self._lent.pop(placement, None)
         if self._compressor is not None:
             self._compressor.discard(placements)
 

@@ -3,14 +3,19 @@ torch and of CuPy are treated alike."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from aiops.errors import InvalidType
 from wire import Array
+
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU.
 
 
 @functools.cache
@@ -83,5 +88,14 @@ def use(device: int) -> None:
     cupy().cuda.Device(device).use()
 
 
-def pinned(nbytes: int) -> Array:
+def pinned(nbytes: int, allocate: Callable[[int], Array] | None = None) -> Array:
+    """From `allocate` if the driver can pin that, and else from CuPy's pool."""
+    if allocate is not None:
+        runtime = cupy().cuda.runtime
+        with contextlib.suppress(runtime.CUDARuntimeError, MemoryError):
+            memory = allocate(nbytes)
+            runtime.hostRegister(memory.ctypes.data, nbytes, _PORTABLE)
+            # Finalizers run newest first, so this one comes before the pages are given back.
+            weakref.finalize(memory, runtime.hostUnregister, memory.ctypes.data).atexit = False
+            return memory
     return np.frombuffer(cupy().cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)

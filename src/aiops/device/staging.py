@@ -6,6 +6,7 @@ those threads ever wait for the GPU. The caller's stream is ordered against them
 
 from __future__ import annotations
 
+import bisect
 import threading
 import weakref
 from collections import deque
@@ -23,8 +24,12 @@ BUFFER_BYTES = 2 << 20  # Most blocks fit. A buffer grows to the power of two th
 UPLOAD_BUFFERS, RING_BUFFERS = 8, 4
 
 
+Allocate = Callable[[int], Array]
+
+
 class _Buffer:
-    def __init__(self) -> None:
+    def __init__(self, allocate: Allocate | None = None) -> None:
+        self._allocate = allocate
         self.last_copy: cuda.Event | None = None
         self._memory: Array = np.empty(0, np.uint8)
 
@@ -33,7 +38,9 @@ class _Buffer:
         self.settle()
         nbytes = count * dtype.itemsize
         if nbytes > len(self._memory):
-            self._memory = cuda.pinned(max(BUFFER_BYTES, 1 << (nbytes - 1).bit_length()))
+            self._memory = cuda.pinned(
+                max(BUFFER_BYTES, 1 << (nbytes - 1).bit_length()), self._allocate
+            )
         return self._memory[:nbytes].view(dtype)
 
     def settle(self) -> None:
@@ -75,29 +82,39 @@ class _Upload:
     span: DeviceSpan
     key: object
     deliver: Callable[[Array, Callable[[], None]], None]
+    priority: int
     withdrawn: bool = False
 
 
 class Uploader:
     """Copies spans to the host in order, several ahead, and hands over each as it completes."""
 
-    def __init__(self, name: str, failed: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, name: str, failed: Callable[[Exception], None], allocate: Allocate | None = None
+    ) -> None:
+        """With `allocate`, its buffers are in memory that the server can read."""
         self.queued_bytes = 0
         self._failed = failed
         # Reentrant: handing over a small block may send it, and give its buffer back, at once.
         self._changed = threading.Condition(threading.RLock())
         self._waiting: deque[_Upload] = deque()
         self._copying: deque[tuple[_Upload, _Buffer]] = deque()
-        self._free = deque(_Buffer() for _ in range(UPLOAD_BUFFERS))
+        self._free = deque(_Buffer(allocate) for _ in range(UPLOAD_BUFFERS))
         self._closed = False
         threading.Thread(target=self._run, name=f"{name} uploader", daemon=True).start()
 
     def submit(
-        self, span: DeviceSpan, key: object, deliver: Callable[[Array, Callable[[], None]], None]
+        self,
+        span: DeviceSpan,
+        key: object,
+        deliver: Callable[[Array, Callable[[], None]], None],
+        priority: int = 0,
     ) -> None:
         """`deliver` gets the pinned copy, and a function to call when it is done with it."""
         with self._changed:
-            self._waiting.append(_Upload(span, key, deliver))
+            bisect.insort(
+                self._waiting, _Upload(span, key, deliver, priority), key=lambda each: each.priority
+            )
             self.queued_bytes += span.nbytes
             self._changed.notify()
 

@@ -61,15 +61,17 @@ class HeldGradient(Held):
         self.parameter = parameter
         self.row_sums: RowSums | None = None
         self._memory = memory
+        self._only_read = False  # Whether the planned update leaves its blocks as they are.
         self._blocks: dict[int, Array] = {}
         self._room: dict[DType, Sizes] = {}
         self._reserve(parameter.dtype)
 
     def add_block(self, index: int, buffer: Array) -> None:
-        """Takes over a buffer from `Memory.take()`."""
+        """Takes over a buffer from `Memory.take()`, or a view of the client's shared memory."""
         self.dense_pushes[index] += 1
         self.arrived += 1
         if index in self._blocks:
+            self.copy_block(index)
             total, addend = self._widened(self._blocks[index]), self._widened(buffer)
             kernels.add_divided(total, addend, 1.0)
             self._memory.give(addend)
@@ -78,8 +80,16 @@ class HeldGradient(Held):
         if buffer.dtype not in self._room:  # 16-bit weights whose gradients are held in float32.
             self._reserve(buffer.dtype)
 
+    def copy_block(self, index: int) -> None:
+        """If it is still in the client's memory, which is only lent, and only for reading."""
+        if (block := self._blocks.get(index)) is not None and block.base is not None:
+            self._blocks[index] = copy = self._memory.take(block.dtype, block.size)
+            np.copyto(copy, block)
+
     def take_block(self, index: int) -> Array | None:
         """The block's sum, in the dtype of sums. The caller gives it back to `Memory`."""
+        if not self._only_read:
+            self.copy_block(index)
         buffer = self._blocks.pop(index, None)
         return None if buffer is None else self._widened(buffer)
 
@@ -98,6 +108,7 @@ class HeldGradient(Held):
             self._memory.give(self._blocks.popitem()[1])
         if self.row_sums is not None:
             self.row_sums.clear()
+        self._only_read = False
         super().clear()
 
     def release(self) -> None:
@@ -109,6 +120,7 @@ class HeldGradient(Held):
     def plan(
         self, optimizer: Optimizer, senders: list[Sender], trainers: list[Member], divisor: float
     ) -> Update:
+        self._only_read = len(senders) == 1 and senders[0].scale == 1 and not senders[0].row_pushes
         return BlockUpdate(self.parameter, optimizer, senders, trainers, divisor, self._memory)
 
     def _reserve(self, dtype: DType) -> None:

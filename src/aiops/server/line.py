@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from aiops import errors
 from aiops.protocol import RESUME, UNSOLICITED
+from aiops.server import neighbours
 from aiops.server.session import Session
 from wire import Array, Connection, Ledger, Message, Outbox, WireError
 from wire.frames import Descriptor
@@ -32,6 +33,7 @@ class Line:
         self.outbox = Outbox(None if id is None else self.ledger)
         self._service = service
         self._connection: Connection | None = None
+        self._replicas: neighbours.Replicas | None = None
         self._open = True
         self._delivered = False
         self._attempt = 0
@@ -49,6 +51,14 @@ class Line:
             answer.fields["features"] = [*answer.fields["features"], RESUME]
             self._service.resumable[self.id] = self
         return answer
+
+    def share(self, offer: object, peer: str) -> dict[str, object]:
+        """For the answer to `hello` or `resume`."""
+        if self.outbox.sharing is None and self.id is not None:
+            if isinstance(outcome := neighbours.accept(offer, peer), str):
+                return {"shared": False, "why_not": outcome}
+            self.outbox.sharing = outcome
+        return {"shared": self.outbox.sharing is not None}
 
     def await_return(self) -> None:
         """For one restored from a state folder, whose client has been trying in vain."""
@@ -104,10 +114,11 @@ class Line:
         if message.op == "goodbye":
             self._finish("closed its connection")
         elif self._open:
-            self.session.handle(message, time.monotonic())
-            self._delivered = True
             if message.op == "commit":
                 self._service.note_commit()
+                self._find_replicas(message)
+            self.session.handle(message, time.monotonic())
+            self._delivered = True
 
     def after_read(self) -> None:
         if self._delivered:
@@ -127,6 +138,9 @@ class Line:
 
     def send(self, message: Message, *, urgent: bool = False, counted: bool = True) -> None:
         if self._open:
+            unasked_block = message.op == "values" and message.request == UNSOLICITED
+            if unasked_block and self._replicas is not None and self._replicas.write(message):
+                return
             self.outbox.put(message, urgent=urgent, counted=counted)
             self._service.unflushed[self] = None
 
@@ -134,6 +148,8 @@ class Line:
         self, messages: Iterator[Message], held_bytes: int = 0, source: Array | None = None
     ) -> None:
         if self._open:
+            if self._replicas is not None and source is not None:
+                self._replicas.leave_out(source)
             self.outbox.put_stream(messages, held_bytes, source)
             self._service.unflushed[self] = None
 
@@ -156,6 +172,11 @@ class Line:
         if self._connection is not None:
             self._connection.close(_FAREWELL_SECONDS)
 
+    def _find_replicas(self, commit: Message) -> None:
+        sharing, job, self._replicas = self.outbox.sharing, self.session.job, None
+        if "into" in commit.fields and sharing is not None and job is not None:
+            self._replicas = neighbours.Replicas(sharing, job, commit.get("into", list))
+
     def _exchange_heartbeats(self, connection: Connection, seconds: float) -> None:
         self._since_heartbeat += seconds
         if connection.heard:
@@ -174,6 +195,7 @@ class Line:
 
     def _finish(self, why: str) -> None:
         self._open = False
+        self.outbox.sharing = self._replicas = None
         self._service.lines.discard(self)
         if self.id is not None and self._service.resumable.get(self.id) is self:
             del self._service.resumable[self.id]

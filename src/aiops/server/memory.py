@@ -88,6 +88,8 @@ class Memory:
         return np.empty(count, dtype)
 
     def give(self, buffer: Array) -> None:
+        if buffer.base is not None:  # A view of a client's shared memory.
+            return
         key = buffer.dtype, buffer.size
         if len(self._free.get(key, ())) < self._reserved[key]:
             self._free[key].append(buffer)

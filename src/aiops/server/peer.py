@@ -128,7 +128,9 @@ class Peer:
         line = Line(service, hello.get("session", str) if resumable else None)
         if line.id in service.resumable:
             raise WireError("another session has this id")
+        shared = line.share(hello.fields.get("memory"), self.connection.peer)
         answer = line.greet(hello)
+        answer.fields |= shared
         self._enter(line, answer)
 
     def _resume(self, request: Message) -> None:
@@ -153,7 +155,8 @@ class Peer:
             )
         received = line.rewind(request.get("attempt", int), request.get("received", int))
         log.info("%s resumed its session", self.connection.peer)
-        answer = {"received": received, "incarnation": incarnation}
+        shared = line.share(request.fields.get("memory"), self.connection.peer)
+        answer = {"received": received, "incarnation": incarnation, **shared}
         self._enter(line, Message("ok", request.request, answer))
 
     def _enter(self, line: Line, answer: Message) -> None:

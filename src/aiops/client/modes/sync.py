@@ -136,12 +136,12 @@ class SyncRounds(Stepper):
         commit = {"step": self._round, "clock": clock, "skip": skip, "scale": scale}
         if self.leaving:
             commit["leaving"] = True
-        cluster.arbiter.request(call, "commit", {**commit, "sent": self._sent_to(0)})
+        cluster.arbiter.request(call, "commit", {**commit, **self._for_shard(0)})
         if len(cluster.channels) > 1:
             await cluster.wait(call, doing, until=lambda: call.news, peers=True)
             verdict = call.news[0][1]
             for shard, channel in enumerate(cluster.channels[1:], 1):
-                fields = {**commit, "sent": self._sent_to(shard), "verdict": verdict.fields}
+                fields = {**commit, **self._for_shard(shard), "verdict": verdict.fields}
                 channel.request(call, "commit", fields)
             if self._mode.max_grad_norm is not None and not verdict.get("skip", bool):
                 await self._share_norm(call, doing)
@@ -158,8 +158,13 @@ class SyncRounds(Stepper):
             clip = channel.message("clip", {"step": self._round, "squared": squared})
             channel.send([clip], urgent=True)
 
-    def _sent_to(self, shard: int) -> list[list[int]]:
-        return [counts for each, counts in self._sent.items() if shard in each.blocks_by_shard]
+    def _for_shard(self, shard: int) -> dict[str, list[list[int]]]:
+        sent = [counts for each, counts in self._sent.items() if shard in each.blocks_by_shard]
+        shared = self._parameters.shared.values()
+        # An eager block may be on its way already, and nothing must overtake it.
+        if not shared or self._mode.eager or not self._cluster.channels[shard].shares_memory:
+            return {"sent": sent}
+        return {"sent": sent, "into": list(shared)}
 
     def _count_overlap(self) -> None:
         self.gradient_bytes += self._step_bytes

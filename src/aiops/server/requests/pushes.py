@@ -30,7 +30,11 @@ def _for_block(session: Session, message: Message, wanted: list[Descriptor]) -> 
         words = layout_in(message, parameter.placement.size).words_of(span)
         return (np.empty(words.stop - words.start, WORD),)
     dtype = dtype if dtype == parameter.sum_dtype else parameter.dtype
-    return (session.lend(dtype, block_size(parameter, message)),)
+    size, mode = block_size(parameter, message), session.trainer()[0].mode
+    # With clipping, a block waits as a sum, where it could no longer be copied.
+    if message.shared and wanted == [(dtype, size)] and not getattr(mode, "max_grad_norm", None):
+        return message.shared
+    return (session.lend(dtype, size),)
 
 
 def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
@@ -40,6 +44,9 @@ def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> S
         width = layout_in(message, width).row_words
     elif dtype != parameter.sum_dtype:
         dtype = parameter.dtype
+    # The ids are copied in any case: they are checked, and the client could change them after.
+    if message.shared and wanted[-1] == (dtype, rows * width):
+        return np.empty(rows, INT64), message.shared[-1]
     return np.empty(rows, INT64), np.empty(rows * width, dtype)
 
 
@@ -58,6 +65,10 @@ def push(session: Session, message: Message) -> None:
     held.add_block(index, values)
     member.last_push = session.now
     pushed(job, member, held, index, message)
+    if message.places and not message.places[0][1]:  # The client is about to reuse that memory.
+        if job.round.has_work:
+            job.work()
+        held.copy_block(index)
 
 
 @request(_for_rows, answered=False)

@@ -1,0 +1,80 @@
+"""One connection's use of a segment: payloads lie there, and only headers cross the socket."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+
+import numpy as np
+
+from wire.dtypes import Array
+from wire.segment import Segment
+
+RING_BYTES = 8 << 20  # Small enough to stay in the cache.
+_FLAG_BYTES = 4096
+AREA_BYTES = _FLAG_BYTES + 2 * RING_BYTES
+_LINE_BYTES = 64
+_CLOSED, _WRITING = 0, _LINE_BYTES
+_WRITE_SECONDS = 1.0
+
+
+class Sharing:
+    """Its area holds two flags, and a ring for each direction. A tensor that lies elsewhere is
+    copied to the sender's ring, and keeps its place until a receipt covers its message."""
+
+    def __init__(self, segment: Segment, area: int, *, owner: bool) -> None:
+        self.segment = segment
+        self.area = area
+        self.active = True  # For sending. A peer that has restarted may no longer have it.
+        self.owner = owner
+        self._flags = segment.view(area, np.dtype(np.uint8), AREA_BYTES)[:_FLAG_BYTES].data
+        self._start = area + _FLAG_BYTES + RING_BYTES * owner
+        self._taken: deque[tuple[int, int, int]] = deque()  # Message number, start and stop.
+        self._fence = threading.Lock()  # Taking it orders a store before the next load.
+
+    @property
+    def crowded(self) -> bool:
+        taken = self._taken
+        return bool(taken) and not 0 < taken[-1][2] - taken[0][1] <= RING_BYTES // 4
+
+    def take(self, sizes: list[int], number: int, confirmed: int) -> list[int] | None:
+        """Offsets for the tensors of message `number`, or None while the ring is full."""
+        taken, nbytes = self._taken, sum(map(_in_lines, sizes))
+        while taken and taken[0][0] <= confirmed:
+            taken.popleft()
+        oldest, start = (taken[0][1], taken[-1][2]) if taken else (RING_BYTES, 0)
+        if start > oldest and start + nbytes > RING_BYTES:
+            start = 0
+        if start <= oldest < start + nbytes:
+            return None
+        taken.append((number, start, start + nbytes))
+        offsets = []
+        for size in sizes:
+            offsets.append(self._start + start)
+            start += _in_lines(size)
+        return offsets
+
+    def reset(self) -> None:
+        """The connection has gone, and nobody reads what it had announced."""
+        self._taken.clear()
+
+    def write(self, offset: int, values: Array) -> None:
+        """Into an array of the owner's, unless that has closed."""
+        target, flags = self.segment.view(offset, values.dtype, values.size), self._flags
+        flags[_WRITING] = 1
+        with self._fence:
+            if not flags[_CLOSED]:
+                np.copyto(target, values)
+        flags[_WRITING] = 0
+
+    def close(self) -> None:
+        """For the owner. On return no `write()` is under way, unless its process is frozen."""
+        self._flags[_CLOSED], deadline = 1, time.monotonic() + _WRITE_SECONDS
+        with self._fence:
+            while self._flags[_WRITING] and time.monotonic() < deadline:
+                time.sleep(0.0005)
+
+
+def _in_lines(nbytes: int) -> int:
+    return nbytes + -nbytes % _LINE_BYTES
