@@ -2,58 +2,35 @@
 
 import asyncio
 import contextlib
+import json
 import random
+import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import aiops
-from aiops.checkpoint import Reader
-from aiops.spawn import ServerProcess
-from tests.support import Proxy, eventually, free_port, step_all
+from tests.faults.durable import Durable, nursery
+from tests.support import Proxy, eventually, step_all
 
 SHAPE, IDS = (100_000, 8), np.arange(50) * 2**50
+SAMPLE = Path(__file__).with_name("state-format-1")
 
 
-class Durable:
-    """A server that keeps its port and its folder."""
-
-    def __init__(self, folder, *args):
-        self.folder, self.address = folder, f"127.0.0.1:{(port := free_port())}"
-        self._args = ["--port", str(port), "--state-dir", str(folder), *args]
-        self._log, self.server = folder.with_suffix(".log"), None
-        self.start()
-
-    def start(self):
-        with self._log.open("ab") as log:
-            self.server = ServerProcess(self._args, stderr=log)
-
-    def stop(self, how):
-        self.server.wait_until_ready()
-        self.server.process.send_signal(how)
-        assert self.server.process.wait(30) == (0 if how == signal.SIGTERM else -how)
-        self.server.close_pipes()
-
-    async def restart(self, how=signal.SIGTERM):
-        await asyncio.to_thread(self.stop, how)
-        self.start()
-
-    def snapshot_step(self):
-        with Reader(next(self.folder.glob("job-*"))) as reader:
-            return reader.meta["step"] if reader.entries else None
-
-    def close(self):
-        self.server.stop()
-        assert "Traceback" not in self._log.read_text()
+@pytest.fixture(scope="module")
+def starter():
+    with nursery() as ask:
+        yield ask
 
 
 @pytest.fixture
-def durable(tmp_path):
+def durable(starter, tmp_path):
     with contextlib.ExitStack() as stack:
 
         def start(name, *args):
-            return stack.enter_context(contextlib.closing(Durable(tmp_path / name, *args)))
+            return stack.enter_context(contextlib.closing(Durable(starter, tmp_path / name, *args)))
 
         yield start
 
@@ -129,7 +106,7 @@ async def test_sigterm_and_a_restart_lose_nothing_in_any_mode(connect, job, dura
 async def test_a_stop_in_the_middle_of_a_round(connect, durable, mode):
     server = durable("a")
     with Proxy(server.address) as proxy:
-        await asyncio.to_thread(server.server.wait_until_ready)
+        await server.until_ready()
         clients, arrays = [], [np.zeros(SHAPE, np.float32) for _ in range(2)]
         for rank, at in enumerate([server.address, proxy.address]):
             clients.append(await connect(at=at, rank=rank, world_size=2, mode=MODES[mode]))
@@ -217,16 +194,92 @@ async def test_trainers_that_chose_to_go_on_survive_a_kill_of_either_server(conn
     assert not (w % 2).any()
 
 
-def test_a_damaged_or_shared_state_folder_stops_the_start(durable, tmp_path):
-    first = durable("a")
-    with aiops.connect_blocking(first.address) as client:
-        client.register("w", np.zeros(3))
-    second = durable("a")
-    assert second.server.process.wait(60) == 1
-    first.stop(signal.SIGTERM)
-    next(first.folder.glob("job-*/*.safetensors")).write_bytes(b"")
-    first.start()
-    assert first.server.process.wait(60) == 1
-    shared, damaged = (tmp_path / "a.log").read_text().splitlines()
-    assert "another server uses the state folder" in shared
-    assert ".safetensors" in damaged
+async def test_a_stop_between_the_requests_of_register(connect, durable):
+    server = durable("a")
+    await server.until_ready()
+    with Proxy(server.address) as proxy:
+        client, w = await connect(at=proxy.address), np.ones(SHAPE, np.float32)
+        proxy.up.allow(100_000)  # It is declared and bound, and no block has come.
+        registering = asyncio.ensure_future(client.register("w", w, aiops.SGD(lr=2)))
+        await proxy.up.until_stalled()
+        await server.restart()
+        proxy.cut()
+        proxy.up.allow()
+        await registering
+        await one_step(client)
+    assert (w == -1).all()
+
+
+async def trained(connect, server):
+    """Leaves it stopped, with a snapshot of step 2."""
+    client = await connect(at=server.address)
+    await client.register("w", np.zeros(SHAPE, np.float32), aiops.SGD(lr=1))
+    for _ in range(2):
+        await one_step(client)
+    await client.close()
+    await server.stop()
+
+
+@pytest.mark.parametrize("fault", ["reboot", "no progress", "altered progress"])
+async def test_a_loss_of_unknown_size_is_told_even_after_more_restarts(connect, durable, fault):
+    await trained(connect, server := durable("a"))
+    shutil.rmtree(server.folder / "sessions")
+    identity, progress = server.folder / "server.json", server.job_folder() / "progress"
+    if fault == "reboot":
+        identity.write_text(json.dumps(json.loads(identity.read_text()) | {"boot": "another"}))
+    elif fault == "no progress":
+        progress.unlink()
+    else:
+        progress.write_bytes(b"\1" + progress.read_bytes()[1:])
+    server.start()
+    for how in (signal.SIGKILL, signal.SIGTERM):
+        await server.restart(how)
+        with pytest.raises(aiops.StepsLost, match=r"perhaps other changes.* of step 2"):
+            await connect(at=server.address)
+
+
+async def test_a_state_folder_serves_one_server(durable):
+    await durable("a").until_ready()
+    assert await (second := durable("a")).exit_status() == 1
+    assert "another server uses the state folder" in second.log
+
+
+@pytest.mark.parametrize(
+    "name", ["job-*/*.safetensors", "job-*/manifest.json", "sessions/*.safetensors", "server.json"]
+)
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_bytes(b"")])
+async def test_a_damaged_state_folder_stops_the_start(durable, tmp_path, name, harm):
+    harm(file := next(shutil.copytree(SAMPLE, tmp_path / "a").glob(name)))
+    assert await (server := durable("a")).exit_status() == 1
+    assert str(file) in server.log
+
+
+async def test_a_job_from_another_server_stops_the_start(durable, tmp_path):
+    await (server := durable("a")).stop()
+    job = next(SAMPLE.glob("job-*"))
+    shutil.copytree(job, server.folder / job.name)
+    server.start()
+    assert await server.exit_status() == 1
+    assert "another server's" in server.log
+
+
+async def fill_sample(client, steps):
+    await client.register("w", w := np.ones((3, 2), np.float32), aiops.SGD(lr=1, momentum=0.5))
+    await client.create_table("t", 2, aiops.SGD(lr=1), init=aiops.Zeros())
+    for _ in range(steps):
+        if not client.step_count:
+            await client.set_hyperparameters(lr=2)
+        await client.send_grad("w", np.ones_like(w))
+        await client.send_grad("t", aiops.SelectedRows([7], np.ones((1, 2))))
+        await client.step()
+    return w
+
+
+async def test_the_stored_state_folder_of_format_1_still_restores(connect, durable, tmp_path):
+    """The sample is two steps of `fill_sample()`, then SIGTERM with the trainer connected."""
+    job = next(shutil.copytree(SAMPLE, tmp_path / "a").glob("job-*"))
+    shutil.copytree(job, job.with_suffix(".bak"))  # A copy is no job.
+    client = await connect(at=durable("a").address, job="sample", exists=True)
+    assert (await fill_sample(client, 1) == 1 - 2 * (1 + 1.5 + 1.75)).all()
+    assert (await client.pull_rows("t", [7]) == -6).all()
+    assert client.step_count == 3

@@ -17,7 +17,8 @@ from wire import Array
 
 T = TypeVar("T")
 
-_WINDOW = 12  # Requests in flight.
+_WINDOW_BYTES = 64 << 20  # In flight.
+_REQUEST_BYTES_MIN = 256 << 10  # What a smaller one counts as.
 
 
 class Hold:
@@ -30,7 +31,8 @@ class Hold:
         self._round = 0
         self._renewed_at = 0.0
         self._cancelled = threading.Event()
-        self._calls: deque[Call] = deque()
+        self._calls: deque[tuple[Call, int]] = deque()
+        self._bytes_in_flight = 0
 
     async def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         async def held() -> T:
@@ -69,18 +71,23 @@ class Hold:
         channel: Channel,
         op: str,
         fields: dict[str, Any],
+        nbytes: int,
         tensors: Sequence[Array] = (),
         sink: Sink | None = None,
     ) -> None:
-        """Returns once few enough others are unanswered."""
+        """Waits until there is room for one that moves up to `nbytes`, either way."""
+        nbytes = max(nbytes, _REQUEST_BYTES_MIN)
+        await self.settle(max(0, _WINDOW_BYTES - nbytes))
         await self.renew()
-        self._calls.append(call := Call())
+        self._calls.append((call := Call(), nbytes))
+        self._bytes_in_flight += nbytes
         channel.request(call, op, fields, tensors, sink=sink, urgent=False)
-        await self.settle(_WINDOW)
 
-    async def settle(self, unanswered: int = 0) -> None:
-        while len(self._calls) > unanswered:
-            await self.cluster.wait(self._calls.popleft(), self.doing)
+    async def settle(self, bytes_in_flight: int = 0) -> None:
+        while self._bytes_in_flight > bytes_in_flight:
+            call, nbytes = self._calls.popleft()
+            self._bytes_in_flight -= nbytes
+            await self.cluster.wait(call, self.doing)
 
     async def _place(self) -> None:
         arbiter, *others = self.cluster.channels
@@ -110,7 +117,7 @@ class Hold:
 
     async def _let_go(self) -> None:
         while self._calls:
-            self.cluster.abandon(self._calls.pop())
+            self.cluster.abandon(self._calls.pop()[0])
         with contextlib.suppress(Error):
             await self.cluster.ask_each(self.cluster.channels, "lift", {}, self.doing)
 

@@ -142,7 +142,8 @@ class _Loader:
 
     async def _send(self, shard: int, op: str, piece: Piece, **where: int) -> None:
         for fields, tensors in piece.messages():
-            await self._hold.request(self._cluster.channels[shard], op, fields | where, tensors)
+            channel, nbytes = self._cluster.channels[shard], sum(each.nbytes for each in tensors)
+            await self._hold.request(channel, op, fields | where, nbytes, tensors)
 
     async def _tell_all(self, op: str, fields: dict[str, object]) -> None:
         await self._cluster.ask_each(self._cluster.channels, op, fields, self._hold.doing)

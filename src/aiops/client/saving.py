@@ -19,6 +19,8 @@ from aiops.tables import TablePlacement
 from wire import Array, Message
 from wire.frames import Descriptor
 
+_ARRAYS_MAX = 5  # Of a block, as a rule: values, master weights and three of the optimizer's.
+
 
 class _Collector:
     def __init__(self, entry: Entry, parts: deque[Part]) -> None:
@@ -59,9 +61,11 @@ class _Saver:
     async def save_parameter(self, placement: Placement) -> None:
         self._writer.add(entry := Entry(PARAMETER, placement.spec.name, placement.spec.to_fields()))
         sink, channels = _Collector(entry, self._parts), self._hold.cluster.channels
+        element_bytes = _ARRAYS_MAX * max(4, placement.spec.dtype.itemsize)
         for block, shard in enumerate(placement.shards):
             fields = {"param": placement.id, "block": block}
-            await self._hold.request(channels[shard], "save_block", fields, sink=sink)
+            nbytes = (placement.bounds[block + 1] - placement.bounds[block]) * element_bytes
+            await self._hold.request(channels[shard], "save_block", fields, nbytes, sink=sink)
             self.write_what_has_come()
 
     async def save_table(self, table: TablePlacement) -> None:

@@ -8,6 +8,7 @@ import hashlib
 import json
 import mmap
 import os
+import re
 import secrets
 import shutil
 import struct
@@ -15,13 +16,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from aiops import checks
 from aiops.checkpoint import disk, manifest
 from aiops.errors import BadCheckpoint, StorageError
 
 FORMAT = 1
 _STOPPING = b"stopping"
 _LOCK_SECONDS, _STOP_SECONDS = 2.0, 3600.0
-_PROGRESS = struct.Struct("<qq")
+_PROGRESS_NAME = "progress"
+_PROGRESS = struct.Struct("<qqq")  # The step, the count of changes, and a check of both.
+_JOB_FOLDERS = "job-" + 32 * "[0-9a-f]"
 
 
 class StateFolder:
@@ -36,7 +40,16 @@ class StateFolder:
             self._take_lock()
             self.id, self.starts, last_boot = self._read_identity()
             self.rebooted = last_boot != _boot()  # Then what was not synced may be gone.
-            self._write_identity()
+
+    def record_start(self) -> None:
+        """Only once the jobs are restored: a start that fails must not hide a reboot."""
+        draft, file = self.path / "server.json.tmp", self.path / "server.json"
+        identity = {"format": FORMAT, "id": self.id, "starts": self.starts, "boot": _boot()}
+        with self.writing():
+            draft.write_text(json.dumps(identity) + "\n")
+            _sync(draft)
+            draft.replace(file)
+            _sync(self.path)
 
     def announce_stop(self) -> None:
         """A successor that comes early then waits for the last snapshot."""
@@ -47,14 +60,19 @@ class StateFolder:
         return self.path / f"job-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
 
     def jobs(self) -> list[Path]:
-        """One without a manifest was being made or deleted."""
-        return sorted(each.parent for each in self.path.glob(f"job-*/{manifest.NAME}"))
+        """One that has neither file was being made or deleted."""
+        return sorted(
+            folder
+            for folder in self.path.glob(_JOB_FOLDERS)
+            if (folder / manifest.NAME).exists() or (folder / _PROGRESS_NAME).exists()
+        )
 
     def remove(self, folder: Path) -> None:
         with self.writing():
-            if (folder / manifest.NAME).exists():
-                (folder / manifest.NAME).unlink()
-                _sync(folder)
+            for name in (_PROGRESS_NAME, manifest.NAME):
+                if (folder / name).exists():
+                    (folder / name).unlink()
+                    _sync(folder)
             shutil.rmtree(folder, ignore_errors=True)
 
     @contextlib.contextmanager
@@ -88,37 +106,35 @@ class StateFolder:
             found = json.loads(file.read_bytes())
             if found["format"] != FORMAT:
                 raise ValueError(f"it has format {found['format']}, and this aiops reads {FORMAT}")
-            return bytes.fromhex(found["id"]).hex(), int(found["starts"]) + 1, found["boot"]
+            starts = checks.integer("its count of starts", found["starts"], 1, 1 << 22)
+            if not re.fullmatch("[0-9a-f]{16}", found["id"]):
+                raise ValueError("its id is not 16 hexadecimal digits")
+            return found["id"], starts + 1, found["boot"]
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise BadCheckpoint(
                 f"cannot read {str(file)!r} ({error}); restore it, or use an empty folder"
             ) from None
-
-    def _write_identity(self) -> None:
-        draft, file = self.path / "server.json.tmp", self.path / "server.json"
-        identity = {"format": FORMAT, "id": self.id, "starts": self.starts, "boot": _boot()}
-        draft.write_text(json.dumps(identity) + "\n")
-        _sync(draft)
-        draft.replace(file)
-        _sync(self.path)
 
 
 class Progress:
     """How far a job has come. It is mapped memory, so it costs nothing and outlives `kill -9`."""
 
     def __init__(self, folder: Path) -> None:
-        with (folder / "progress").open("a+b") as file:
+        with (folder / _PROGRESS_NAME).open("a+b") as file:
             file.write(bytes(max(0, _PROGRESS.size - file.tell())))
             file.flush()
             self._memory = mmap.mmap(file.fileno(), _PROGRESS.size)
 
-    def read(self) -> tuple[int, int]:
-        """The job's step, and its count of changes."""
-        step, changes = _PROGRESS.unpack(self._memory)
-        return step, changes
+    def read(self) -> tuple[int, int] | None:
+        """The job's step and its count of changes, unless the file was missing or damaged."""
+        step, changes, check = _PROGRESS.unpack(self._memory)
+        return (step, changes) if check == ~(step + changes) and min(step, changes) >= 0 else None
 
     def write(self, step: int, changes: int) -> None:
-        _PROGRESS.pack_into(self._memory, 0, step, changes)
+        self._memory[:] = _PROGRESS.pack(step, changes, ~(step + changes))
+
+    def sync(self) -> None:
+        self._memory.flush()
 
 
 def _boot() -> str:

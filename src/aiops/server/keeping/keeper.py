@@ -10,7 +10,9 @@ import os
 import signal
 import time
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from aiops.checkpoint import manifest
@@ -25,16 +27,17 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("aiops.server")
 
-_SETTLE_SECONDS = 1.0  # New parameters get a snapshot this soon: without one, none can continue.
+_SETTLE_SECONDS = 0.5  # New parameters get a snapshot soon: without one, none can continue.
 _PR_SET_PDEATHSIG = 1
 
 
 @dataclass
 class _Kept:
     progress: Progress
-    changes: int  # Those in its snapshot.
+    changes: int | None  # Those in its snapshot, unless that is out of date anyway.
     due: float
-    contents: int = 0
+    contents: tuple[int, ...]
+    turns: int = 0  # Those since its snapshot.
 
 
 class Keeper:
@@ -43,50 +46,51 @@ class Keeper:
     def __init__(self, service: Service, folder: StateFolder, seconds: float) -> None:
         self._service, self._folder, self._seconds = service, folder, seconds
         self._kept: dict[Job, _Kept] = {}
-        self._child: tuple[int, Job, int] | None = None
+        self._child: tuple[int, Job, int, int] | None = None
+        self._looked_at = 0.0
 
     def restore(self) -> None:
         shard, folder = self._service.shard, self._folder
         shard.id = folder.id
-        try:
-            for path in folder.jobs():
+        for path in folder.jobs():
+            with _restoring(path, "to give up that job"):
                 job = snapshots.read(path, shard.memory)
-                shard.jobs[job.name] = job
-                self._keep(job)
+                if folder.of_job(job.name) != path or job.servers[job.shard] != folder.id:
+                    raise BadCheckpoint(f"{str(path)!r} is another job's, or another server's")
+            shard.jobs[job.name] = job
+            self._keep(job)
+        with _restoring(folder.sessions, "and the stop counts as a crash"):
             stopped = (folder.sessions / manifest.NAME).exists()
             stopped = stopped and sessions.read(self._service, folder.sessions)
-        except LimitExceeded as error:
-            raise LimitExceeded(f"{str(folder.path)!r} needs more --max-memory: {error}") from None
-        except (KeyError, TypeError, WireError) as error:
-            raise BadCheckpoint(f"{str(folder.path)!r} is no server's state: {error!r}") from None
-        folder.remove(folder.sessions)  # They hold for this start alone.
         for job, kept in self._kept.items():
             if not stopped:
-                reached, changes = kept.progress.read()
-                job.recover(reached, changes > job.changes or folder.rebooted, folder.starts)
-                job.changes = max(job.changes, changes)
+                self._recover(job, kept)
             job.changes += job.round.begun  # Its snapshot is of no one step.
+            kept.progress.write(job.clock, job.changes)
+            kept.progress.sync()
             log.info("job %r restored at step %d", job.name, job.clock)
+        folder.record_start()
+        folder.remove(folder.sessions)  # They hold for this start alone.
         shard.on_create, shard.on_delete = self._create, self._delete
 
     def note(self, job: Job) -> None:
         """After a job's turn, and before any client hears of it."""
         if (kept := self._kept.get(job)) is not None:
             kept.progress.write(job.clock, job.changes)
+            kept.turns += 1
 
     def tick(self, now: float) -> None:
         if self._child is not None:
             self._reap(os.WNOHANG)
-        for job, kept in self._kept.items():
-            if (contents := len(job.parameters) + len(job.tables)) != kept.contents:
-                kept.contents, kept.due = contents, min(kept.due, now + _SETTLE_SECONDS)
-        waiting = [
-            (kept.due, job) for job, kept in self._kept.items() if kept.changes != job.changes
-        ]
-        for _, job in sorted(
-            (each for each in waiting if each[0] <= now), key=lambda each: each[0]
-        ):
-            job.at_boundary(self._fork)
+        stale = [job for job, kept in self._kept.items() if kept.changes != job.changes]
+        if now > self._looked_at + _SETTLE_SECONDS:
+            self._looked_at = now
+            for job in stale:
+                if (contents := _contents(job)) != (kept := self._kept[job]).contents:
+                    kept.contents, kept.due = contents, min(kept.due, now + _SETTLE_SECONDS)
+        for job in sorted(stale, key=lambda job: self._kept[job].due):
+            if self._kept[job].due <= now:
+                job.at_boundary(self._fork)
 
     def stop(self) -> None:
         """Nothing is handled any more."""
@@ -99,7 +103,8 @@ class Keeper:
                 pass
             job.changes += job.round.begun  # Without the sessions, that is no step's state.
             try:
-                if kept.changes != job.changes:
+                # A session may refer to what counts as no change, such as a new draft.
+                if kept.changes != job.changes or kept.turns or job.links:
                     snapshots.write(job, self._folder.of_job(job.name))
             except StorageError as error:
                 failure = error
@@ -108,17 +113,28 @@ class Keeper:
             raise failure
         sessions.write(self._service, self._folder.sessions)
 
+    def _recover(self, job: Job, kept: _Kept) -> None:
+        reached, changes = kept.progress.read() or (job.clock, job.changes + 1)
+        changes = max(changes, job.changes + self._folder.rebooted)
+        job.recover(reached, changes > job.changes, self._folder.starts)
+        job.changes, kept.changes = changes, None  # No later stop may forget the crash.
+
     def _keep(self, job: Job) -> None:
         with self._folder.writing():
             progress = Progress(self._folder.of_job(job.name))
-        contents = len(job.parameters) + len(job.tables)
-        self._kept[job] = _Kept(progress, job.changes, time.monotonic() + self._seconds, contents)
+        due = time.monotonic() + self._seconds
+        self._kept[job] = _Kept(progress, job.changes, due, _contents(job))
 
     def _create(self, job: Job) -> None:
         """An empty snapshot at once, so that no crash can go unnoticed."""
         self._folder.remove(folder := self._folder.of_job(job.name))
-        snapshots.write(job, folder)
-        self._keep(job)
+        try:
+            snapshots.write(job, folder)
+            self._keep(job)
+        except StorageError:
+            self._folder.remove(folder)
+            raise
+        self.note(job)
 
     def _delete(self, job: Job) -> None:
         if self._child is not None and self._child[1] is job:
@@ -138,7 +154,7 @@ class Keeper:
             return
         if not pid:
             self._write_in_child(job, parent)
-        self._child = pid, job, job.changes
+        self._child = pid, job, job.changes, self._kept[job].turns
 
     def _write_in_child(self, job: Job, parent: int) -> NoReturn:
         status = 1
@@ -158,12 +174,13 @@ class Keeper:
 
     def _reap(self, options: int) -> None:
         assert self._child is not None
-        pid, job, changes = self._child
+        pid, job, changes, turns = self._child
         ended, status = os.waitpid(pid, options)
         if ended:
             self._child = None
             if status == 0:
                 self._kept[job].changes = changes
+                self._kept[job].turns -= turns
                 log.debug("job %r: snapshot written", job.name)
             elif options:
                 log.error("job %r: its snapshot failed, and the one before stands", job.name)
@@ -172,3 +189,23 @@ class Keeper:
         if self._child is not None:
             os.kill(self._child[0], signal.SIGKILL)
             self._reap(0)
+
+
+def _contents(job: Job) -> tuple[int, ...]:
+    """Differs whenever a parameter or table has come, or has got its first or loaded values."""
+    unfilled = sum(bool(parameter.unfilled) for parameter in job.parameters.values())
+    published = len(job.arbiter.directory.names()) if job.arbiter else 0
+    return len(job.parameters), len(job.tables), unfilled, published, job.loading
+
+
+@contextlib.contextmanager
+def _restoring(folder: Path, cost: str) -> Iterator[None]:
+    name = repr(str(folder))
+    try:
+        yield
+    except LimitExceeded as error:
+        raise LimitExceeded(f"{name} needs more --max-memory: {error}") from None
+    except BadCheckpoint as error:
+        raise BadCheckpoint(f"{error}; restore {name}, or remove it {cost}") from None
+    except (LookupError, TypeError, ValueError, WireError) as error:
+        raise BadCheckpoint(f"{name} is no server's state ({error!r}); remove it {cost}") from None

@@ -45,7 +45,7 @@ def read(folder: Path, memory: Memory) -> Job:
         shard = reader.shard[0] if reader.shard else 0
         job = Job(described["name"], described["uid"], described["servers"], shard, memory)
         job.clock, job.changes, job.crash = meta["step"], meta["changes"], meta["crash"]
-        job.loading = described["loading"]
+        job.loading, job.last_crash = described["loading"], job.crash
         for entry in reader.entries:
             _create(job, entry)
         for part in reader.parts():
