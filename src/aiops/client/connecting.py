@@ -6,7 +6,7 @@ import ssl
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from aiops.client import joining, modes
+from aiops.client import joining, modes, tracing
 from aiops.client.client import Client
 from aiops.client.cluster import Cluster
 from aiops.client.settings import Settings, resolve
@@ -20,6 +20,8 @@ async def open_client(settings: Settings, monitor: Monitor) -> Client:
     cluster = Cluster(settings, monitor)
     try:
         stepper = await modes.load(settings, monitor)  # First, so that no round waits for it.
+        if tracing.is_on():
+            stepper = tracing.traced(stepper)
         return Client(cluster, stepper, await joining.join(cluster), settings)
     except BaseException as error:
         cluster.abort("connect() failed")
