@@ -40,6 +40,11 @@ def test_importing_aiops_loads_nothing_heavy():
         ("aiops/optim", ["aiops.client", "aiops.server", "asyncio", "socket"]),
         ("aiops/device", ["aiops.client", "aiops.server"]),
         ("aiops/torch", ["aiops.client", "aiops.server", "aiops.device", "wire"]),
+        (
+            "aiops/checkpoint",
+            ["aiops.client", "aiops.server", "asyncio", "numba", "torch", "safetensors"],
+        ),
+        ("aiops/status", ["aiops.server", "numba"]),
         ("aiops/launch", ["aiops.server", "aiops.torch", "numba"]),
     ],
 )

@@ -9,6 +9,8 @@ import sys
 import pytest
 
 import aiops
+from aiops import cli
+from aiops.server import listening
 from aiops.spawn import ServerProcess
 
 
@@ -61,7 +63,7 @@ def command(monkeypatch, capsys):
         monkeypatch.setattr(signal, "signal", lambda *_: None)
         monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
         monkeypatch.setattr(logging.getLogger("aiops"), "setLevel", lambda _: None)
-        monkeypatch.setattr(socket, "create_server", lambda *_, **__: contextlib.nullcontext())
+        monkeypatch.setattr(socket, "create_server", lambda *_, **__: contextlib.nullcontext(1))
         monkeypatch.setattr(command, "_serve", lambda _, policy, *__, **___: policy)
         monkeypatch.setattr(command.uvloop, "run", served.append)
         with contextlib.suppress(SystemExit):
@@ -103,6 +105,7 @@ def test_a_bad_token_file_is_refused_and_not_quoted(command, tmp_path, content):
         ("--max-memory 0", "512M or 8G, got '0'"),
         ("--max-memory lots", "512M or 8G, got 'lots'"),
         ("--max-connections 0", "positive"),
+        ("--port 65535 --shards 2", "beyond 65535"),
     ],
 )
 def test_nonsense_flags_are_refused(command, args, words):
@@ -130,3 +133,70 @@ def test_a_server_that_fails_to_start_is_reported():
         pytest.raises(aiops.ServerUnavailable, match="status 2"),
     ):
         server.wait_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("files", "shards", "words"),
+    [
+        ({"shards.json": '{"ports": [1, 2]}'}, 1, "written with --shards 2, got 1"),
+        ({"shards.json": '{"ports": [1, 2]}'}, 3, "written with --shards 2, got 3"),
+        ({"server.json": "{}"}, 2, "written with --shards 1, got 2"),
+        ({"shard-0/server.json": "", "shard-1/server.json": ""}, 1, "--shards 2, got 1"),
+        ({"shards.json": '{"ports": [1, 2]}', "shard-0/server.json": ""}, 2, "lacks shard-1"),
+        ({"shards.json": '{"ports": ["1"]}'}, 2, "cannot read"),
+        ({"shards.json": "\0"}, 2, "cannot read"),
+    ],
+)
+def test_a_state_folder_keeps_its_number_of_shards(command, tmp_path, files, shards, words):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    before = sorted(tmp_path.rglob("*"))
+    assert words in command("--state-dir", str(tmp_path), "--shards", str(shards))
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_shards_take_the_ports_above_the_first():
+    assert listening.ports_for(7164, 3, None) == [7164, 7165, 7166]
+
+
+def test_metrics_need_their_extra(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "prometheus_client", None)
+    assert "needs prometheus_client" in command("--metrics-port", "0")
+
+
+@pytest.mark.parametrize("name", ["", "server", "status", "run", "demo", "export"])
+def test_every_command_has_help(capsys, name):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([*name.split(), "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: aiops {name}")
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"aiops {aiops.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        "",
+        "serve",
+        "server --shards 0",
+        "server --shards 257",
+        "server --snapshot-every inf",
+        "server --what\never",
+        "run --trainers x",
+        "status host:port",
+        "status --interval nan",
+        "status 127.0.0.1:1 --tls-ca absent",
+        "status 127.0.0.1:1 --tls-key absent",
+        "status 127.0.0.1:1 --token-file absent",
+        "export absent out",
+    ],
+)
+def test_a_mistake_prints_one_line(capsys, argv):
+    with pytest.raises(SystemExit, match=r"[12]"):
+        sys.exit(cli.main(argv.split(" ") if argv else []))
+    assert re.fullmatch("aiops.*: .+\n", capsys.readouterr().err)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from aiops.arguments import Parser
 from aiops.errors import InvalidArgument
 from aiops.launch import devices, keeper, trainers
 from aiops.launch.local import PROCESSES_MAX, local_servers
@@ -39,7 +40,7 @@ def _count(argument: str) -> int:
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog=prog,
         usage="%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]",
         description="Run a training script as several trainers on this machine, with servers of "
@@ -48,7 +49,11 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument(
-        "--servers", type=_count, default=1, metavar="N", help="default: %(default)s"
+        "--servers",
+        type=_count,
+        default=1,
+        metavar="N",
+        help="each uses one core (default: %(default)s)",
     )
     parser.add_argument(
         "--trainers",

@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
-import errno
-import ipaddress
+import importlib
 import logging
 import os
 import re
@@ -23,46 +22,66 @@ import uvloop
 
 from aiops.access import TOKEN_VARIABLE, token_from_environment
 from aiops.addresses import format_address
-from aiops.errors import Error
+from aiops.arguments import Parser, printable, seconds, token_in
+from aiops.errors import Error, InvalidArgument
 from aiops.protocol import DEFAULT_PORT, READY_LINE
+from aiops.server import listening, supervisor
 from aiops.server.memory import available_bytes
-from aiops.server.policy import CONNECTIONS_MAX, GRACE_SECONDS, SNAPSHOT_SECONDS, Policy
+from aiops.server.policy import (
+    CONNECTIONS_MAX,
+    GRACE_SECONDS,
+    SHARDS_MAX,
+    SNAPSHOT_SECONDS,
+    Policy,
+    shares,
+)
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+log = logging.getLogger("aiops.server")
+
+_LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 _MEMORY_SHARE = 0.9  # The rest is for the process itself, and for messages on their way.
-_TOKEN_BYTES_MAX = 4096
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?")
 
 
 def main(argv: Sequence[str], prog: str) -> int:
     args = _parser(prog).parse_args(argv)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.basicConfig(format=_LOG_FORMAT)
     logging.getLogger("aiops").setLevel(args.log_level.upper())
-    for stop in _STOP_SIGNALS:
+    for stop in supervisor.STOP_SIGNALS:
         # While the kernels compile there is nothing to save, and LLVM would swallow an exception.
         signal.signal(stop, lambda *_: os._exit(0))
     if args.stop_with_stdin:
         threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
-    try:
-        policy = _policy(args)
-        listener = _bind(args.host, args.port, args.insecure or policy.token is not None)
-    except _CannotListen as error:
-        print(f"{prog}: {error}", file=sys.stderr)
-        return 1
     _raise_descriptor_limit()
     try:
-        with listener:
-            uvloop.run(_serve(listener, policy))
+        with contextlib.ExitStack() as stack:
+            _run(args, _policy(args), stack)
     except Error as error:
-        print(f"{prog}: {error}", file=sys.stderr)
+        print(f"{prog}: {printable(str(error))}", file=sys.stderr)
         return 1
     return 0
 
 
+def _run(args: argparse.Namespace, policy: Policy, stack: contextlib.ExitStack) -> None:
+    def bind(port: int, way_out: str) -> socket.socket:
+        anywhere = args.insecure or policy.token is not None
+        return stack.enter_context(listening.bind(args.host, port, anywhere, way_out))
+
+    way_out = "--port (0 picks a free one)" if args.shards == 1 else "--port (each shard takes one)"
+    ports = listening.ports_for(args.port, args.shards, policy.state_dir)
+    listeners = [bind(port, way_out) for port in ports]
+    if args.metrics_port is not None:
+        _supervise(listeners, policy, bind(args.metrics_port, "--metrics-port"))
+    elif args.shards > 1:
+        _supervise(listeners, policy, None)
+    else:
+        uvloop.run(_serve(listeners[0], policy))
+
+
 def _parser(prog: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog=prog,
-        description="Run one shard of the parameter server. It needs no model and no trainer "
+        description="Run a parameter server. It needs no model and no trainer "
         "count, and serves any number of jobs.",
     )
     parser.add_argument(
@@ -72,8 +91,22 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         "--port", type=_port, default=DEFAULT_PORT, help="0 picks a free one (default: %(default)s)"
     )
     parser.add_argument(
+        "--shards",
+        type=_shards,
+        default=1,
+        metavar="N",
+        help="use N cores, and N ports from --port upwards; clients name only the first "
+        "(default: %(default)s)",
+    )
+    parser.add_argument(
+        "--metrics-port",
+        type=_port,
+        metavar="PORT",
+        help="serve /metrics for Prometheus and /healthz on --host, over plain HTTP and without "
+        "a token",
+    )
+    parser.add_argument(
         "--token-file",
-        type=Path,
         metavar="FILE",
         help=f"let in only clients that have the token in this file (default: ${TOKEN_VARIABLE})",
     )
@@ -92,8 +125,8 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         "--max-memory",
         type=_size,
         metavar="SIZE",
-        help="refuse what would take the jobs beyond this, such as 512M or 8G (default: nine "
-        "tenths of the memory of the machine, or of its cgroup)",
+        help="refuse what would take the jobs beyond this, such as 512M or 8G; the shards share "
+        "it equally (default: nine tenths of the memory of the machine, or of its cgroup)",
     )
     parser.add_argument(
         "--max-connections",
@@ -111,7 +144,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--snapshot-every",
-        type=_seconds,
+        type=seconds,
         metavar="SECONDS",
         help=f"how often a job that changes is written there (default: {SNAPSHOT_SECONDS:g})",
     )
@@ -138,11 +171,10 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if float(text) > 0:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"must be a positive number of seconds, got {text!r}")
+def _shards(text: str) -> int:
+    if _count(text) > SHARDS_MAX:
+        raise argparse.ArgumentTypeError(f"must be at most {SHARDS_MAX}, got {text!r}")
+    return int(text)
 
 
 def _size(text: str) -> int:
@@ -153,16 +185,12 @@ def _size(text: str) -> int:
     raise argparse.ArgumentTypeError(f"must be a size such as 512M or 8G, got {text!r}")
 
 
-class _CannotListen(Exception):
-    pass
-
-
 def _policy(args: argparse.Namespace) -> Policy:
     if args.snapshot_every is not None and args.state_dir is None:
-        raise _CannotListen("--snapshot-every needs --state-dir")
+        raise InvalidArgument("--snapshot-every needs --state-dir")
     return Policy(
         memory_bytes=args.max_memory or int(_MEMORY_SHARE * available_bytes()),
-        token=token_from_environment() if args.token_file is None else _token_in(args.token_file),
+        token=token_from_environment() if args.token_file is None else token_in(args.token_file),
         tls=_tls(args.tls_cert, args.tls_key, args.tls_client_ca),
         connections_max=args.max_connections,
         grace_seconds=args.grace,
@@ -171,26 +199,10 @@ def _policy(args: argparse.Namespace) -> Policy:
     )
 
 
-def _token_in(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_TOKEN_BYTES_MAX + 1)
-    except OSError as error:
-        raise _CannotListen(f"cannot read --token-file {str(path)!r}: {error.strerror}") from None
-    with contextlib.suppress(UnicodeError):  # Its message would quote the token.
-        token = content.decode("utf-8-sig").strip()
-        if token and token.isprintable() and len(content) <= _TOKEN_BYTES_MAX:
-            return token
-    raise _CannotListen(
-        f"--token-file {str(path)!r} must hold one line of UTF-8 text, of up to {_TOKEN_BYTES_MAX} "
-        "bytes; make one with `openssl rand -hex 32`"
-    )
-
-
 def _tls(cert: str | None, key: str | None, client_ca: str | None) -> ssl.SSLContext | None:
     if cert is None:
         if key is not None or client_ca is not None:
-            raise _CannotListen("--tls-key and --tls-client-ca need --tls-cert")
+            raise InvalidArgument("--tls-key and --tls-client-ca need --tls-cert")
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version, context.num_tickets = ssl.TLSVersion.TLSv1_3, 0
@@ -202,29 +214,8 @@ def _tls(cert: str | None, key: str | None, client_ca: str | None) -> ssl.SSLCon
             context.load_verify_locations(client_ca)
             context.verify_mode = ssl.CERT_REQUIRED
     except OSError as error:
-        raise _CannotListen(f"cannot use {files} ({error}); give unencrypted PEM files") from None
+        raise InvalidArgument(f"cannot use {files} ({error}); give unencrypted PEM files") from None
     return context
-
-
-def _bind(host: str, port: int, anywhere: bool) -> socket.socket:
-    try:
-        # IPv4 first: it is what "localhost" means to most clients.
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        if not anywhere and not ipaddress.ip_address(address[0]).is_loopback:
-            raise _CannotListen(
-                f"{host!r} is not a loopback address, and whoever reaches it could read and "
-                f"change every job; set {TOKEN_VARIABLE} or give --token-file, or on a network "
-                "that you trust, add --insecure"
-            )
-        return socket.create_server(address, family=family, backlog=1024)
-    except (OSError, UnicodeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise _CannotListen(
-                f"port {port} on {host} is already in use; stop the program that has it, or "
-                "choose another with --port (0 picks a free one)"
-            ) from None
-        raise _CannotListen(f"cannot listen on {host!r}, port {port}: {error}") from None
 
 
 def _raise_descriptor_limit() -> None:
@@ -240,13 +231,60 @@ def _stop_at_end_of_input() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-async def _serve(listener: socket.socket, policy: Policy) -> None:
+def _supervise(
+    listeners: list[socket.socket], policy: Policy, scrapes: socket.socket | None
+) -> None:
+    if scrapes is not None:
+        from aiops.server import metrics
+    importlib.import_module("aiops.server.service")  # The kernels load once, for all shards.
+    address, ports = _address_of(listeners[0]), [each.getsockname()[1] for each in listeners]
+    policies = shares(policy, ports) if len(ports) > 1 else [policy]
+    state_dir = policy.state_dir if len(ports) > 1 else None
+
+    def serve(index: int, link: socket.socket) -> None:
+        if len(ports) > 1:
+            shard_format = _LOG_FORMAT.replace(": ", f" shard {index}: ")
+            logging.basicConfig(format=shard_format, force=True)
+        uvloop.run(_serve(listeners[index], policies[index], link))
+
+    def on_ready() -> None:
+        if state_dir is not None:  # Only now is it certain that no other server has the folder.
+            listening.record(state_dir, ports, replace=True)
+        if len(ports) > 1:
+            log.info("the shards listen on ports %s", ", ".join(map(str, ports)))
+        if scrapes is not None:
+            log.info("metrics at http://%s/metrics", _address_of(scrapes))
+        print(READY_LINE + address, flush=True)
+
+    async def run(children: list[supervisor.Child]) -> None:
+        if scrapes is not None:
+            await metrics.serve(scrapes, children)
+        await supervisor.supervise(children, on_ready)
+
+    if state_dir is not None:
+        listening.record(state_dir, ports, replace=False)
+    asyncio.run(run(supervisor.start(listeners, [scrapes] if scrapes else [], serve)))
+
+
+async def _serve(
+    listener: socket.socket, policy: Policy, link: socket.socket | None = None
+) -> None:
+    """`link` leads to the supervisor, if there is one."""
     from aiops.server.service import Service  # Compiles the kernels, after the quick checks.
 
     stopped = asyncio.Event()
-    for stop in _STOP_SIGNALS:
+    for stop in supervisor.STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(stop, stopped.set)
-    address = format_address(*listener.getsockname()[:2])
-    async with Service(policy).serving(listener):
-        print(READY_LINE + address, flush=True)
-        await stopped.wait()
+    address, service = _address_of(listener), Service(policy)
+    async with service.serving(listener):
+        if link is None:
+            print(READY_LINE + address, flush=True)
+            await stopped.wait()
+        else:
+            answering = asyncio.create_task(supervisor.answer(link, service))
+            await stopped.wait()
+            answering.cancel()
+
+
+def _address_of(listener: socket.socket) -> str:
+    return format_address(*listener.getsockname()[:2])

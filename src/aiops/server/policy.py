@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import secrets
 import ssl
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
+
+from aiops.server.listening import folder_of
 
 CONNECTIONS_MAX = 4096
+SHARDS_MAX = 256
 GRACE_SECONDS = 3.0
 SNAPSHOT_SECONDS = 60.0
 
@@ -25,3 +30,18 @@ class Policy:
     grace_seconds: float = GRACE_SECONDS  # For a session whose connection broke.
     state_dir: Path | None = None
     snapshot_seconds: float = SNAPSHOT_SECONDS
+    group: dict[str, Any] | None = None  # For one of several shards: where the others are.
+
+
+def shares(whole: Policy, ports: list[int]) -> list[Policy]:
+    """One for each shard."""
+    id = secrets.token_hex(8)
+    return [
+        replace(
+            whole,
+            memory_bytes=whole.memory_bytes // len(ports),
+            state_dir=whole.state_dir and folder_of(whole.state_dir, index),
+            group={"id": id, "index": index, "ports": ports},
+        )
+        for index in range(len(ports))
+    ]

@@ -20,6 +20,7 @@ from aiops.server.line import Line
 from aiops.server.memory import Memory
 from aiops.server.peer import Peer
 from aiops.server.policy import STRANGERS_MAX, Policy
+from aiops.server.report import report
 from aiops.server.shard import Shard
 
 _TICK_SECONDS = 0.05
@@ -123,7 +124,11 @@ class Service:
             "reserved_bytes": self.shard.memory.used_bytes,
             "update_seconds": self._update_seconds,
             "cpu_seconds": usage.ru_utime + usage.ru_stime,
+            **({} if self.policy.group is None else {"group": self.policy.group}),
         }
+
+    def report(self) -> dict[str, Any]:
+        return report(self.shard, self.stats())
 
     def _suspend(self, keeper: Keeper) -> None:
         for line in sorted(self.lines, key=lambda line: line.id is None):

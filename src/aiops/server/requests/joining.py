@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from aiops import checks, modes, protocol
 from aiops.errors import ProtocolError
 from aiops.modes import Async
+from aiops.server.report import report
 from aiops.server.requests.registry import request
 from aiops.server.shard import Application
 from aiops.version import __version__
@@ -46,6 +47,7 @@ def hello(session: Session, message: Message) -> None:
             "server": session.shard.id,
             "incarnation": session.shard.incarnation,
             "challenge": None,
+            "group": session.shard_stats().get("group"),
             "job": job and {"servers": job.servers, "step": job.clock, "crash": job.crash},
         }
     )
@@ -116,6 +118,11 @@ def stats(session: Session, message: Message) -> None:
         "table_bytes": sum(table.nbytes for table in job.tables.values()) if job else 0,
     }
     session.caller(message).reply({**job_stats, "server": session.shard_stats()})
+
+
+@request()
+def status(session: Session, message: Message) -> None:
+    session.caller(message).reply(report(session.shard, session.shard_stats()))
 
 
 def _servers_of(session: Session, message: Message) -> list[str]:

@@ -1,0 +1,88 @@
+"""A survey, for a terminal. Whatever a server has said is shown as text."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from rich.console import Group, RenderableType
+from rich.filesize import decimal
+from rich.table import Column, Table
+from rich.text import Text
+
+from aiops.arguments import printable
+from aiops.status.survey import LARGEST_SHOWN, Fields
+
+
+def display(survey: Fields) -> Group:
+    return Group(*_sections(survey))
+
+
+def _sections(survey: Fields) -> Iterator[RenderableType]:
+    shards, jobs = survey["shards"], survey["jobs"]
+    if shards:
+        yield _table(["Shard", "Memory", "In", "Out", "CPU", "Clients"], map(_shard, shards))
+    for server in survey["unreachable"]:
+        yield _text(f"{server['address']} is unreachable: {server['error']}", "red")
+    for job in jobs:
+        yield Text()
+        yield from _job(job)
+    if any(shard["unlisted_jobs"] for shard in shards):
+        yield Text("\nThe servers hold more jobs than they list.")
+    elif shards and not jobs:
+        yield Text("\nNo jobs.")
+
+
+def _shard(shard: Fields) -> list[object]:
+    return [
+        shard["address"],
+        f"{decimal(shard['reserved_bytes'])} of {decimal(shard['limit_bytes'])}",
+        *(f"{shard[f'{way}_bytes_per_second'] / 1e6:,.1f} MB/s" for way in ("received", "sent")),
+        f"{shard['cpu_share']:.0%}",
+        shard["connections"],
+    ]
+
+
+def _job(job: Fields) -> Iterator[RenderableType]:
+    pace = f"step {job['step']:,}, {job['steps_per_second']:,.1f} steps/s"
+    yield _text(f"Job {job['name']}: {job['mode']}, {pace}, {decimal(job['stored_bytes'])}", "bold")
+    if job["trainers"]:
+        expected = f" of {job['world_size']}" if job["world_size"] else ""
+        yield _text(
+            f"Trainers: {job['trainers']}{expected} ({_ranks(job['ranks'], job['trainers'])})"
+        )
+    else:
+        yield Text("Trainers: none")
+    if job["awaited"]:
+        awaited = _ranks(job["waiting_for"], job["awaited"])
+        yield _text(f"Waiting for {awaited} to {job['waiting_to']}", "yellow")
+    if job["shards_seen"] < job["shards"]:
+        yield _text(f"Only {job['shards_seen']} of its {job['shards']} shards are counted", "red")
+    largest = [
+        *((each, " x ".join(map(str, each["shape"])) or "scalar") for each in job["parameters"]),
+        *((each, f"table, {each['rows']:,} rows of {each['dim']}") for each in job["tables"]),
+    ]
+    largest.sort(key=lambda entry: -entry[0]["bytes"])
+    if rows := [[each["name"], shape, decimal(each["bytes"])] for each, shape in largest]:
+        yield _table(["Largest", "Shape", "Size"], rows[:LARGEST_SHOWN])
+
+
+def _ranks(ranks: list[int], count: int) -> str:
+    """Such as "ranks 0-5, 7"."""
+    runs = []
+    for _, run in itertools.groupby(enumerate(ranks), lambda each: each[1] - each[0]):
+        first, *rest = (rank for _, rank in run)
+        runs.append(f"{first}-{rest[-1]}" if rest else str(first))
+    more = f" and {count - len(ranks)} more" * (count > len(ranks))
+    return f"rank{'s' * (count > 1)} {', '.join(runs)}{more}"
+
+
+def _table(headers: list[str], rows: Iterable[Iterable[object]]) -> Table:
+    table = Table(*(Column(each, overflow="fold") for each in headers), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(_text, row))
+    return table
+
+
+def _text(value: object, style: str = "") -> Text:
+    return Text(printable(str(value)), style)

@@ -1,0 +1,120 @@
+"""Asks servers how they stand, and puts their shards' answers together."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import time
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from aiops.client import greeting
+from aiops.client.cluster import Cluster
+from aiops.client.settings import Settings
+from aiops.client.waiting import ThreadMonitor, run_blocking
+from aiops.errors import Error
+from wire import WireError
+
+LARGEST_SHOWN = 10
+
+Fields: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Two reports of one shard."""
+
+    address: str
+    before: Fields
+    after: Fields
+
+    def rate(self, growth: float) -> float:
+        return growth / max(float(self.after["now"] - self.before["now"]), 1e-9)
+
+    def rate_of(self, key: str) -> float:
+        return self.rate(self.after[key] - self.before[key])
+
+
+def survey(settings: Settings, seconds: float) -> Fields:
+    """Rates are measured over `seconds`. All servers are asked side by side."""
+    monitor = ThreadMonitor()
+    asked = {
+        address: monitor.start(functools.partial(_sample, settings, address, seconds))
+        for address in settings.servers
+    }
+    samples: dict[str, _Sample] = {}  # By the shard's id, so two names for it count once.
+    unreachable = []
+    for address, future in asked.items():
+        try:
+            samples = future.result() | samples
+        except (Error, WireError) as error:
+            unreachable.append({"address": address, "error": str(error)})
+    shards = sorted(samples.values(), key=lambda sample: sample.address)
+    return {"shards": list(map(_shard, shards)), "unreachable": unreachable, "jobs": _jobs(shards)}
+
+
+def _sample(settings: Settings, address: str, seconds: float) -> dict[str, _Sample]:
+    cluster = Cluster(dataclasses.replace(settings, servers=[address]), ThreadMonitor())
+    try:
+        run_blocking(greeting.greet(cluster, [address]))
+        before = run_blocking(cluster.ask_each(cluster.channels, "status", {}, "asking"))
+        time.sleep(seconds)
+        after = run_blocking(cluster.ask_each(cluster.channels, "status", {}, "asking"))
+    finally:
+        cluster.abort("it has its answer")
+    return {
+        channel.route.greeting.get("server", str): _Sample(
+            channel.address, before[channel].fields, answer.fields
+        )
+        for channel, answer in after.items()
+    }
+
+
+def _shard(sample: _Sample) -> Fields:
+    report = sample.after
+    return {
+        "address": sample.address,
+        **{key: report[key] for key in ("software", "jobs", "reserved_bytes", "limit_bytes")},
+        "unlisted_jobs": report["jobs"] - len(report["listed"]),
+        "connections": report["connections"] - 1,  # Without the one that asks.
+        "received_bytes_per_second": sample.rate_of("bytes_received"),
+        "sent_bytes_per_second": sample.rate_of("bytes_sent"),
+        "cpu_share": sample.rate_of("cpu_seconds"),
+    }
+
+
+def _jobs(samples: list[_Sample]) -> list[Fields]:
+    parts: dict[tuple[str, str], list[Fields]] = {}  # Other servers may have a job of that name.
+    for sample in samples:
+        steps = {job["uid"]: job["step"] for job in sample.before["listed"]}
+        for job in sample.after["listed"]:
+            pace = sample.rate(max(0, job["step"] - steps.get(job["uid"], job["step"])))
+            parts.setdefault((job["name"], job["uid"]), []).append({**job, "pace": pace})
+    return [_job(sorted(parts[key], key=lambda part: part["shard"])) for key in sorted(parts)]
+
+
+def _job(parts: list[Fields]) -> Fields:
+    """The arbiter is first, if it has answered."""
+    first = parts[0]
+    waiting = next((part for part in parts if part["awaited"]), first)
+    parameters = {each["name"]: each for part in parts for each in part["parameters"]}
+    tables: dict[str, Fields] = {}
+    for share in (each for part in parts for each in part["tables"]):
+        table = tables.setdefault(share["name"], {**share, "rows": 0, "bytes": 0})
+        table["rows"] += share["rows"]
+        table["bytes"] += share["bytes"]
+    return {
+        **{key: first[key] for key in ("name", "mode", "step", "world_size", "trainers", "ranks")},
+        **{key: waiting[key] for key in ("waiting_for", "waiting_to", "awaited")},
+        "steps_per_second": first["pace"],
+        "shards": first["shards"],
+        "shards_seen": len(parts),
+        "stored_bytes": sum(part["stored_bytes"] for part in parts),
+        "parameters": _largest(parameters),
+        "tables": _largest(tables),
+    }
+
+
+def _largest(named: dict[str, Fields]) -> list[Fields]:
+    ranked = sorted(named.values(), key=lambda each: (each["bytes"], each["name"]), reverse=True)
+    return ranked[:LARGEST_SHOWN]
