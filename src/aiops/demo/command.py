@@ -136,6 +136,6 @@ def _speed(reports: list[dict[str, Any]], tokens: int) -> Iterator[str]:
     )
     yield (
         f"Communication hidden: {total('overlapped_bytes') / total('gradient_bytes'):.0%} of the "
-        f"gradient bytes left during backward; step() took "
+        f"gradient bytes travelled during computation; step() took "
         f"{total('step_seconds') / total('seconds'):.0%} of the time"
     )
