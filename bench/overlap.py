@@ -20,48 +20,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from aiops.spawn import ServerProcess
-from bench import isolation, machine, models, steps
+from bench import isolation, machine, models, network, steps
 from bench.turns import Plan
 
 PLAN = Plan(turns=11, warm_up=1, timed=2)
 BATCH = 1024
-HUB, RANKS = "10.0.0.1", (0, 1)
+RANKS = 0, 1
 SECONDS_MAX = 900
-
-
-def shell(*commands: str) -> None:
-    for command in commands:
-        subprocess.run(command.split(), check=True)
-
-
-def build_network() -> None:
-    shell("mount -t tmpfs none /run", "ip link add hub type bridge", "ip link set hub up")
-    shell(f"ip address add {HUB}/24 dev hub")
-    for rank in RANKS:
-        shell(
-            f"ip netns add trainer{rank}",
-            f"ip link add port{rank} type veth peer name eth0 netns trainer{rank}",
-            f"ip link set port{rank} master hub up",
-            f"ip -n trainer{rank} address add 10.0.0.{rank + 2}/24 dev eth0",
-            f"ip -n trainer{rank} link set dev eth0 up",
-            f"ip -n trainer{rank} link set lo up",
-        )
-
-
-def slow_down(bits_per_second: float, half_duplex: bool) -> None:
-    limit = f"root tbf rate {bits_per_second:.0f}bit burst 256k latency 20ms"
-    for rank in RANKS:
-        if half_duplex:  # Both directions go through one queue.
-            shell(
-                f"ip link add name queue{rank} up type ifb", f"tc qdisc add dev queue{rank} {limit}"
-            )
-            shell(f"tc qdisc add dev port{rank} clsact")
-            for direction in ("ingress", "egress"):
-                redirect = f"u32 match u32 0 0 action mirred egress redirect dev queue{rank}"
-                shell(f"tc filter add dev port{rank} {direction} {redirect}")
-        else:
-            shell(f"tc qdisc add dev port{rank} {limit}")
-            shell(f"tc -n trainer{rank} qdisc add dev eth0 {limit}")
 
 
 def on_both_trainers(*args: str) -> str:
@@ -70,7 +35,7 @@ def on_both_trainers(*args: str) -> str:
     place |= {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
     trainers = [
         subprocess.Popen(
-            ["ip", "netns", "exec", f"trainer{rank}", sys.executable, "-m", "bench.overlap", *args],
+            [*network.inside(rank), sys.executable, "-m", "bench.overlap", *args],
             env={**os.environ, **place, "RANK": str(rank)},
             stdout=subprocess.PIPE,
             text=True,
@@ -116,13 +81,15 @@ def train(servers: str | None) -> object:
 
 
 def drive(half_duplex: bool) -> None:
-    build_network()
+    network.build(RANKS)
     backward_seconds = json.loads(on_both_trainers("--role", "trainer"))
     rate = 8 * sum(param.nbytes for param in models.mlp().parameters()) / backward_seconds
     rate *= 1 + half_duplex  # Up and down then take turns.
-    slow_down(rate, half_duplex)
+    network.slow_down(RANKS, rate, half_duplex)
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(ServerProcess(["--host", HUB, "--insecure"])) for _ in RANKS]
+        servers = [
+            stack.enter_context(ServerProcess(["--host", network.HUB, "--insecure"])) for _ in RANKS
+        ]
         addresses = ",".join(server.wait_until_ready() for server in servers)
         times = json.loads(on_both_trainers("--role", "trainer", "--servers", addresses))
     medians = {name: statistics.median(turns) for name, turns in times.items()}
