@@ -76,3 +76,56 @@ def test_diloco_with_a_round_at_every_step_is_sgd_on_the_joined_batch(on_two_tra
     model = build("mlp")
     assert_same(first, second, 0)
     assert_same(first, train(model, torch.optim.SGD(model.parameters(), 1e-3), "mlp"))
+
+
+def clamped(client):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    optimizer = ServerOptimizer(model, torch.optim.SGD(model.parameters(), 1), client=client)
+    for _ in range(10):
+        model.weight.grad = torch.ones(1, 1)
+        optimizer.step()
+        with torch.no_grad():
+            model.weight.clamp_(-100, 100)
+    optimizer.flush()
+    client.barrier()
+    return client.pull("weight").item()
+
+
+def test_an_edit_in_async_undoes_no_step(on_two_trainers):
+    assert on_two_trainers(clamped, mode=aiops.Async()) == [-20, -20]
+
+
+def overflowing(client):
+    model, scaler = build("linear"), torch.amp.GradScaler("cpu")
+    optimizer = ServerOptimizer(model, torch.optim.SGD(model.parameters(), 0.1), client=client)
+    for step in range(4):
+        optimizer.zero_grad()
+        spoil = torch.inf if (step, client.rank) == (1, 1) else 1
+        scaler.scale(loss(model, "linear", step, client.rank) * spoil).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        client.barrier()
+    return client.step_count, model.state_dict()
+
+
+def test_an_overflow_keeps_the_trainers_of_diloco_in_step(on_two_trainers):
+    first, second = on_two_trainers(overflowing, mode=aiops.DiLoCo(every=2))
+    assert first[0] == second[0] == 4
+    assert_same(first[1], second[1], 0)
+
+
+@pytest.mark.parametrize("wrap_first", [False, True])
+def test_it_resumes_from_a_checkpoint_with_its_buffers(servers, job, tmp_path, wrap_first):
+    def wrapped(client, seed):
+        model = build("batchnorm", seed)
+        return model, ServerOptimizer(model, models.local_optimizer(model, ""), client=client)
+
+    with aiops.connect_blocking(servers[:2], job=job) as client:
+        train(*wrapped(client, 0), "batchnorm", steps=range(3))
+        client.save(tmp_path)
+    with aiops.connect_blocking(servers[:3], job=f"{job} again") as client:
+        pair = wrap_first and wrapped(client, 1)
+        client.load(tmp_path)
+        resumed = train(*(pair or wrapped(client, 1)), "batchnorm", steps=range(3, STEPS))
+    assert_same(resumed, reference("batchnorm"))

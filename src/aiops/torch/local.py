@@ -31,14 +31,20 @@ class LocalTraining(Replica):
         self._require_in_model(group)
         self._register_group(group, None)
 
-    def step(self, closure: Callable[[], Any] | None) -> Any:
+    def step(self, closure: Callable[[], Any] | None, skip: bool, scale: float) -> Any:
+        """A skipped step counts too, or the trainers of DiLoCo would meet at different steps."""
         self._require_not_taken_over()
-        loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        loss = None
+        if not skip:
+            for param in self._trained if scale != 1 else ():
+                if param.grad is not None:
+                    param.grad.div_(scale)
+            loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
         for slot in (*self._trained.values(), *self._untrained):
             if slot.moved and not slot.taken_over:
                 self._follow(slot)
         self._offer_buffers()
-        self.client.step()
+        self.client.step(skip=skip)
         self._take_buffers()
         return loss
 

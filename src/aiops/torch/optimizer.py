@@ -52,7 +52,6 @@ class ServerOptimizer(torch.optim.Optimizer):
         if kind is None:
             self._training = LocalTraining(model, optimizer, client, name)
             self.param_groups, self.state = optimizer.param_groups, optimizer.state
-            self._step_supports_amp_scaling = False  # A step that overflows concerns nobody else.
         else:
             self._training = Training(model, kind, self.param_groups, self.defaults, client, name)
             optimizer.state.clear()
@@ -107,13 +106,15 @@ class ServerOptimizer(torch.optim.Optimizer):
             self._training.drop_table_gradients()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         if isinstance(self._training, LocalTraining):
-            return self._training.step(closure)
+            return self._training.step(
+                closure, bool(found_inf), 1.0 if scale is None else float(scale)
+            )
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         if found_inf is not None and is_eager(self._training.client):
             raise aiops.InvalidArgument(
                 "GradScaler cannot be used with eager=True, and the servers may have applied "

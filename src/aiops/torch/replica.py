@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,6 +46,8 @@ class Replica:
             self._register_group(group, optimizer)
         self._register_the_rest()
         self._bindings.trainings[self.name] = self
+        loaded = weakref.WeakMethod(self._loaded)
+        client.on_load(lambda: (method := loaded()) and method())
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -58,6 +61,16 @@ class Replica:
         self._offer_buffers(now=True)
         self.client.flush()
         self._take_buffers()
+
+    def _loaded(self) -> None:
+        """The client has written the parameters, over any edit, and has dropped its gradients."""
+        self._taken_buffers.copy_(self._agreed_buffers)
+        self._buffers_offered_at = self.client.step_count
+        self._adopt_buffers()
+        for slot in (*self._trained.values(), *self._untrained):
+            slot.sent = False
+            if not slot.moved:
+                slot.remember()
 
     def _require_in_model(self, group: dict[str, Any]) -> None:
         own = set(self._model.parameters())

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import aiops
 from aiops.torch import bindings, pending, translate
-from aiops.torch.early import EarlySender, Slot, is_eager, named, too_late_for_eager
+from aiops.torch.early import EarlySender, Slot, is_eager, log, named, too_late_for_eager
 from aiops.torch.hooks import after_accumulation
 from aiops.torch.lookups import tables_in
 from aiops.torch.replica import Replica
@@ -28,6 +28,7 @@ class Training(Replica):
         self._kind, self._groups, self._defaults = kind, groups, defaults
         self._sender = EarlySender(client)
         self._tables = pending.of(client)
+        self._has_stepped = self._warned_of_edits = False
         self._lock = threading.RLock()  # Each GPU's hooks run on a thread of their own.
         self._settings_sent: list[dict[str, Any]] | None = None
         super().__init__(model, client, name, [(group, self._checked(group)) for group in groups])
@@ -53,11 +54,11 @@ class Training(Replica):
                 client.send_grad(slot.name, slot.param.grad)
         self._hook_all()
         self._offer_buffers()
-        before = client.step_count
+        before, result = client.step_count, None
         try:
             result = self._tables.commit(client, skip, scale, table_scale, self._others_tables())
         finally:
-            if client.step_count != before:  # Also after NonFinite, which ends the step.
+            if result or client.step_count != before:  # NonFinite ends the step too.
                 self._end_step()
         if too_late:
             raise too_late_for_eager(too_late)
@@ -128,12 +129,24 @@ class Training(Replica):
 
     def _adopt_edit(self, slot: Slot) -> None:
         """After `model.load_state_dict()`, a clamp, or a move to another device."""
-        if self.client.rank == self.client.lowest_rank:
-            self.client.assign(slot.name, slot.param)
-        self.client.register(slot.name, slot.param, slot.optimizer)
+        client = self.client
+        # An Async replica is behind the servers, so assigning it would undo others' steps.
+        is_behind = isinstance(client.mode, aiops.Async) and slot.trained and self._has_stepped
+        if is_behind and not self._warned_of_edits:
+            self._warned_of_edits = True
+            log.warning(
+                "%r was edited, and in Async that lasts only until fresh values arrive; to change "
+                "it for all trainers, use client.assign()",
+                slot.name,
+            )
+        if client.rank == client.lowest_rank and not is_behind:
+            client.assign(slot.name, slot.param)
+        if slot.moved or not is_behind:
+            client.register(slot.name, slot.param, slot.optimizer)
         slot.remember()
 
     def _end_step(self) -> None:
+        self._has_stepped = True
         self._take_buffers()
         self._sender.end_step(self._trained.values())
         self._settings_sent = None
