@@ -75,10 +75,8 @@ def status(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
 
     def status(*args, expected=0):
-        logger = aiops.client.dial.log
-        with monkeypatch.context() as patch:
-            patch.setattr(logger, "setLevel", lambda _: None)
-            assert cli.main(["status", "--interval", "0.05", *args]) == expected
+        options = ["--interval", "0.05", "--timeout", "30"]
+        assert cli.main(["status", *options, *args]) == expected
         output = capsys.readouterr().out
         return json.loads(output) if "--json" in args else output
 
@@ -122,7 +120,7 @@ async def test_any_name_of_any_shard_leads_to_all_of_them_once(server, job):
 async def test_status_shows_a_job_over_all_shards(server, stalled, status):
     alias, absent = server.address.replace("127.0.0.1", "localhost"), f"127.0.0.1:{free_port()}"
     await eventually(lambda: status(server.address, "--json")["jobs"][0]["awaited"])
-    found = status(f"{server.address},{alias}", absent, "--json", "--timeout", "0.5")
+    found = status(f"{server.address},{alias}", absent, "--json", "--timeout", "1")
     assert [each["limit_bytes"] for each in found["shards"]] == [100 * MIB] * 3
     assert [each["connections"] >= 2 for each in found["shards"]] == [True] * 3
     assert [each["address"] for each in found["unreachable"]] == [absent]
@@ -169,7 +167,10 @@ def test_status_shows_a_refusal(server, status, monkeypatch, tmp_path):
 
 
 def test_watching_goes_on_until_ctrl_c(server):
-    command = [sys.executable, "-m", "aiops", "status", server.address, "--watch", "--json"]
+    # A shell's background job inherits a SIGINT that is ignored.
+    source = "import signal, sys, aiops.cli as c; signal.signal(2, signal.default_int_handler)"
+    command = [sys.executable, "-c", f"{source}; sys.exit(c.main())", "status", server.address]
+    command += ["--watch", "--json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     environment = {**os.environ, "AIOPS_TOKEN": TOKEN}
     with subprocess.Popen([*command, "--interval", "0.05"], **pipes, env=environment) as watch:

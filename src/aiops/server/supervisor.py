@@ -9,12 +9,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ctypes
+import functools
 import json
 import logging
 import os
+import re
 import signal
 import socket
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -30,14 +31,16 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 ANSWER_SECONDS = 2.0
 PING, REPORT = b"p", b"r"
 _ANSWER_BYTES_MAX = 16 << 20
+_LAST_WORDS_BYTES_MAX = 4096
 _PR_SET_PDEATHSIG = 1
 
 
 class Child:
     """A shard, and the socket on which its loop answers each byte with a line."""
 
-    def __init__(self, index: int, pid: int, link: socket.socket) -> None:
+    def __init__(self, index: int, pid: int, link: socket.socket, last_words: int) -> None:
         self.index, self.pid, self.link = index, pid, link
+        self._last_words = last_words  # A nameless file, so that N alike errors make one line.
         self.status: int | None = None
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._question: asyncio.Task[bytes] | None = None
@@ -65,6 +68,13 @@ class Child:
             self.status = os.waitstatus_to_exitcode(status) if ended else None
         return self.status is not None
 
+    def fate(self) -> str:
+        status = self.status or 0
+        if words := os.pread(self._last_words, _LAST_WORDS_BYTES_MAX, 0):
+            return f"shard {self.index}: {words.decode(errors='replace')}"
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return f"shard {self.index} {how}, so the whole server has stopped"
+
     async def _exchange(self, question: bytes) -> bytes:
         with contextlib.suppress(OSError):
             self._streams = self._streams or await asyncio.open_connection(
@@ -85,8 +95,9 @@ def start(
     """Forks for each listener, and calls `serve(index, link)` there."""
     children: list[Child] = []
     for index, listener in enumerate(listeners):
-        (link, theirs), parent = socket.socketpair(), os.getpid()
         try:
+            link, theirs = socket.socketpair()
+            parent, last_words = os.getpid(), os.memfd_create("aiops last words")
             with warnings.catch_warnings(action="ignore"):  # No other thread holds a lock.
                 pid = os.fork()
         except OSError as error:
@@ -94,25 +105,23 @@ def start(
         if not pid:
             for other in (link, *private, *listeners[index + 1 :], *(c.link for c in children)):
                 other.close()
-            _be_shard(index, parent, theirs, serve)
-        children.append(Child(index, pid, link))
+            _be_shard(index, parent, last_words, functools.partial(serve, index, theirs))
+        children.append(Child(index, pid, link, last_words))
         theirs.close()
         listener.close()
     return children
 
 
-def _be_shard(
-    index: int, parent: int, link: socket.socket, serve: Callable[[int, socket.socket], None]
-) -> NoReturn:
+def _be_shard(index: int, parent: int, last_words: int, serve: Callable[[], None]) -> NoReturn:
     status = 1
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.setsid()  # Ctrl-C is for the parent to pass on.
         if os.getppid() == parent:
-            serve(index, link)
+            serve()
             status = 0
     except Error as error:
-        print(f"shard {index}: {error}", file=sys.stderr, flush=True)
+        os.write(last_words, str(error).encode(errors="backslashreplace"))
     except Exception:
         log.exception("shard %d failed", index)
     finally:
@@ -165,7 +174,9 @@ async def supervise(children: list[Child], on_ready: Callable[[], None]) -> None
     if announcing.done() and not announcing.cancelled():
         announcing.result()
     # A second SIGTERM, as from systemd, can end a shard that has written its state already.
-    for child in failed or [each for each in children if each.status not in (0, -signal.SIGTERM)]:
-        status = child.status or 0
-        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        raise ServerUnavailable(f"shard {child.index} {how}, so the whole server has stopped")
+    unclean = [each for each in children if each.status not in (0, -signal.SIGTERM)]
+    fates: dict[str, str] = {}  # One of each kind: another shard may have failed to save.
+    for child in (*failed, *unclean):
+        fates.setdefault(re.sub(r"\d+", "", child.fate()), child.fate())
+    if fates:
+        raise ServerUnavailable(". Also, ".join(fates.values()))

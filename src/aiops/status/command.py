@@ -30,7 +30,7 @@ _LOCAL = f"127.0.0.1:{DEFAULT_PORT}"
 def main(argv: Sequence[str], prog: str) -> int:
     args = _parser(prog).parse_args(argv)
     surveys = _surveys(_settings(args), args.interval, args.watch)
-    logging.getLogger("aiops.client").setLevel(logging.ERROR)  # The survey says who is missing.
+    logging.getLogger("aiops").addHandler(logging.NullHandler())  # The survey says who is missing.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console()
