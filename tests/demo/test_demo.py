@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import aiops
+from aiops import cli
 from aiops.demo import corpus, model, text
+from tests.launch import borrowing
 
 WESTERN = "Le café où l'élève naïve a déjà dîné.\nIl y fait très chaud, même à Noël.\n" * 40
 
@@ -14,6 +16,20 @@ WESTERN = "Le café où l'élève naïve a déjà dîné.\nIl y fait très chaud
 def demo(*args):
     command = [sys.executable, "-m", "aiops", "demo", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
+
+
+@pytest.fixture
+def quick_demo(servers, monkeypatch, capfd):
+    """Runs it in this process, on a shared server, and gives its output."""
+    borrowing.lend(monkeypatch, "aiops.demo.command", servers)
+
+    def run(*args):
+        status = cli.main(["demo", "--servers", "1", *map(str, args)])
+        output, errors = capfd.readouterr()
+        assert (status, errors) == (0, "")
+        return output
+
+    return run
 
 
 def perplexities(output):
@@ -30,10 +46,10 @@ def test_the_default_run_beats_the_unigram_baseline():
     assert re.search(r"(?s)100%.*tokens/s.*hidden: \d+%", done.stdout)
 
 
-def test_a_users_file_with_three_trainers_equals_one(tmp_path):
+def test_a_users_file_with_three_trainers_equals_one(tmp_path, quick_demo):
     path = tmp_path / "[bold] my text.txt"
     path.write_text(text.manual().content[:9000], encoding="utf-16")
-    outputs = [demo(path, "--trainers", count, "--servers", 1).stdout for count in (1, 3)]
+    outputs = [quick_demo(path, "--trainers", count) for count in (1, 3)]
     assert "[bold] my text.txt" in outputs[0]
     (one, baseline), (three, _) = map(perplexities, outputs)
     assert three == pytest.approx(one, rel=0.05)
@@ -43,11 +59,9 @@ def test_a_users_file_with_three_trainers_equals_one(tmp_path):
 @pytest.mark.parametrize(
     "options", ["async --compression fp16", "geo", "diloco --compression int8"]
 )
-def test_the_other_modes_learn_too(tmp_path, options):
+def test_the_other_modes_learn_too(tmp_path, quick_demo, options):
     (tmp_path / "text").write_text(text.manual().content[:20_000], encoding="utf-8")
-    done = demo(tmp_path / "text", "--servers", 1, "--mode", *options.split())
-    assert (done.returncode, done.stderr) == (0, "")
-    ours, baseline = perplexities(done.stdout)
+    ours, baseline = perplexities(quick_demo(tmp_path / "text", "--mode", *options.split()))
     assert ours < baseline
 
 

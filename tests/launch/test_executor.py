@@ -8,11 +8,11 @@ import torch
 
 import aiops
 from aiops.launch import ParallelExecutor
-from tests.launch import replicas
+from tests.launch import borrowing, replicas
 from tests.launch.processes import output_of, reports, started
 
 MAIN = """
-import dataclasses, torch, aiops.launch, aiops.torch
+import dataclasses, numpy as np, aiops.launch
 from tests.launch.processes import report
 
 @dataclasses.dataclass
@@ -21,6 +21,8 @@ class Result:
     weight: list
 
 def train(x, steps):
+    import torch, aiops.torch
+    x = torch.from_numpy(x)
     torch.distributed.init_process_group("gloo")  # torch's own group works beside aiops.
     rank = torch.distributed.get_rank()
     torch.manual_seed(rank)
@@ -35,13 +37,28 @@ def train(x, steps):
     return Result(rank, model.weight[0].tolist())
 
 if __name__ == "__main__":
-    x = torch.arange(12.0).reshape(2, 2, 3).sin()
+    x = np.sin(np.arange(12, dtype="f4")).reshape(2, 2, 3)
     for result in aiops.launch.ParallelExecutor(["cpu", "cpu"]).run(train, x, steps=5):
         assert type(result) is Result
         report(**vars(result))
 """
 
 
+def test_the_main_scripts_functions_and_classes_travel(tmp_path):
+    (tmp_path / "main.py").write_text(
+        "import os, aiops.launch, aiops.spawn\n"
+        f"aiops.spawn.ServerProcess.COMMAND = {replicas.FAKE_SERVER}\n"
+        "class Result(str): pass\n"
+        "def train(a, b): return Result(a + os.environ['RANK'] + b)\n"
+        "if __name__ == '__main__':\n"
+        "    results = aiops.launch.ParallelExecutor(['cpu'] * 2).run(train, '<', b='>')\n"
+        "    print(results, {type(each) for each in results} == {Result})"
+    )
+    with started(tmp_path / "main.py") as process:
+        assert output_of(process) == "['<0>', '<1>'] True\n"
+
+
+@pytest.mark.cluster
 def test_a_function_of_the_main_script_trains_as_one_process_would(tmp_path):
     (tmp_path / "main.py").write_text(MAIN)
     with started(tmp_path / "main.py") as process:
@@ -58,7 +75,8 @@ def test_a_function_of_the_main_script_trains_as_one_process_would(tmp_path):
     assert found[0]["weight"] == pytest.approx(model.weight[0].tolist(), abs=1e-5)
 
 
-def test_the_model_is_saved_from_the_servers(tmp_path, servers, job):
+def test_the_model_is_saved_from_the_servers(tmp_path, servers, job, monkeypatch):
+    borrowing.lend(monkeypatch, "aiops.launch.executor", servers)
     results = ParallelExecutor(["cpu"] * 2).run(replicas.train, 100_000, save=tmp_path / "model")
     with aiops.connect_blocking(servers[:2], job=job) as client:
         client.load(tmp_path / "model")

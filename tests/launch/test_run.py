@@ -10,6 +10,7 @@ from aiops import cli
 from aiops.launch import devices, trainers
 from aiops.launch.local import LocalServers
 from tests.launch.processes import alive, descendants, output_of, reports, started
+from tests.launch.replicas import FAKE_SERVER
 
 TRAIN = """
 import os, sys, numpy as np, aiops
@@ -42,6 +43,12 @@ except KeyboardInterrupt:
     print("interrupted")
 """
 
+WITH_A_FAKE_SERVER = f"""
+import sys, aiops.cli, aiops.spawn
+aiops.spawn.ServerProcess.COMMAND = "-uc", {FAKE_SERVER[1] + "; import time; time.sleep(600)"!r}
+sys.exit(aiops.cli.main())
+"""
+
 
 def test_a_job_runs_to_its_end(tmp_path):
     (tmp_path / "my train.py").write_text(TRAIN)
@@ -60,7 +67,9 @@ def test_a_job_runs_to_its_end(tmp_path):
 @pytest.mark.parametrize("end", ["failure", signal.SIGINT, signal.SIGKILL], ids=str)
 def test_no_process_is_left(tmp_path, end):
     (tmp_path / "linger.py").write_text(LINGER)
-    with started("-m", "aiops", "run", "--trainers", 2, "-m", "linger", cwd=tmp_path) as run:
+    # Only a server whose launcher is killed has to stop by itself.
+    launcher = ["-m", "aiops"] if end == signal.SIGKILL else ["-c", WITH_A_FAKE_SERVER]
+    with started(*launcher, "run", "--trainers", 2, "-m", "linger", cwd=tmp_path) as run:
         assert sorted(run.stdout.readline() for _ in "01") == ["[0] ready\n", "[1] ready\n"]
         pids = descendants(run.pid)
         assert len(pids) == 1 + 2 * 3  # A server; two keepers, trainers and orphans.

@@ -114,7 +114,8 @@ def ray_restart():
             return ray.get(ask)
 
         def train(steps):
-            for _ in range(steps):
+            goal = client.step_count + steps
+            while client.step_count < goal:  # The first step after a crash is void.
                 client.send_grad("w", np.ones(w.size))
                 client.step()
             assert np.unique(w).tolist() == [-client.step_count]
@@ -139,6 +140,7 @@ def ray_restart():
                     os.kill(before[0], signal.SIGKILL)
                 while alive(before) == before:
                     time.sleep(0.01)
+                client.stats()  # A step begun before it is back would reach the other one alone.
                 train(5)
             assert client.step_count == 20
             assert list(map(node_of, servers.actors)) == nodes
