@@ -105,7 +105,7 @@ class StateFolder:
         try:
             found = json.loads(file.read_bytes())
             if found["format"] != FORMAT:
-                raise ValueError(f"it has format {found['format']}, and this aiops reads {FORMAT}")
+                raise ValueError(f"it has format {found['format']!r}; this aiops reads {FORMAT}")
             starts = checks.integer("its count of starts", found["starts"], 1, 1 << 22)
             if not re.fullmatch("[0-9a-f]{16}", found["id"]):
                 raise ValueError("its id is not 16 hexadecimal digits")
