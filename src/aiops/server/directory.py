@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable
 from typing import Any
 
-from aiops.errors import LimitExceeded, Mismatch, Timeout, UnknownName
+from aiops.errors import InvalidArgument, LimitExceeded, Mismatch, Timeout, UnknownName
 from aiops.placement import Dispatcher, Placement
 from aiops.protocol import PARAMETERS_MAX
 from aiops.server.link import Caller
@@ -27,6 +28,7 @@ class Directory:
         self._ids: dict[str, int] = {}
         self.anyone_drafts = False  # Else only rank 0 does.
         self._drafts: dict[int, Member | None] = {}  # Each with its author, while that is at it.
+        self._series, self._drafts_begun = secrets.randbits(62), 0  # Anew at each start.
         self._waiting: dict[Member, dict[str, tuple[Spec, str, Caller]]] = {}
 
     def names(self) -> list[str]:
@@ -81,11 +83,15 @@ class Directory:
         elif self._may_draft(member, id):
             placement = self._draft(id, spec, policy)
             self._drafts[placement.id] = member
-            caller.reply({**placement.to_fields(), "draft": True})
+            self._drafts_begun += 1
+            order = {"series": self._series, "number": self._drafts_begun}
+            caller.reply({**placement.to_fields(), "draft": True, **order})
         else:
             waiting = self._waiting.setdefault(member, {})
             if len(waiting) >= PARAMETERS_MAX:
                 raise LimitExceeded(f"a job holds at most {PARAMETERS_MAX} parameters")
+            if (earlier := waiting.get(spec.name)) is not None:
+                earlier[2].fail(InvalidArgument(f"this trainer registered {spec.name!r} again"))
             waiting[spec.name] = spec, policy, caller
 
     def publish(self, member: Member, id: int) -> None:

@@ -38,7 +38,10 @@ class Holds:
         self.reconsider()
 
     def lift(self, link: Link) -> bool:
-        return self.by_link.pop(link, None) is not None
+        hold = self.by_link.pop(link, None)
+        if hold is not None and hold.caller is not None:
+            hold.caller.fail(Timeout("this hold was lifted before it took effect"))
+        return hold is not None
 
     def reconsider(self) -> None:
         job = self._job

@@ -1,4 +1,4 @@
-"""One job on one shard: its parameters, its members and its current round."""
+"""One job on one shard: its members, its current round and what waits for that."""
 
 from __future__ import annotations
 
@@ -7,26 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 from aiops import modes
-from aiops.errors import Dropped, Error, StepsLost, Timeout
+from aiops.errors import Dropped, Error, Timeout
 from aiops.modes import Async, Mode, Sync
 from aiops.optim import Optimizer, optimizers
-from aiops.placement import Placement
 from aiops.protocol import UNSOLICITED, Verdict
 from aiops.server.arbiter import Arbiter
 from aiops.server.arrivals import Arrivals
 from aiops.server.collectives import Reductions
-from aiops.server.held import HeldGradient, Target
 from aiops.server.holds import Holds
 from aiops.server.link import Caller, Link
-from aiops.server.members import Member, Roster
+from aiops.server.members import Member
 from aiops.server.memory import Memory
+from aiops.server.model import Model
 from aiops.server.rounds import Commit, Round
-from aiops.server.store import Parameter, bytes_needed
-from aiops.server.table_updates import JobTable
-from aiops.server.tuning import Proposals
-from aiops.tables import TableSpec
-from wire import Array, Message, WireError
-from wire.frames import field, items
+from wire import Message, WireError
 
 log = logging.getLogger("aiops.server")
 
@@ -34,20 +28,12 @@ _DEFERRED_BYTES = 1024
 TURN_BYTES = 2 << 20  # Work between two looks at the sockets.
 
 
-class Job:
+class Job(Model):
     def __init__(self, name: str, uid: str, servers: list[str], shard: int, memory: Memory) -> None:
+        super().__init__(servers, shard, memory)
         self.name = name
         self.uid = uid  # Tells it from a deleted job of the same name.
-        self.servers = servers
-        self.shard = shard
-        self.memory = memory
-        self.mode: Mode = Sync()
         self.clock = 0  # The steps that its foremost trainer has had applied here.
-        self.roster = Roster()
-        self.links: set[Link] = set()  # Those of readonly clients too.
-        self.parameters: dict[int, Parameter] = {}
-        self.tables: dict[int, JobTable] = {}
-        self.proposals = Proposals()
         self.arbiter = Arbiter(name, len(servers), self.roster) if shard == 0 else None
         self.reductions = Reductions(self.roster)
         self.round = Round(self, 0)
@@ -56,18 +42,15 @@ class Job:
         self.loading = False
         self.changes = 0  # It rises with everything that a snapshot should hold.
         self.crash: dict[str, Any] | None = None  # What one has cost, until a trainer accepts it.
-        self.last_crash: dict[str, Any] | None = None
         self.on_boundary: Callable[[Job], None] | None = None
         self.has_rounds = True
         self._deferred: dict[Member, list[tuple[Callable[[], None], int]]] = {}
-        self._drafters: dict[int, Member] = {}
-        self._charged_bytes: dict[int, int] = {}
         self._joining: dict[Member, tuple[Caller, dict[str, Any]]] = {}
 
     def begin_generation(self, generation: int, world_size: int, fewest: int, mode: Mode) -> None:
         """The mode may change here, so nothing of the last generation may be left to do."""
-        for member in self.roster:  # The arbiter has seen it go, but this shard has not yet.
-            self._dismiss(member, self._too_slow(member))
+        for member in self.roster:
+            self._leave_behind(member)
         while self.work():
             pass
         self.mode, self.has_rounds = mode, modes.has_rounds(mode)
@@ -102,40 +85,10 @@ class Job:
             self._forget(member, why, level)
             self.reconsider(now)
 
-    def bind(self, member: Member, placement: Placement, draft: bool) -> None:
-        """Subscribes the member to a parameter, and sets aside room for its gradient."""
-        param, name = placement.id, placement.spec.name
-        if self.shard not in placement.blocks_by_shard:
-            raise WireError(f"no block of {name!r} is on this server")
-        if draft:
-            self.delete_draft(param)
-        elif param not in self.parameters:
-            if self.last_crash is not None:
-                raise StepsLost(
-                    f"a server crashed before its snapshot held {name!r}; connect with "
-                    "allow_lost_steps=True, call delete_job(), and start again or load()"
-                )
-            raise WireError(f"this server does not hold {name!r}")
-        if param in member.gradients:
-            return
-        placement = placement if draft else self.parameters[param].placement
-        outer = modes.outer_optimizer(self.mode, placement.spec)
-        stored, gradient = bytes_needed(placement, self.shard, outer or placement.spec.optimizer)
-        self.charge(param, stored, name, gradient)
-        if draft:
-            self.parameters[param] = Parameter(placement, self.shard)
-            self._drafters[param] = member
-        parameter = self.parameters[param]
-        parameter.prepare(outer)
-        member.gradients[param] = HeldGradient(parameter, self.memory) if gradient else None
-
-    def charge(self, param: int, nbytes: int, name: str, beside: int = 0) -> None:
-        """Accounts for a parameter that takes `nbytes` from now on, if `beside` more fit too."""
-        growth = max(0, nbytes - self._charged_bytes.get(param, 0))
-        if growth + beside:
-            self.memory.require(growth + beside, f"registering {name!r}")
-        self._charged_bytes[param] = self._charged_bytes.get(param, 0) + growth
-        self.memory.used_bytes += growth
+    def delete_draft(self, param: int) -> None:
+        if self.round.involves(param):
+            raise WireError(f"parameter {param} is being trained, so it is no draft")
+        super().delete_draft(param)
 
     def lift(self, link: Link, now: float) -> bool:
         if held := self.holds.lift(link):
@@ -181,15 +134,6 @@ class Job:
             self.arbiter.clocks.latest = clock
             self.arbiter.clocks.begin_generation()
 
-    def open_table(self, id: int, spec: TableSpec) -> JobTable:
-        if id not in self.tables:
-            self.tables[id] = JobTable(id, spec, self.memory, self.shard, len(self.servers))
-        self.tables[id].spec.require_same(spec)
-        return self.tables[id]
-
-    def target(self, id: int) -> Target:
-        return self.tables.get(id) or self.parameters[id]
-
     def after_round(self, step: int, member: Member, work: Callable[[], None], nbytes: int) -> None:
         """`work` holds `nbytes` until that round has ended here."""
         if step != self.round.step or not self.has_rounds:
@@ -198,20 +142,6 @@ class Job:
         self.memory.require(nbytes := nbytes + _DEFERRED_BYTES, "a prefetch")
         self.memory.used_bytes += nbytes
         self._deferred.setdefault(member, []).append((work, nbytes))
-
-    def assign(self, parameter: Parameter, index: int, values: Array, draft: bool) -> None:
-        if not draft:
-            for member in self.roster:
-                # Its last step's results may still be queued, and must match the others'.
-                member.link.freeze(parameter.block_values[index])
-                if parameter.id in member.gradients:
-                    member.stale.setdefault(parameter.id, set()).add(index)
-        self.detach(parameter.block_values[index])
-        parameter.assign(index, values)
-
-    def detach(self, memory: Array) -> None:
-        for link in self.links:
-            link.detach(memory)
 
     def propose(self, member: Member, params: list[int], values: dict[str, Any]) -> None:
         if self.round.verdict is not None:  # Another trainer has brought the outcome already.
@@ -243,7 +173,7 @@ class Job:
         named = set(verdict.members)
         for member in self.roster:
             if member.first_step <= verdict.step and member.id not in named:
-                self._dismiss(member, self._too_slow(member))
+                self._leave_behind(member)
         self.round.decide(verdict, now)
 
     def work(self) -> bool:
@@ -293,10 +223,7 @@ class Job:
             self._release(member)
         for link in self.links - {but}:
             link.dismiss(error)
-        self.memory.used_bytes -= sum(self._charged_bytes.values())
-        self.parameters.clear()
-        while self.tables:
-            self.tables.popitem()[1].release()
+        self._free()
         self.round = Round(self, self.round.step)  # The old one refers to the weights.
 
     def _replace(self, old: Member, new: Member) -> None:
@@ -311,6 +238,12 @@ class Job:
         self.roster.remove(member)
         member.link.dismiss(error)
         self._forget(member, f"was dropped: {error}", logging.WARNING)
+
+    def _leave_behind(self, member: Member) -> None:
+        """The arbiter has seen it go, and has logged why. Its `leave` may be on the way here."""
+        self.roster.remove(member)
+        member.link.dismiss(self._too_slow(member))
+        self._forget(member, "is gone, as the first server has found", logging.INFO)
 
     def _too_slow(self, member: Member) -> Dropped:
         return Dropped(
@@ -368,27 +301,3 @@ class Job:
         else:
             placement = self.parameters[param].placement if param in self.parameters else None
         return placement.spec.optimizer if placement else None
-
-    def _retune(self, tuning: list[dict[str, Any]]) -> None:
-        for group in tuning:
-            values, tuned = field(group, "values", dict), {}
-            for param in items(group, "params", int):
-                parameter = self.parameters.get(param) or self.tables.get(param)
-                if parameter is not None and (optimizer := parameter.optimizer) is not None:
-                    if optimizer not in tuned:
-                        tuned[optimizer] = optimizers.tuned(optimizer, values)
-                    parameter.optimizer = tuned[optimizer]
-        self.proposals.clear()
-
-    def is_drafter(self, member: Member, param: int) -> bool:
-        return self._drafters.get(param) is member
-
-    def delete_draft(self, param: int) -> None:
-        if self.parameters.pop(param, None) is None:
-            return
-        self.memory.used_bytes -= self._charged_bytes.pop(param)
-        for member in self.roster:
-            member.stale.pop(param, None)
-            member.stale_rows.pop(param, None)
-            if (held := member.gradients.pop(param, None)) is not None:
-                held.release()

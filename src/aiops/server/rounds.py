@@ -113,7 +113,7 @@ class Round:
             params = dict.fromkeys(p for member in trainers for p in self._commits[member].sent)
             parameters = [self._job.target(param) for param in params]
         elif self.eager:
-            parameters = list({held.target for held in self._touched})
+            parameters = sorted({held.target for held in self._touched}, key=lambda each: each.id)
         else:
             return
         for parameter in parameters:
@@ -130,6 +130,11 @@ class Round:
             self._units_left = len(self._unclipped)
             self._ready.extend(self._unclipped)
             self._unclipped.clear()
+
+    def involves(self, param: int) -> bool:
+        pushed = any(held.target.id == param for held in self._touched)
+        named = any(param in commit.sent for commit in self._commits.values())
+        return pushed or named or param in self._updates
 
     @property
     def begun(self) -> bool:

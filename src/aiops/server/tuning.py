@@ -20,6 +20,9 @@ class Proposals:
         for proposed in self._by_param.values():
             proposed.pop(member, None)
 
+    def drop(self, param: int) -> None:
+        self._by_param.pop(param, None)
+
     def values(self, param: int) -> dict[str, Any]:
         proposed, values = self._by_param.get(param, {}), {}
         for member in sorted(proposed, key=lambda member: -member.rank):

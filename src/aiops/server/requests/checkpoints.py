@@ -34,6 +34,8 @@ def hold(session: Session, message: Message) -> None:
     else:
         round = message.get("round", int)
     if message.fields.get("verdict") is not None:  # Its trainers may all have died.
+        if job.arbiter is not None:
+            raise WireError("the server with the lowest id takes no verdict")
         job.accept(Verdict.from_fields(message.get("verdict", dict)), session.now)
     caller = session.caller(message)
     if job.arbiter is not None and job.arbiter.last_verdict is not None:

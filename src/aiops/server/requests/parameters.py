@@ -12,6 +12,7 @@ from aiops.errors import NonFinite
 from aiops.modes import Async
 from aiops.placement import DISPATCHERS, Placement
 from aiops.server.directory import unknown_name
+from aiops.server.model import superseded
 from aiops.server.requests.registry import block_size, request, row_count, tensors
 from aiops.spec import INT64, Spec
 from wire import Array, Message, WireError
@@ -48,6 +49,8 @@ def bind(session: Session, message: Message) -> None:
     may_draft = member.rank == 0 or isinstance(job.mode, Async)
     if not 0 <= placement.id < protocol.PARAMETERS_MAX or (draft and not may_draft):
         raise WireError("only rank 0 binds a draft, under the id that the arbiter gave it")
+    if draft and "number" in message.fields:
+        job.require_latest(placement, message.get("series", int), message.get("number", int))
     job.bind(member, placement, draft)
     session.caller(message).reply()
 
@@ -96,7 +99,7 @@ def assign(session: Session, message: Message) -> None:
     index, draft = parameter.index_of(message.get("block", int)), message.get("draft", bool)
     try:
         if draft and not job.is_drafter(member, parameter.id):
-            raise WireError(f"{parameter.name!r} is not a draft of this trainer")
+            raise superseded(parameter.name)
         if parameter.optimizer is not None and not np.isfinite(values).all():
             raise NonFinite(f"the value of {parameter.name!r} holds NaN or infinity")
         job.assign(parameter, index, values, draft)

@@ -1,0 +1,260 @@
+"""Trainers and savers that follow docs/protocol.md, and note down what they send and see.
+
+Each step of each trainer has a column of its own in every parameter. So the weights tell whose
+gradient was applied where, how often, and with what factor.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from aiops import SGD, Async, Zeros, modes
+from aiops.optim import routing
+from aiops.placement import Placement
+from aiops.spec import FLOAT32, Spec
+from aiops.tables import TableSpec
+from tests.simulation.network import Call, Client
+
+SHARDS = range(3)
+COLUMNS = 64
+ROWS_PER_BLOCK = 2
+# Seen as one matrix: a parameter of three blocks, one of a single block, and a table.
+ROWS = {"wide": range(6), "small": range(6, 8), "table": range(8, 14)}
+HEIGHT = 14
+SPECS = [Spec(name, (len(ROWS[name]), COLUMNS), FLOAT32, SGD(lr=1)) for name in ("wide", "small")]
+TABLE = TableSpec("table", COLUMNS, SGD(lr=1), Zeros())
+IDS = np.array(ROWS["table"])
+OWNERS = routing.shards_of(IDS, len(SHARDS))
+
+
+@dataclass(eq=False)
+class Step:
+    """One trainer's, with the `gradient` that it has for each row in its column."""
+
+    member: int
+    rank: int
+    round: int
+    column: int
+    first: bool
+    gradient: np.ndarray = field(default_factory=lambda: np.zeros(HEIGHT))
+    lr: float | None = None
+    skip: bool = False
+    committed: bool = False
+    answers: list | None = None
+
+
+class Trainer(Client):
+    def __init__(self, world, rank, world_size, last_clock):
+        super().__init__(world)
+        self.rank, self.world_size, self.last_clock = rank, world_size, last_clock
+        self.replica = np.zeros((HEIGHT, COLUMNS), FLOAT32)
+        self.placements, self.ids = {}, {}
+        self.ready = False
+
+    def __repr__(self):
+        return f"trainer {self.world.clients.index(self)} of rank {self.rank}"
+
+    def run(self):
+        yield from self.greet()
+        yield from self.join()
+        for spec in SPECS:
+            yield from self.register(spec)
+        table = yield from self.ask_arbiter("declare_table", TABLE.to_fields())
+        yield from self.ask(SHARDS, "open_table", table)
+        self.ids["table"], self.ready, first = table["table"], True, True
+        while first or self.clock < self.last_clock:
+            step = Step(self.member, self.rank, self.round, len(self.world.steps), first)
+            self.world.steps.append(step)
+            asynchronous = isinstance(self.world.mode, Async)
+            yield from self.step_alone(step) if asynchronous else self.step_in_round(step)
+            first = False
+        self.leaving = True
+        yield from self.ask(SHARDS, "leave", {})
+
+    def join(self):
+        wish = {
+            "servers": [shard.id for shard in self.world.shards],
+            "rank": self.rank,
+            "world_size": self.world_size,
+            "min_trainers": min(self.world.min_trainers, self.world_size),
+            "mode": modes.to_fields(self.world.mode),
+        }
+        ticket = (yield from self.ask_arbiter("join", wish))["ticket"]
+        self.member, self.round, self.clock = ticket["member"], ticket["step"], ticket["clock"]
+        yield from self.ask(SHARDS[1:], "join", {**wish, "ticket": ticket})
+
+    def register(self, spec):
+        wish = {**spec.to_fields(), "dispatcher": self.world.dispatcher}
+        answer = yield from self.ask_arbiter("declare", wish)
+        placement = Placement.from_fields(answer, len(SHARDS))
+        self.placements[placement.id], self.ids[spec.name] = placement, placement.id
+        yield from self.ask(placement.blocks_by_shard, "bind", answer)
+        if not answer["draft"]:
+            yield from self.ask(placement.blocks_by_shard, "pull", {"param": placement.id})
+            return
+        call, zeros = Call(), np.zeros(ROWS_PER_BLOCK * COLUMNS, FLOAT32)
+        for block, shard in enumerate(placement.shards):
+            fields = {"param": placement.id, "block": block, "draft": True}
+            self.send(shard, "assign", fields, [zeros], call=call, bulk=True)
+        yield from self.wait(call)
+        yield from self.ask_arbiter("publish", {"param": placement.id})
+
+    def install(self, message):
+        if message.op == "values":
+            rows = ROWS_PER_BLOCK * message.fields["block"] + np.arange(ROWS_PER_BLOCK)
+        else:
+            rows = message.tensors[0]
+        first = ROWS[self.placements[message.fields["param"]].spec.name].start
+        self.replica[first + rows] = message.tensors[-1].reshape(-1, COLUMNS)
+
+    def step_in_round(self, step):
+        world, random, eager = self.world, self.world.random, self.world.mode.eager
+        if not eager and random.random() < 0.15:
+            step.lr = random.choice((0.5, 2.0, 3.0))
+            for shard in SHARDS:
+                tuning = {"params": [*self.ids.values()], "values": {"lr": step.lr}}
+                self.send(shard, "tune", tuning)
+        sent = {name: [id, 0, 0] for name, id in self.ids.items()}
+        for name in random.choices([*ROWS], k=4) if not eager else random.sample([*ROWS], 2):
+            sent[name][self.push(step, name)] += 1
+            if random.random() < 0.3:  # Backward takes a while.
+                yield from self.ask([random.choice(SHARDS)], "lift", {})
+            if not eager and random.random() < 0.1:
+                self.discard(step, name)
+                sent[name][1:] = 0, 0
+        step.skip = not eager and random.random() < 0.08
+        scale = 1.0 if eager else random.choice((1.0, 1.0, 4.0))
+        step.gradient /= scale
+        commit = {"step": self.round, "clock": self.clock + 1, "skip": step.skip, "scale": scale}
+
+        def sent_to(shard):
+            return [n for name, n in sent.items() if any(n[1:]) and shard in self.owners(name)]
+
+        prefetch = self.pull_table(after=self.round) if random.random() < 0.5 else None
+        call, step.committed = Call(), True
+        self.send(0, "commit", {**commit, "sent": sent_to(0)}, call=call)
+        yield from self.wait(call, lambda: call.news)
+        verdict = call.news[0].fields
+        for shard in SHARDS[1:]:
+            fields = {**commit, "sent": sent_to(shard), "verdict": verdict}
+            self.send(shard, "commit", fields, call=call)
+        if world.mode.max_grad_norm is not None and not verdict["skip"]:
+            yield from self.wait(call, lambda: len(call.news) > len(SHARDS))
+            squared = sum(sorted(share.fields["squared"] for share in call.news[1:]))
+            for shard in SHARDS:
+                self.send(shard, "clip", {"step": self.round, "squared": squared})
+        yield from self.wait(call)
+        step.answers = [answer.fields for answer in call.answers.values()]
+        yield from self.install_table(prefetch or self.pull_table())
+        self.round, self.clock = self.round + 1, self.clock + 1
+        world.views.append((self, self.round, self.replica.copy()))
+
+    def step_alone(self, step):
+        world = self.world
+        for name in world.random.sample([*ROWS], 2):
+            self.push(step, name)
+        self.clock, step.committed = self.clock + 1, True
+        call = yield from self.ask(SHARDS[1:], "advance", {"clock": self.clock}, bulk=True)
+        yield from self.ask_arbiter("advance", {"clock": self.clock}, bulk=True)
+        step.answers = [answer.fields for answer in call.answers.values()]
+        if (staleness := world.mode.staleness) is not None and self.clock > staleness:
+            team = [each for each in world.trainers() if each.ready]
+            yield from self.ask_arbiter("await_slowest", {"clock": self.clock - staleness})
+            for other in team:
+                gone = other.leaving or other.harmed or not other.wires[0].open
+                assert gone or other.clock >= self.clock - staleness, f"{self} outran {other}"
+        known = sum(world.column_of(each) for each in world.steps if each.answers)
+        yield from self.ask(SHARDS, "refresh", {"params": [*self.placements]})
+        yield from self.install_table(self.pull_table())
+        assert self.replica[known != 0].all(), f"{self} lacks an update that was confirmed"
+        world.views.append((self, None, self.replica.copy()))
+
+    def owners(self, name):
+        return SHARDS if name == "table" else self.placements[self.ids[name]].blocks_by_shard
+
+    def push(self, step, name):
+        """Returns the place of its kind in a commit's entry."""
+        random, id, span = self.world.random, self.ids[name], ROWS[name]
+        dense = name != "table" and random.random() < 0.6
+        rows = np.array(span if dense else random.choices(span, k=random.randint(0, 3)), np.int64)
+        values = np.zeros((len(rows), COLUMNS), FLOAT32)
+        values[:, step.column] = amount = random.choice((1, 5, 7))
+        np.add.at(step.gradient, rows, amount)
+        if dense:
+            for block, shard in enumerate(self.placements[id].shards):
+                fields, part = {"param": id, "block": block}, values[:ROWS_PER_BLOCK].ravel()
+                self.send(shard, "push", fields, [part], bulk=True, tag=(id, block))
+            return 1
+        if name == "table":
+            op, key, owners = "push_ids", "table", OWNERS[rows - span.start]
+        else:
+            op, key, rows = "push_rows", "param", rows - span.start
+            owners = self.placements[id].owners[rows // ROWS_PER_BLOCK]
+        for shard in self.owners(name):
+            own = np.flatnonzero(owners == shard)
+            for part, last in (
+                [(own[:1], False), (own[1:], True)] if len(own) > 1 else [(own, True)]
+            ):
+                counts = [np.ones(len(part), np.int64)] if name == "table" else []
+                tensors = [rows[part], *counts, values[part].ravel()]
+                self.send(shard, op, {key: id, "last": last}, tensors, bulk=True, tag=(id, None))
+        return 2
+
+    def discard(self, step, name):
+        id, step.gradient[ROWS[name]] = self.ids[name], 0
+        for shard in self.owners(name):
+            wire = self.wires[shard]
+            wire.bulk = [each for each in wire.bulk if each.tag[0] != id]
+            self.send(shard, "discard", {"param": id})
+
+    def pull_table(self, after=None):
+        call = Call()
+        for shard in SHARDS:
+            fields = {"table": self.ids["table"], "after": after}
+            self.send(shard, "pull_ids", fields, [IDS[shard == OWNERS]], call=call)
+        return call
+
+    def install_table(self, call):
+        for shard, answer in (yield from self.wait(call)).answers.items():
+            self.replica[IDS[shard == OWNERS]] = answer.tensors[0].reshape(-1, COLUMNS)
+
+
+class Saver(Client):
+    """Reads everything that `trainer` has registered, under a hold."""
+
+    def __init__(self, world, trainer):
+        super().__init__(world)
+        self.trainer = trainer
+
+    def __repr__(self):
+        return f"saver {self.world.clients.index(self)}"
+
+    def run(self):
+        yield from self.greet()
+        yield from self.ask(SHARDS, "observe", {"servers": [s.id for s in self.world.shards]})
+        round, saved = (yield from self.hold()), np.zeros((HEIGHT, COLUMNS), FLOAT32)
+        for id, placement in self.trainer.placements.items():
+            for block, shard in enumerate(placement.shards):
+                call = yield from self.ask([shard], "save_block", {"param": id, "block": block})
+                first = ROWS[placement.spec.name].start + block * ROWS_PER_BLOCK
+                saved[first : first + ROWS_PER_BLOCK] = call.news[0].tensors[0].reshape(-1, COLUMNS)
+        call = yield from self.ask(
+            SHARDS, "save_rows", {"table": self.trainer.ids["table"], "cursor": 0}
+        )
+        for piece in call.news:
+            saved[piece.tensors[0]] = piece.tensors[1].reshape(-1, COLUMNS)
+        lifted = yield from self.ask(SHARDS, "lift", {})
+        if all(answer.fields["held"] for answer in lifted.answers.values()):
+            asynchronous = isinstance(self.world.mode, Async)
+            self.world.views.append((self, None if asynchronous else round, saved))
+
+    def hold(self):
+        first = yield from self.ask([0], "hold", {"round": None})
+        round, verdict = first.answers[0].fields["round"], first.news and first.news[0].fields
+        others = yield from self.ask(
+            SHARDS[1:], "hold", {"round": round, "verdict": verdict or None}
+        )
+        if all(each.fields["clean"] for each in (first.answers | others.answers).values()):
+            return round
+        yield from self.ask(reversed(SHARDS), "hold", {"round": round + 1})
+        return round + 1

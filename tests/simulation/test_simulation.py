@@ -1,0 +1,82 @@
+"""Rounds and membership under faults. `python -m tests.simulation` runs 10,000 seeds."""
+
+from collections import Counter
+
+import pytest
+
+from aiops.server.arbiter import Arbiter
+from aiops.server.arrivals import Arrivals
+from aiops.server.clocks import Clocks
+from aiops.server.holds import Holds
+from aiops.server.job import Job
+from aiops.server.rounds import Round
+from aiops.server.update import Update
+from tests.simulation.world import MODES, simulate
+
+SEEDS = range(200)
+
+
+def test_no_hang_no_double_update_and_equal_replicas():
+    seen = sum(map(simulate, SEEDS), Counter())
+    faults = ["kill", "kill_all", "cut", "stall", "replace", "grow", "save", "restart"]
+    for event in [*MODES, *faults, "dropped", "timeout", "skipped", "partial"]:
+        assert seen[event] >= 10, seen
+
+
+def test_a_seed_replays():
+    def trace(seed):
+        events = []
+        simulate(seed, lambda now, client, *words: events.append((now, repr(client), words[:3])))
+        return events
+
+    for seed in range(len(MODES)):
+        assert trace(seed) == trace(seed)
+
+
+def twice(original):
+    def apply(self, update, unit, *rest):
+        if sums := getattr(update, "_sums", None):
+            total = sums[unit].copy()
+            original(self, update, unit, *rest)
+            sums[unit] = total
+        original(self, update, unit, *rest)
+
+    return apply
+
+
+def without_reconsidering(original):
+    def forget(self, member):
+        self._commits.pop(member, None)
+
+    return forget
+
+
+def only_on_the_arbiter(original):
+    def accept(self, verdict, now):
+        verdict.skip &= self.arbiter is not None
+        original(self, verdict, now)
+
+    return accept
+
+
+def constant(value):
+    return lambda _: lambda *_: value
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "spoil", "mode", "symptom"),
+    [
+        (Round, "_apply", twice, "plain", "moved by"),
+        (Round, "forget", without_reconsidering, "plain", "a hang|did no wrong"),
+        (Job, "accept", only_on_the_arbiter, "clipped", "disagree"),
+        (Arbiter, "expire", constant([]), "plain", "a hang"),
+        (Update, "_has_arrived", constant(True), "eager", "is not of|moved by"),
+        (Holds, "block", constant(False), "plain", "other weights"),
+        (Arrivals, "_record", constant(None), "async", "lacks an update"),
+        (Clocks, "_slowest", constant(1000), "stale", "outran"),
+    ],
+)
+def test_the_simulation_notices_broken_logic(monkeypatch, owner, method, spoil, mode, symptom):
+    monkeypatch.setattr(owner, method, spoil(getattr(owner, method)))
+    with pytest.raises(AssertionError, match=symptom):
+        list(map(simulate, range([*MODES].index(mode), 500, len(MODES))))
