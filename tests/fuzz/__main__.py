@@ -4,8 +4,10 @@ It takes libFuzzer's options. A failing input is written to a file, which replay
 """
 
 import importlib
+import os
 import sys
 import warnings
+from pathlib import Path
 
 import atheris
 
@@ -15,10 +17,14 @@ TARGETS = {
     "checkpoint": ("tests.checkpoint.fuzz", "read_checkpoint"),
 }
 # Numba cannot compile instrumented bytecode.
-COMPILED = ["aiops.optim", "aiops.server.tables.kernels"]
+COMPILED = [f"aiops.optim.{name}" for name in ("codecs", "kernels", "primitives", "routing")]
+COMPILED += ["aiops.server.tables.kernels"]
 
 if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:
     sys.exit(f"usage: python -m tests.fuzz {{{','.join(TARGETS)}}} [libFuzzer's options]")
+# Kernels that check their indices, kept apart from the ordinary ones.
+cache = Path(os.environ.get("NUMBA_CACHE_DIR") or Path(__file__).parent / "__pycache__", "checked")
+os.environ |= {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(cache)}
 module, function = TARGETS[sys.argv.pop(1)]
 with atheris.instrument_imports(include=["aiops", "wire"], exclude=COMPILED):
     target = getattr(importlib.import_module(module), function)

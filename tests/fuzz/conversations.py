@@ -125,6 +125,7 @@ class Conversation:
         self.say_to_arbiter(READER, "lookup", name="w")
         self.say_to_arbiter(READER, "names")
         self.say(READER, "stats")
+        self.say(READER, "status")
         self.say(READER, "pull", param=0)
         self.say(READER, "pull_rows", np.array([1, 3, 1]), param=0)
         self.say(READER, "count_ids", table=TABLE)

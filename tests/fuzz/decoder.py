@@ -1,8 +1,12 @@
 """The frame decoder's fuzz target: valid frames with a few edits, or any bytes at all."""
 
+import msgpack
 import numpy as np
 
 from wire import FrameDecoder, Ledger, Message, Outbox, WireError, frames
+from wire.segment import OwnSegment
+
+SEGMENT = OwnSegment()
 
 
 def _valid_stream():
@@ -16,7 +20,8 @@ def _valid_stream():
             outbox.put(message)
         frame = b"".join(outbox.next_frame().views)
         stream += frame + frame[:6] + b"\0" + frame[7:]  # Packed, and to be read in place.
-    return stream
+    shared = frames.pack_entry(msgpack.Packer(), Message("d", 5, {}, [np.ones(2)]), [(8, True)])
+    return stream + frames.pack_head([shared], 0, frames.PACKED)
 
 
 VALID = _valid_stream()
@@ -54,6 +59,7 @@ def decode_frames(data: bytes) -> list:
 def _decode(stream, at_most):
     receiver = _Receiver()
     decoder = FrameDecoder(receiver)
+    decoder.segment = SEGMENT
     decoder.count_in(Ledger(), receiver.seen.append)
     try:
         feed(decoder, stream, at_most)

@@ -13,7 +13,7 @@ from aiops.server.requests import REQUESTS
 from aiops.server.shard import Shard
 from tests.checkpoint.fuzz import places
 from tests.fuzz.conversations import CONVERSATIONS, SERVER, TABLE, Line
-from tests.fuzz.decoder import feed
+from tests.fuzz.decoder import SEGMENT, feed
 from tests.links import MemoryLink
 from wire import FrameDecoder, Message, WireError, frames
 from wire.dtypes import DTYPES, byte_view
@@ -38,20 +38,20 @@ _OPS = sorted(REQUESTS)
 
 
 def serve_requests(data: bytes) -> list[Message]:
-    """The first byte chooses the conversation, and each five more are one edit of it.
-    Returns the errors that were sent."""
+    """The first byte chooses the conversation, and from 128 on shared memory for its tensors.
+    Each five more are one edit. Returns the errors that were sent."""
     lines = [copy.copy(line) for line in CONVERSATIONS[sum(data[:1]) % len(CONVERSATIONS)]]
     for at in range(1, min(len(data), 64) - EDIT_BYTES + 1, EDIT_BYTES):
         kind, line, where, what, variant = data[at : at + EDIT_BYTES]
         _EDITS[kind % len(_EDITS)](lines, line % len(lines), where, what + 256 * (variant % 4))
     with mock.patch.object(logging.getLogger("aiops.server"), "disabled", True):
-        return _play(lines)
+        return _play(lines, None if data[:1] < b"\x80" else data[0] >= 0xC0)
 
 
-def _play(lines):
+def _play(lines, lasting):
     shard, now = Shard(Memory(64 << 20)), 0.0
     shard.id = SERVER
-    *speakers, bystander = (Speaker(shard) for _ in range(4))
+    *speakers, bystander = (Speaker(shard, lasting, n << 16) for n in range(4))
     opening = CONVERSATIONS[0][0], CONVERSATIONS[0][3]
     for line, changes in zip(opening, ({"job": "other"}, {"world_size": 1}), strict=True):
         bystander.say(line.op, line.fields | changes, [], now)
@@ -92,21 +92,32 @@ def _require_finite(job):
 
 
 class Speaker(MemoryLink):
-    def __init__(self, shard):
+    """Unless `lasting` is None, its tensors lie in shared memory from `offset` on."""
+
+    def __init__(self, shard, lasting=None, offset=0):
         super().__init__(shard)
+        self._lasting, self._offset = lasting, offset
         self.errors = []
         self._decoder, self._now, self._requests = FrameDecoder(self), 0.0, 0
+        self._decoder.segment = SEGMENT
 
     def say(self, op, fields, tensors, now):
         self._now, self._requests = now, self._requests + 1
-        entry = frames.pack_entry(msgpack.Packer(), Message(op, self._requests, fields, tensors))
-        payload = b"".join(byte_view(tensor) for tensor in tensors if tensor.size)
+        message = Message(op, self._requests, fields, tensors)
+        shared = None if self._lasting is None else [*map(self._share, tensors)]
+        entry = frames.pack_entry(msgpack.Packer(), message, shared)
+        payload = b"".join(byte_view(tensor) for tensor in tensors if tensor.size and not shared)
         try:
             if self.open:
                 feed(self._decoder, frames.pack_head([entry], len(payload), 0) + payload)
         except (WireError, errors.Error) as error:
             self.dismiss(errors.ProtocolError(str(error)))
             self.hang_up(now)
+
+    def _share(self, tensor):
+        offset, self._offset = self._offset, self._offset + (tensor.nbytes // 16 + 1) * 16
+        SEGMENT.view(offset, tensor.dtype, tensor.size)[:] = tensor
+        return offset, self._lasting
 
     def destinations(self, message, wanted):
         return self.session.destinations(message, wanted)

@@ -12,7 +12,7 @@ from tests.fuzz.handlers import EDIT_BYTES, serve_requests
 
 def test_the_unedited_frames_are_valid():
     seen = decode_frames(b"\2")
-    assert [each[0] for each in seen if type(each) is tuple] == ["a", "b", "a", "b", "c", "c"]
+    assert [each[0] for each in seen if type(each) is tuple] == [*"ababccd"]
     assert "refused" not in seen
 
 
@@ -22,9 +22,11 @@ def test_the_decoder_takes_any_bytes(data):
     decode_frames(data)
 
 
+@pytest.mark.parametrize("transport", [0, 128, 192])
 @pytest.mark.parametrize("number", range(len(CONVERSATIONS)))
-def test_an_unedited_conversation_is_valid(number):
-    assert [error.fields["code"] for error in serve_requests(bytes([number]))] == ["job_deleted"]
+def test_an_unedited_conversation_is_valid(number, transport):
+    errors = serve_requests(bytes([transport + number]))
+    assert [error.fields["code"] for error in errors] == ["job_deleted"]
 
 
 def test_the_conversations_hold_every_request():

@@ -105,6 +105,18 @@ def test_a_request_that_another_takes_the_place_of_is_answered():
     assert len(second.session.unanswered) == 1
 
 
+def test_a_trainer_hears_that_its_time_begins_anew_after_a_hold():
+    (first,), (second,) = team(Sync())
+    first.tell("commit", **COMMIT, sent=[])
+    second.ask("hold")
+    (job := first.session.job).expire(3.0)
+    job.expire(5.0)
+    first.heard()
+    second.ask("lift")
+    job.expire(5.1)
+    assert [each.op for each in first.heard()] == ["waiting"]
+
+
 def test_a_trainer_whose_leave_is_overtaken_is_not_logged_as_too_slow(caplog):
     (first, first_there), (second, _) = team(Sync(), shards=2)
     second.ask("leave")

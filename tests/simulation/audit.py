@@ -21,7 +21,9 @@ def check_error(world, client):
     code, message = cause["code"], cause["message"]
     assert world.disturbed or world.min_trainers > 1, f"{client} failed without a fault: {message}"
     assert code in ("killed", "connection_lost", "dropped", "timeout", "mismatch"), message
-    assert client.harmed or code != "dropped", f"{client} did no wrong: {message}"
+    # A joiner has only what is left of the timeout of those that were waiting when it came.
+    hurried = client.started_at > 0 and all(viewer is not client for viewer, *_ in world.views)
+    assert client.harmed or hurried or code != "dropped", f"{client} did no wrong: {message}"
 
 
 def check(world, final):

@@ -89,7 +89,7 @@ class Client:
         self.world = world
         self.wires = [Wire(world, self, index) for index in range(len(world.shards))]
         self.alive, self.leaving, self.harmed, self.error = True, False, False, None
-        self.dismissals = []
+        self.dismissals, self.started_at = [], world.now
         self._numbers, self._calls = itertools.count(1), {}
         self._awaited, self._waiting_since = Call(), world.now
         self._program = self.run()

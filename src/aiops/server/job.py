@@ -44,6 +44,7 @@ class Job(Model):
         self.crash: dict[str, Any] | None = None  # What one has cost, until a trainer accepts it.
         self.on_boundary: Callable[[Job], None] | None = None
         self.has_rounds = True
+        self._was_held = False
         self._deferred: dict[Member, list[tuple[Callable[[], None], int]]] = {}
         self._joining: dict[Member, tuple[Caller, dict[str, Any]]] = {}
 
@@ -197,6 +198,7 @@ class Job(Model):
     def expire(self, now: float) -> None:
         if self.holds.expire(now):
             self.reconsider(now)
+        released, self._was_held = self._was_held and not self.holds, bool(self.holds)
         if self.holds and self.arbiter is not None:
             self.arbiter.postpone(now)
         leavers = self.arbiter.expire(now) if self.arbiter is not None else []
@@ -212,8 +214,9 @@ class Job(Model):
         if leavers:
             self.reconsider(now)
         # Trainers that wait for a good reason must not take this server for dead.
-        for member in self.roster if self.holds or leavers else self.round.waiters:
-            if leavers or now > member.reassured_at + member.timeout / 4:
+        anew = released or bool(leavers)  # Their time has begun again.
+        for member in self.roster if self.holds or anew else self.round.waiters:
+            if anew or now > member.reassured_at + member.timeout / 4:
                 member.reassured_at = now
                 member.link.send(Message("waiting", UNSOLICITED, {}), urgent=True)
 
