@@ -117,6 +117,23 @@ def test_a_trainer_hears_that_its_time_begins_anew_after_a_hold():
     assert [each.op for each in first.heard()] == ["waiting"]
 
 
+def test_a_hold_on_a_deserted_job_knows_that_a_joiner_can_get_past_it():
+    trainers = [clients[0] for clients in team(Sync(eager=True))]
+    shard = trainers[0].session.shard
+    saver, joiner = Client(shard), Client(shard)
+    for client in (saver, joiner):
+        client.ask("hello", versions=[1], session="s", job="job", timeout=10.0)
+    saver.ask("observe", servers=[shard.id])
+    saver.tell("hold", round=1)  # As after an eager round has begun.
+    for trainer in trainers:
+        trainer.hang_up(0.0)
+    assert saver.heard()[-1].fields["clean"]
+    joiner.ask("join", servers=[shard.id], mode=modes.to_fields(Sync()), rank=0, world_size=1)
+    assert joiner.ask("commit", **COMMIT, sent=[])["applied"]
+    assert not saver.ask("hold", round=1)["clean"]
+    assert not saver.ask("lift")["held"]
+
+
 def test_a_trainer_whose_leave_is_overtaken_is_not_logged_as_too_slow(caplog):
     (first, first_there), (second, _) = team(Sync(), shards=2)
     second.ask("leave")

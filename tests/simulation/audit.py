@@ -114,7 +114,8 @@ def _check_view(world, client, round, view, final):
     for step in world.steps:
         # Eager trainers that all die leave a part of their round, whose number is used again.
         left_over = world.mode.eager and step.round == round and step.answers is None
-        if step.round >= round:
+        later = isinstance(client, Saver) and step.column >= client.steps_begun
+        if step.round >= round or later:
             kept = view[:, step.column] != 0 if left_over and isinstance(client, Saver) else 0
             expected[:, step.column] *= kept
     assert np.array_equal(view, expected), f"{client} has other weights before round {round}"

@@ -245,7 +245,10 @@ class Saver(Client):
             saved[piece.tensors[0]] = piece.tensors[1].reshape(-1, COLUMNS)
         lifted = yield from self.ask(SHARDS, "lift", {})
         if all(answer.fields["held"] for answer in lifted.answers.values()):
-            asynchronous = isinstance(self.world.mode, Async)
+            asynchronous, self.steps_begun = (
+                isinstance(self.world.mode, Async),
+                len(self.world.steps),
+            )
             self.world.views.append((self, None if asynchronous else round, saved))
 
     def hold(self):

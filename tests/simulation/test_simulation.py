@@ -13,7 +13,7 @@ from aiops.server.rounds import Round
 from aiops.server.update import Update
 from tests.simulation.world import MODES, simulate
 
-SEEDS = range(200)
+SEEDS = [*range(200), 1147, 1805, 3922]  # The last ones reach rare orders.
 
 
 def test_no_hang_no_double_update_and_equal_replicas():

@@ -17,6 +17,7 @@ class Hold:
     round: int  # The first that may not begin.
     deadline: float
     caller: Caller | None  # While it waits for the rounds before that one.
+    broken: bool = False
 
 
 class Holds:
@@ -34,21 +35,29 @@ class Holds:
         """Also renews or moves the caller's hold."""
         if (old := self.by_link.get(caller.link)) is not None and old.caller is not None:
             old.caller.fail(Timeout("this hold was replaced"))
-        self.by_link[caller.link] = Hold(round, caller.deadline, caller)
+        broken = old is not None and old.broken and old.round == round
+        self.by_link[caller.link] = Hold(round, caller.deadline, caller, broken)
         self.reconsider()
 
-    def lift(self, link: Link) -> bool:
+    def note_joiner(self) -> None:
+        """A hold granted early, as the job had no trainers, does not keep this one back."""
+        for hold in self.by_link.values():
+            hold.broken |= hold.caller is None and hold.round > self._job.round.step
+
+    def lift(self, link: Link) -> Hold | None:
         hold = self.by_link.pop(link, None)
         if hold is not None and hold.caller is not None:
             hold.caller.fail(Timeout("this hold was lifted before it took effect"))
-        return hold is not None
+        return hold
 
     def reconsider(self) -> None:
         job = self._job
+        deserted = not job.roster and job.round.verdict is None
         for hold in self.by_link.values():
             reached = job.round.step >= hold.round
-            if hold.caller is not None and (reached or not job.roster):
+            if hold.caller is not None and (reached or deserted):
                 clean = job.round.step <= hold.round and not (job.roster and job.round.begun)
+                clean &= not hold.broken
                 hold.caller.reply({"round": hold.round, "clean": clean, "clock": job.clock})
                 hold.caller = None
 

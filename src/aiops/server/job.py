@@ -70,6 +70,7 @@ class Job(Model):
         else:
             self._replace(old, member)
         member.newcomer &= self.has_rounds
+        self.holds.note_joiner()
         log.info("job %r: rank %d joined at step %d", self.name, member.rank, member.clock)
         if self.crash is not None:
             self.crash, self.changes = None, self.changes + 1
@@ -92,9 +93,10 @@ class Job(Model):
         super().delete_draft(param)
 
     def lift(self, link: Link, now: float) -> bool:
-        if held := self.holds.lift(link):
+        """Says whether the link had a hold, and it has held."""
+        if (hold := self.holds.lift(link)) is not None:
             self.reconsider(now)
-        return held
+        return hold is not None and not hold.broken
 
     def at_boundary(self, action: Callable[[Job], None]) -> None:
         """Now, or as soon as the weights are all of one step."""

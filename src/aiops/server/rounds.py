@@ -113,7 +113,7 @@ class Round:
             params = dict.fromkeys(p for member in trainers for p in self._commits[member].sent)
             parameters = [self._job.target(param) for param in params]
         elif self.eager:
-            parameters = sorted({held.target for held in self._touched}, key=lambda each: each.id)
+            parameters = self._pushed_to()
         else:
             return
         for parameter in parameters:
@@ -132,7 +132,7 @@ class Round:
             self._unclipped.clear()
 
     def involves(self, param: int) -> bool:
-        pushed = any(held.target.id == param for held in self._touched)
+        pushed = any(target.id == param for target in self._pushed_to())
         named = any(param in commit.sent for commit in self._commits.values())
         return pushed or named or param in self._updates
 
@@ -197,6 +197,10 @@ class Round:
 
     def _trainers(self) -> list[Member]:
         return [member for member in self._job.roster if member.first_step <= self.step]
+
+    def _pushed_to(self) -> list[Target]:
+        targets = {held.target for held in self._touched if held.arrived}
+        return sorted(targets, key=lambda target: target.id)
 
     def _may_run_ahead(self) -> bool:
         """Whether an eager update may come before the verdict."""
