@@ -1,5 +1,6 @@
 """Rounds and membership under faults. `python -m tests.simulation` runs 10,000 seeds."""
 
+import functools
 from collections import Counter
 
 import pytest
@@ -13,11 +14,22 @@ from aiops.server.rounds import Round
 from aiops.server.update import Update
 from tests.simulation.world import MODES, simulate
 
-SEEDS = [*range(200), 1147, 1805, 3922]  # The last ones reach rare orders.
+RARE_ORDERS = (1147, 1805, 3922)
+BATCHES = [range(first, first + 25) for first in range(0, 200, 25)] + [RARE_ORDERS]
 
 
-def test_no_hang_no_double_update_and_equal_replicas():
-    seen = sum(map(simulate, SEEDS), Counter())
+@functools.cache
+def run(seeds):
+    return sum(map(simulate, seeds), Counter())
+
+
+@pytest.mark.parametrize("seeds", BATCHES, ids=str)
+def test_no_hang_no_double_update_and_equal_replicas(seeds):
+    assert run(seeds)["views"] >= len(seeds)
+
+
+def test_the_seeds_bring_every_mode_and_fault():
+    seen = sum(map(run, BATCHES), Counter())
     faults = ["kill", "kill_all", "cut", "stall", "replace", "grow", "save", "restart"]
     for event in [*MODES, *faults, "dropped", "timeout", "skipped", "partial"]:
         assert seen[event] >= 10, seen
