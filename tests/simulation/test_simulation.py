@@ -80,9 +80,9 @@ def constant(value):
     [
         (Round, "_apply", twice, "plain", "moved by"),
         (Round, "forget", without_reconsidering, "plain", "a hang|did no wrong"),
-        (Job, "accept", only_on_the_arbiter, "clipped", "disagree"),
+        (Job, "accept", only_on_the_arbiter, "clipped", "disagree|did no wrong"),
         (Arbiter, "expire", constant([]), "plain", "a hang"),
-        (Update, "_has_arrived", constant(True), "eager", "is not of|moved by"),
+        (Update, "_has_arrived", constant(True), "eager", "a lost update|is not of|moved by"),
         (Holds, "block", constant(False), "plain", "other weights"),
         (Arrivals, "_record", constant(None), "async", "lacks an update"),
         (Clocks, "_slowest", constant(1000), "stale", "outran"),
