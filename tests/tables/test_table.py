@@ -168,6 +168,19 @@ def test_what_does_not_fit_changes_nothing_and_what_was_reserved_always_fits():
     assert memory.used_bytes == 0
 
 
+@pytest.mark.parametrize("call", ["update", "assign"])
+def test_a_full_server_reuses_the_room_of_expired_rows(call):
+    memory, old, new = Memory(1 << 30), np.arange(5000), np.arange(5000, 10_000)
+    table = make(8, memory=memory, ttl_steps=2)
+    table.update(old, ones(old, 8))
+    memory.limit_bytes = memory.used_bytes
+    with pytest.raises(errors.LimitExceeded):
+        table.update(new, ones(new, 8))
+    table.step += 2  # A server counts the steps that it has refused.
+    getattr(table, call)(new, ones(new, 8))
+    assert sorted(contents(table)) == new.tolist()
+
+
 def test_bad_rows_are_refused():
     table, ids = make(2), np.arange(3)
     for error, call in [

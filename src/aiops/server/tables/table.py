@@ -69,7 +69,7 @@ class Table:
             assert type(optimizer) is type(self.spec.optimizer)  # Its state has that kind's shape.
             for slot in filter(None, rules.slots(optimizer)):
                 self._storage.add_state(slot)
-        self._storage.reserve(new_rows)
+        self._make_room(new_rows)
 
     def gather(self, ids: Array, out: Array | None = None) -> Array:
         """The rows, end to end. An id without one gives its first value, and does not get one."""
@@ -243,6 +243,13 @@ class Table:
         ttl, index = self.spec.ttl_steps, self._storage.index
         return ttl is not None and len(index.oldest(0, self._horizon, 1)) > 0
 
+    def _make_room(self, new_rows: int) -> None:
+        """Expired rows go first: on a full server, no later call would get far enough to evict."""
+        if new_rows and self._has_expired_rows():
+            index = self._storage.index
+            index.remove(index.oldest(0, self._horizon, new_rows))
+        self._storage.reserve(new_rows)
+
     def _without_rows(self, ids: Array, rows: Array) -> Array:
         """The places of the absent ids, whose expired rows are now gone."""
         places = np.flatnonzero(rows < 0)
@@ -254,7 +261,7 @@ class Table:
     def _rows_for(self, ids: Array) -> Array:
         rows, absent = self._find(ids)
         if absent:
-            self._storage.reserve(absent)
+            self._make_room(absent)
             new = self._without_rows(ids, rows)
             rows[new] = self._storage.create(ids[new])
         self._touch(rows)
