@@ -274,6 +274,36 @@ def test_gradients_can_be_dropped(client):
     assert column(client, ids=[1, 2]) == [0, -3]
 
 
+def test_load_drops_the_gradients_that_wait(client, tmp_path):
+    table = plain(client)
+    client.save(tmp_path / "saved")
+    table(torch.tensor([1])).sum().backward()
+    client.load(tmp_path / "saved")
+    aiops.torch.step(client=client)
+    assert column(client) == [0]
+
+
+def test_a_module_can_be_frozen_and_thawed(client):
+    table = plain(client)
+    for wanted in (False, True):
+        assert table.requires_grad_(wanted)(torch.tensor([1])).requires_grad == wanted
+
+
+def test_a_module_takes_every_setting_of_a_table(client):
+    settings = {"min_count": 2, "max_candidates": 4096}
+    client.create_table("t", DIM, aiops.SGD(lr=1), init=aiops.Zeros(), **settings)
+    table = plain(client, **settings)
+    table(torch.tensor([1, 1, 2])).sum().backward()
+    aiops.torch.step(client=client)
+    assert column(client, ids=(1, 2)) == [-2, 0]
+
+
+@pytest.mark.parametrize("arguments", [("0",), ([[0], [1, 2]],), ([0], None, "sum")])
+def test_a_bag_refuses_arguments_that_are_no_offsets(client, arguments):
+    with pytest.raises(aiops.InvalidType, match="offsets"):
+        lookup((EmbeddingBag("t", DIM, client=client), torch.tensor([1, 2]), *arguments))
+
+
 def test_each_step_commits_only_its_own(client):
     table = plain(client)
     (owner, model), (other, _) = optimizer_for(client, table), optimizer_for(client)

@@ -59,6 +59,11 @@ class EmbeddingBag(TableModule):
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
     def _combine(self, ids: Ids, rows: Tensor, *args: Any) -> Tensor:
+        if len(args) > 2:
+            raise aiops.InvalidType(
+                f"the EmbeddingBag {self.name!r} takes ids, offsets and per_sample_weights; got "
+                f"{1 + len(args)} arguments"
+            )
         offsets, weights, *_ = (*args, None, None)
         starts, weights = self._starts(ids, offsets), self._weights(ids, weights, rows)
         places, padding = np.arange(ids.size), None
@@ -84,7 +89,10 @@ class EmbeddingBag(TableModule):
             )
         if offsets is None:
             return np.asarray(np.arange(len(ids)) * ids.shape[1])
-        array = torch.as_tensor(offsets).cpu()
+        try:
+            array = torch.as_tensor(offsets).cpu()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise aiops.InvalidType(f"{what} must be a 1-D tensor of integers: {error}") from None
         if array.numel() and (array.is_floating_point() or array.dtype == torch.bool):
             raise aiops.InvalidType(f"{what} must be integers, got {array.dtype}; use .long()")
         if array.ndim != 1:

@@ -36,6 +36,7 @@ class TableModule(nn.Module):
         min_count: int = 1,
         ttl_steps: int | None = None,
         max_rows: int | None = None,
+        max_candidates: int = TableSpec.max_candidates,
         max_accumulation: int = 100,
         device: torch.device | str | int | None = None,
         client: aiops.BlockingClient | None = None,
@@ -43,6 +44,7 @@ class TableModule(nn.Module):
         super().__init__()
         settings: dict[str, Any] = {"optimizer": optimizer, "init": init, "seed": seed}
         settings |= {"min_count": min_count, "ttl_steps": ttl_steps, "max_rows": max_rows}
+        settings["max_candidates"] = max_candidates
         self.name, self.dim = name, TableSpec(name, dim, **settings).dim
         self.padding_idx = None
         if padding_idx is not None:
@@ -51,7 +53,8 @@ class TableModule(nn.Module):
         self.max_accumulation = checks.integer("max_accumulation", max_accumulation, 1, 2**31)
         self._like = torch.empty(0, dtype=torch.float32, device=device)  # It follows `.to()`.
         self.client = trainer(client)
-        self._takes_gradients = optimizer is not None and self.client.rank is not None
+        self._trainable = optimizer is not None and self.client.rank is not None
+        self._takes_gradients = self._trainable
         if self.client.rank is not None:
             self.client.create_table(name, dim, **settings)
         pending.note_table(self.client)
@@ -71,6 +74,11 @@ class TableModule(nn.Module):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients that no step has committed yet."""
         pending.of(self.client).drop(self.name)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freezes or thaws this module's lookups. A parent module's call does not reach it."""
+        self._takes_gradients = self._trainable and requires_grad
+        return self
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"

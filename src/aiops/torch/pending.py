@@ -148,7 +148,10 @@ _with_tables: list[weakref.ref[aiops.BlockingClient]] = []
 
 
 def of(client: aiops.BlockingClient) -> Pending:
-    return _by_client.setdefault(client, Pending())
+    if (pending := _by_client.get(client)) is None:
+        pending = _by_client[client] = Pending()
+        client.on_load(pending.drop_all)  # They are gradients of rows that have been replaced.
+    return pending
 
 
 def note_table(client: aiops.BlockingClient) -> None:
