@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 import aiops
+from aiops.arguments import Parser
 from aiops.demo import corpus, model, text, trainer
 from aiops.launch import trainers
 from aiops.launch.local import local_servers
@@ -63,7 +64,7 @@ def main(argv: Sequence[str], prog: str) -> int:
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog=prog,
         description="Train a small neural n-gram language model in NumPy, with several trainer "
         "and server processes on this machine.",
