@@ -8,15 +8,14 @@ from collections import deque
 
 import numpy as np
 
-from wire.dtypes import Array
 from wire.segment import Segment
 
 RING_BYTES = 8 << 20  # Small enough to stay in the cache.
 _FLAG_BYTES = 4096
 AREA_BYTES = _FLAG_BYTES + 2 * RING_BYTES
 _LINE_BYTES = 64
-_CLOSED, _WRITING = 0, _LINE_BYTES
-_WRITE_SECONDS = 1.0
+_CLOSED, _IN_USE = 0, _LINE_BYTES
+_LEAVE_SECONDS = 1.0
 
 
 class Sharing:
@@ -59,20 +58,23 @@ class Sharing:
         """The connection has gone, and nobody reads what it had announced."""
         self._taken.clear()
 
-    def write(self, offset: int, values: Array) -> None:
-        """Into an array of the owner's, unless that has closed."""
-        target, flags = self.segment.view(offset, values.dtype, values.size), self._flags
-        flags[_WRITING] = 1
+    def enter(self) -> bool:
+        """Whether the owner's arrays may be used, from now until `leave()`."""
+        self._flags[_IN_USE] = 1
         with self._fence:
-            if not flags[_CLOSED]:
-                np.copyto(target, values)
-        flags[_WRITING] = 0
+            if self._flags[_CLOSED]:
+                self.leave()
+                return False
+        return True
+
+    def leave(self) -> None:
+        self._flags[_IN_USE] = 0
 
     def close(self) -> None:
-        """For the owner. On return no `write()` is under way, unless its process is frozen."""
-        self._flags[_CLOSED], deadline = 1, time.monotonic() + _WRITE_SECONDS
+        """For the owner. On return its arrays are left alone, unless the peer is frozen."""
+        self._flags[_CLOSED], deadline = 1, time.monotonic() + _LEAVE_SECONDS
         with self._fence:
-            while self._flags[_WRITING] and time.monotonic() < deadline:
+            while self._flags[_IN_USE] and time.monotonic() < deadline:
                 time.sleep(0.0005)
 
 

@@ -68,6 +68,8 @@ async def test_every_way_gives_the_same_bits_and_leaves_gradients_alone(team, jo
 async def test_a_gradient_that_the_caller_has_dropped_is_still_applied(connect):
     client = await connect()
     await client.register("w", w := shared(client, np.zeros(SHAPE, np.float32)), aiops.SGD(lr=1))
+    rows = aiops.SelectedRows(np.arange(9000), shared(client, np.zeros((9000, 8), np.float32)))
+    await client.send_grad("w", rows)
     await client.send_grad("w", shared(client, np.ones(SHAPE, np.float32)))
     await client.pull("w")
     await client.pull("w")  # Its answer confirms the pushes, so the client keeps none of them.
@@ -78,22 +80,26 @@ async def test_a_gradient_that_the_caller_has_dropped_is_still_applied(connect):
     assert (usurper == 9).all()
 
 
-async def test_a_cancelled_step_is_no_longer_written_to(connect, servers):
+async def test_a_cancelled_step_is_neither_read_nor_written_to(connect, servers):
     with Proxy(servers[0]) as proxy:
         place = {"world_size": 2, "transport": "shm"}
         first = await connect(at=proxy.address, rank=0, **place)
         second = await connect(at=servers[0], rank=1, **place)
         await first.register("w", w := shared(first, np.zeros(SHAPE)), aiops.SGD(lr=1))
         await second.register("w", np.zeros(SHAPE), aiops.SGD(lr=1))
+        await first.send_grad("w", grad := shared(first, np.full(SHAPE, 2.0)))
+        await first.pull("w")
         stepping = asyncio.ensure_future(first.step())
         await asyncio.sleep(0)
         await first.pull_rows("w", [0])  # The commit has arrived, and the goodbye never will.
         proxy.strand(proxy.up)
         stepping.cancel()
         await asyncio.wait([stepping])
+        grad[...] = 1000
         await second.send_grad("w", np.ones(SHAPE))
         assert (await second.step()).trainers == 2
         assert not w.any()
+        assert (await second.pull("w") == -0.5).all()
         await second.delete_job()
 
 

@@ -136,6 +136,15 @@ async def test_prefetched_rows_are_fresh_and_cost_no_request(team, mode):
         np.testing.assert_array_equal(rows, await clients[1].pull_rows("t", ids))
 
 
+async def test_a_flush_outdates_what_was_prefetched(team):
+    (client,) = await with_table(team, table={"init": aiops.Zeros()}, mode=aiops.Async())
+    await client.prefetch_rows("t", IDS)
+    await client.send_grad("t", ones(IDS))
+    await client.step()
+    await client.flush()
+    assert (await client.pull_rows("t", IDS) == -1).all()
+
+
 @pytest.mark.parametrize("mode", [aiops.Sync(), aiops.Async(merge_wait=9)], ids=["Sync", "Async"])
 async def test_occurrences_count_towards_admission(team, mode):
     (client,) = await with_table(team, table={"min_count": 3}, mode=mode)

@@ -307,6 +307,8 @@ class Client:
                     await self._start_over(self._stepper.step_count, "flush()")
                 else:
                     await self._stepper.flush()
+            if self._tables is not None:
+                self._tables.outdate()
 
     @recovering
     async def save(self, path: str | os.PathLike[str]) -> None:

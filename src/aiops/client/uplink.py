@@ -27,7 +27,7 @@ class Uplink:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._compressor = compressor_for(cluster)
-        self._lent: dict[Placement, object] = {}  # A server reads these where they lie.
+        self._lent: dict[Placement, object] = {}  # A server keeps only the first where it lies.
         self._pushes = self._merged = self._bytes_before = self._bytes_after = 0
 
     def push(self, gradient: Gradient, merged: int = 1) -> int:
@@ -44,7 +44,8 @@ class Uplink:
         small = gradient.rows is None and gradient.placement.nbytes <= SMALL_BYTES
         # The next forward pass needs the parameters in the order of their registration.
         priority = gradient.placement.id if gradient.placement.id < PARAMETERS_MAX else -1
-        if self._cluster.settings.memory.offset_of(gradient.values) is not None:
+        memory = self._cluster.settings.memory
+        if gradient.rows is None and memory.offset_of(gradient.values) is not None:
             self._lent.setdefault(gradient.placement, gradient.values)
         for channel, messages in gradient.messages(self._cluster.channels).items():
             for message in messages:

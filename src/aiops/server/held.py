@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -61,6 +62,7 @@ class HeldGradient(Held):
         self.parameter = parameter
         self.row_sums: RowSums | None = None
         self._memory = memory
+        self.lender: Callable[[], bool] = lambda: False  # Whether lent blocks are still good.
         self._only_read = False  # Whether the planned update leaves its blocks as they are.
         self._blocks: dict[int, Array] = {}
         self._room: dict[DType, Sizes] = {}
@@ -88,6 +90,8 @@ class HeldGradient(Held):
 
     def take_block(self, index: int) -> Array | None:
         """The block's sum, in the dtype of sums. The caller gives it back to `Memory`."""
+        if index in self._blocks and self._blocks[index].base is not None and not self.lender():
+            del self._blocks[index]
         if not self._only_read:
             self.copy_block(index)
         buffer = self._blocks.pop(index, None)

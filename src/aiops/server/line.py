@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -153,6 +154,12 @@ class Line:
             self.outbox.put_stream(messages, held_bytes, source)
             self._service.unflushed[self] = None
 
+    def may_touch(self) -> bool:
+        if (sharing := self.outbox.sharing) is None or not sharing.enter():
+            return False
+        asyncio.get_running_loop().call_soon(sharing.leave)
+        return True
+
     def detach(self, memory: Array) -> None:
         if self._connection is not None:
             self._connection.detach(memory)
@@ -175,7 +182,9 @@ class Line:
     def _find_replicas(self, commit: Message) -> None:
         sharing, job, self._replicas = self.outbox.sharing, self.session.job, None
         if "into" in commit.fields and sharing is not None and job is not None:
-            self._replicas = neighbours.Replicas(sharing, job, commit.get("into", list))
+            self._replicas = neighbours.Replicas(
+                sharing, job, commit.get("into", list), self.may_touch
+            )
 
     def _exchange_heartbeats(self, connection: Connection, seconds: float) -> None:
         self._since_heartbeat += seconds

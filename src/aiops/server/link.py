@@ -23,6 +23,10 @@ class Link(Protocol):
         self, messages: Iterator[Message], held_bytes: int = 0, source: Array | None = None
     ) -> None: ...
 
+    def may_touch(self) -> bool:
+        """Whether the client's arrays in shared memory may be used for the rest of this turn. One
+        whose step was cancelled has them back, though its goodbye may not have come."""
+
     def detach(self, memory: Array) -> None:
         """Lets a half-sent message end as it began, although `memory` is about to change."""
 

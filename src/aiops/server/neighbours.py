@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from aiops.server.job import Job
 from wire import Array, Message, WireError
@@ -26,10 +29,12 @@ def accept(offer: object, peer: str) -> Sharing | str:
 class Replicas:
     """Those that a commit has named, in the shared memory. Blocks are written straight to them."""
 
-    def __init__(self, sharing: Sharing, job: Job, places: list[Any]) -> None:
+    def __init__(
+        self, sharing: Sharing, job: Job, places: list[Any], may_touch: Callable[[], bool]
+    ) -> None:
         if any(type(each) is not list or list(map(type, each)) != [int, int] for each in places):
             raise WireError("'into' lists [parameter, offset]")
-        self._sharing = sharing
+        self._sharing, self._may_touch = sharing, may_touch
         self._places = {id: (job.parameters[id], at) for id, at in places if id in job.parameters}
         for parameter, offset in self._places.values():  # Now, so that no round fails on it.
             sharing.segment.view(offset, parameter.dtype, parameter.placement.size)
@@ -40,7 +45,9 @@ class Replicas:
             return False
         (parameter, offset), (values,) = place, message.tensors
         start = parameter.placement.bounds[message.fields["block"]]
-        self._sharing.write(offset + start * values.itemsize, values)
+        if self._may_touch():
+            at = offset + start * values.itemsize
+            np.copyto(self._sharing.segment.view(at, values.dtype, values.size), values)
         return True
 
     def leave_out(self, source: Array) -> None:

@@ -62,6 +62,8 @@ def push(session: Session, message: Message) -> None:
         values = codecs.decode(layout, values, restored, placement.bounds[block])
     if job.has_rounds:
         job.round.admit_push(member, held, index)
+    if message.places:
+        held.lender = session.link.may_touch
     held.add_block(index, values)
     member.last_push = session.now
     pushed(job, member, held, index, message)
