@@ -1,44 +1,63 @@
-"""On a GPU: a ResNet-50 step through servers over TCP, and staging against a plain pinned copy."""
+"""On a GPU and 16 cores: steps against compute alone, staging, and 4 trainers with 4 shards."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
+import os
 import statistics
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from aiops import device
 from aiops.placement import BLOCK_BYTES
-from aiops.spawn import ServerProcess
-from bench import machine, models, steps
+from bench import alone, models, record, steps, turns
 from bench.turns import Plan
 from wire import Array
 
 STAGED_ELEMENTS = 64 << 20
 
 
-def step_times(args: argparse.Namespace) -> dict[str, Any]:
+class Trial(NamedTuple):
+    model: Callable[[], nn.Module]
+    batch: tuple[int, ...]
+    shards: tuple[int, ...]
+
+
+TRIALS = {
+    "ResNet-50": Trial(models.resnet50, (128, 3, 224, 224), (4,)),
+    "8 x fc4096": Trial(lambda: models.wide(4096), (4096, 4096), (4, 8)),
+}
+DRY_TRIALS = {
+    "ResNet-50": Trial(models.resnet50, (2, 3, 64, 64), (2,)),
+    "8 x fc4096": Trial(lambda: models.wide(1024), (2, 1024), (8,)),
+}
+
+
+def step_times(trial: Trial, place: str, transport: str, shards: int) -> dict[str, Any]:
     torch.manual_seed(0)
-    torch.backends.cudnn.deterministic = True  # So that the ways' weights can be compared.
-    on_gpu = args.device == "cuda"
-    model = models.resnet50().to(args.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    x = torch.randn(args.batch, 3, 224, 224).to(args.device, memory_format=torch.channels_last)
-    y = torch.randint(1000, (args.batch,), device=args.device)
+    # So that the ways' weights can be compared.
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
+    on_gpu = place == "cuda"
+    model = trial.model().to(place, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    x = torch.randn(trial.batch, device=place)
+    if x.ndim == 4:
+        x = x.to(memory_format=torch.channels_last)
+    y = torch.randint(1000, (len(x),), device=place)
 
     def loss(model: nn.Module) -> Tensor:
-        with torch.autocast(args.device, torch.bfloat16):
+        with torch.autocast(place, torch.bfloat16, enabled=on_gpu):
             return nn.functional.cross_entropy(model(x), y)
 
-    with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(ServerProcess()) for _ in range(args.servers)]
-        field = steps.ways(model, ",".join(server.wait_until_ready() for server in servers), stack)
+    with alone.Rig() as rig:
+        servers = ",".join(server.wait_until_ready() for server in rig.servers(shards))
+        field = steps.ways(model, servers, rig, transport)
         # After one step only: under bfloat16, rounding soon sends equal runs apart.
         for way in field.values():
             way.step(loss)
@@ -47,8 +66,9 @@ def step_times(args: argparse.Namespace) -> dict[str, Any]:
         plan = Plan(turns=5, warm_up=3, timed=10) if on_gpu else Plan(1, 0, 1)
         times = steps.race(field, loss, plan, torch.cuda.synchronize if on_gpu else lambda: None)
     return {
-        "median_ms": {name: statistics.median(turns) for name, turns in times.items()},
-        "over_compute_alone": {name: steps.ratio(times, name, steps.ALONE) for name in times},
+        "default": steps.ratio(times, steps.EARLY, steps.ALONE),
+        "eager": steps.ratio(times, steps.EAGER, steps.ALONE),
+        "turns_ms": times,
     }
 
 
@@ -94,17 +114,32 @@ def staging_rates() -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
-    parser.add_argument("--servers", type=int, default=4)
-    parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu: a dry run")
+    parser.add_argument("--json", type=Path, help="merge the results into this file")
     args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
+    on_gpu = args.device == "cuda"
+    if on_gpu and not torch.cuda.is_available():
         parser.error("torch finds no GPU")
-    result = {"machine": machine.describe(), "step": step_times(args)}
-    if args.device == "cuda":
-        result["machine"]["gpu"] = torch.cuda.get_device_name()
-        result["staging"] = staging_rates()
-    print(json.dumps(result, indent=1))
+    if not on_gpu:
+        os.environ[turns.QUICK] = "1"
+    if problem := args.json and record.unfit(args.json):
+        parser.error(problem)
+    results: dict[str, Any] = {"steps": {}, "shards": alone.shards()}
+    for name, trial in (TRIALS if on_gpu else DRY_TRIALS).items():
+        results["steps"][name] = {
+            transport: {
+                str(shards): step_times(trial, args.device, transport, shards)
+                for shards in trial.shards
+            }
+            for transport in alone.TRANSPORTS
+        }
+    if on_gpu:
+        results["staging"] = staging_rates()
+    about = {"gpu": torch.cuda.get_device_name()} if on_gpu else {}
+    sections = {"gpu": record.section(results, **about)}
+    print(json.dumps(sections))
+    if args.json:
+        record.merge(args.json, sections)
 
 
 if __name__ == "__main__":

@@ -19,11 +19,11 @@ CONGESTION_CONTROL_FILE = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
-def command(module: str, *args: str) -> list[str]:
+def command(module: str, *args: str, python: str = sys.executable) -> list[str]:
     """Its own process namespace too, so that no process is left behind."""
     as_root = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
     unshare = ["unshare", *as_root, "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-    return [*unshare, sys.executable, "-m", "bench.isolation", module, *args]
+    return [*unshare, python, "-m", "bench.isolation", module, *args]
 
 
 def available() -> bool:
@@ -38,6 +38,11 @@ def require_inside() -> None:
         raise SystemExit(
             "this changes the network and the mounts, so it runs only in its namespaces"
         )
+
+
+def require_loopback_only() -> None:
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        raise SystemExit("this peer may reach out or listen anywhere: run it by `python -m bench`")
 
 
 if __name__ == "__main__":

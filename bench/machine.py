@@ -20,6 +20,8 @@ def describe() -> dict[str, Any]:
     return {
         "cpu": models[0] if models else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
+        "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE / (1 << 30)),
+        "kernel": platform.release().partition("-")[0],
         "congestion_control": CONGESTION_CONTROL_FILE.read_text().strip(),
         "python": platform.python_version(),
         "packages": {name: _version(name) for name in PACKAGES},

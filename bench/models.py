@@ -11,6 +11,11 @@ def mlp() -> nn.Module:
     return nn.Sequential(*(part for _ in range(16) for part in (nn.Linear(512, 512), nn.Tanh())))
 
 
+def wide(width: int) -> nn.Module:
+    """8 layers, of 64 MiB each at a width of 4,096."""
+    return nn.Sequential(*(part for _ in range(8) for part in (nn.Linear(width, width), nn.Tanh())))
+
+
 def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs))

@@ -39,12 +39,16 @@ def local(model: nn.Module) -> Way:
     return Way(model, torch.optim.SGD(model.parameters(), lr=0.01))
 
 
-def ways(model: nn.Module, servers: str, stack: contextlib.ExitStack) -> dict[str, Way]:
+def ways(
+    model: nn.Module, servers: str, stack: contextlib.ExitStack, transport: str = "auto"
+) -> dict[str, Way]:
     """Each with its own copy of the model and its own job."""
     result = {ALONE: local(copy.deepcopy(model))}
     for name in (AFTER, EARLY, EAGER, AVERAGED):
         mode = aiops.Sync(eager=name == EAGER)
-        client = stack.enter_context(aiops.connect_blocking(servers, job=name, mode=mode))
+        client = stack.enter_context(
+            aiops.connect_blocking(servers, job=name, mode=mode, transport=transport)
+        )
         way = result[name] = local(copy.deepcopy(model))
         if name == AVERAGED:
             way.model = aiops.torch.DataParallel(way.model, client=client)

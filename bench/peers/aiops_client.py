@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, cast
@@ -12,6 +13,7 @@ import aiops
 from aiops.spawn import ServerProcess
 from bench import workloads
 from bench.turns import rounds
+from wire import Array
 
 
 async def run_table(client: aiops.Client, workload: str, prefetch: bool) -> None:
@@ -31,11 +33,20 @@ async def run_table(client: aiops.Client, workload: str, prefetch: bool) -> None
     workloads.check_sparse(workload, lambda numbers: last[numbers])
 
 
-async def run(client: aiops.Client, workload: str, prefetch: bool) -> None:
+def shared(client: aiops.Client, array: Array) -> Array:
+    result = client.empty(array.shape, array.dtype)
+    result[...] = array
+    return result
+
+
+async def run(client: aiops.Client, args: argparse.Namespace) -> None:
+    workload = args.workload
     if workload in workloads.TABLES:
-        await run_table(client, workload, prefetch)
+        await run_table(client, workload, args.prefetch)
         return
     params, grads = workloads.initial(workload), workloads.gradients(workload)
+    if args.empty:
+        params, grads = ([shared(client, array) for array in each] for each in (params, grads))
     sparse = workload == "sparse"
     optimizer = (
         aiops.Adagrad(workloads.LR, eps=workloads.EPS) if sparse else aiops.SGD(workloads.LR)
@@ -54,9 +65,9 @@ async def run(client: aiops.Client, workload: str, prefetch: bool) -> None:
         workloads.check_dense(workload, params)
 
 
-async def run_on_loop(address: str, workload: str, prefetch: bool) -> None:
-    async with aiops.connect(address, transport="tcp") as client:
-        await run(client, workload, prefetch)
+async def run_on_loop(address: str, args: argparse.Namespace) -> None:
+    async with aiops.connect(address, transport=args.transport) as client:
+        await run(client, args)
 
 
 class Awaitable:
@@ -77,18 +88,19 @@ class Awaitable:
 
 def main() -> None:
     parser = workloads.parser(__doc__)
-    parser.add_argument("--blocking", action="store_true", help="use connect_blocking()")
+    parser.add_argument("--transport", choices=["tcp", "shm"], default="tcp")
+    calls = parser.add_mutually_exclusive_group()
+    calls.add_argument("--blocking", action="store_true", help="use connect_blocking()")
+    calls.add_argument("--empty", action="store_true", help="use arrays from client.empty()")
     parser.add_argument("--prefetch", action="store_true", help="announce a table's next ids")
     args = parser.parse_args()
     with ServerProcess() as server:
         address = server.wait_until_ready()
         if args.blocking:
-            with aiops.connect_blocking(address, transport="tcp") as client:
-                asyncio.run(
-                    run(cast(aiops.Client, Awaitable(client)), args.workload, args.prefetch)
-                )
+            with aiops.connect_blocking(address, transport=args.transport) as client:
+                asyncio.run(run(cast(aiops.Client, Awaitable(client)), args))
         else:
-            asyncio.run(run_on_loop(address, args.workload, args.prefetch))
+            asyncio.run(run_on_loop(address, args))
 
 
 if __name__ == "__main__":

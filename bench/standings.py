@@ -1,0 +1,84 @@
+"""From the turns of a workload's race to how many times faster aiops is, and should be."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from bench.field import EMPTY, HOST, OURS, PEERS, PREFETCHING, TCP
+from bench.record import Sections
+from bench.workloads import LARGE, PLANS, TABLES
+
+Entry = dict[str, Any]  # A contender and its "turns_ms".
+# How many times faster than the fastest peer aiops should be.
+TARGETS: dict[tuple[str, str], dict[str, float | None]] = {
+    (OURS, TCP): {**dict.fromkeys(LARGE, 1.6), "sparse": 1.8, "tiny": 1.0}
+    | dict.fromkeys(TABLES, 1.2),
+    (PREFETCHING, TCP): dict.fromkeys(TABLES),
+    (OURS, HOST): {**dict.fromkeys(LARGE, 1.3), "sparse": 2.5, "tiny": 1.0},
+    (EMPTY, HOST): dict.fromkeys(LARGE, 2.2),
+}
+
+
+class Ratio(NamedTuple):
+    """The quartiles of the ratios in each turn."""
+
+    low: float
+    median: float
+    high: float
+
+    @classmethod
+    def of(cls, above: Sequence[float], below: Sequence[float]) -> Ratio:
+        ratios = [a / b for a, b in zip(above, below, strict=True)]
+        return cls(*statistics.quantiles(ratios, method="inclusive"))
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
+class Standing(NamedTuple):
+    workload: str
+    system: str
+    path: str
+    peer: Entry
+    speedup: Ratio
+    stock_speedup: Ratio | None  # Over TCP, against the peers that keep the system's settings.
+    target: float | None
+
+    @property
+    def met(self) -> bool | None:
+        return None if self.target is None else self.speedup.median >= self.target
+
+
+def median_ms(entry: Entry) -> float:
+    return float(statistics.median(entry["turns_ms"]))
+
+
+def fastest(entries: Iterable[Entry]) -> Entry | None:
+    return min(entries, key=median_ms, default=None)
+
+
+def races(sections: Sections) -> dict[str, list[Entry]]:
+    return {name: sections[name]["results"]["contenders"] for name in PLANS if name in sections}
+
+
+def standings(sections: Sections) -> list[Standing]:
+    result = []
+    for (system, path), targets in TARGETS.items():
+        for workload, field in races(sections).items():
+            own = fastest(e for e in field if (e["system"], e["path"]) == (system, path))
+            # Nothing stops a peer from using TCP on one host, where that is faster.
+            paths = {path} if workload in LARGE else {path, TCP}
+            peers = [e for e in field if e["system"] in PEERS and e["path"] in paths]
+            peer, stock = fastest(peers), fastest(e for e in peers if not e["reno"])
+            if own is None or peer is None:
+                continue
+            speedup = Ratio.of(peer["turns_ms"], own["turns_ms"])
+            unaided = (
+                Ratio.of(stock["turns_ms"], own["turns_ms"]) if stock and path == TCP else None
+            )
+            result.append(
+                Standing(workload, system, path, peer, speedup, unaided, targets[workload])
+            )
+    return result
