@@ -14,7 +14,7 @@ from aiops.server.rounds import Round
 from aiops.server.update import Update
 from tests.simulation.world import MODES, simulate
 
-RARE_ORDERS = (1147, 1805, 3922)
+RARE_ORDERS = (1147, 1805, 3922, 9132)
 BATCHES = [range(first, first + 25) for first in range(0, 200, 25)] + [RARE_ORDERS]
 
 

@@ -57,8 +57,9 @@ class Holds:
             reached = job.round.step >= hold.round
             if hold.caller is not None and (reached or deserted):
                 clean = job.round.step <= hold.round and not (job.roster and job.round.begun)
-                clean &= not hold.broken
-                hold.caller.reply({"round": hold.round, "clean": clean, "clock": job.clock})
+                hold.broken |= not clean
+                answer = {"round": hold.round, "clean": not hold.broken, "clock": job.clock}
+                hold.caller.reply(answer)
                 hold.caller = None
 
     def expire(self, now: float) -> bool:
