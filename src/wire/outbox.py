@@ -277,7 +277,7 @@ class Outbox:
 
     def _head(self, entries: list[bytes], nbytes: int, flags: int, spent: list[Message]) -> bytes:
         if (ledger := self.ledger) is not None:
-            if ledger.owes_receipt or ledger.told != ledger.received:
+            if ledger.owes_receipt or ledger.told != ledger.received or not entries:
                 ledger.owes_receipt = False  # Before the count is read: another thread sets both.
                 ledger.told = ledger.received
                 entries = [self._packer.pack(ledger.told), *entries]

@@ -63,7 +63,6 @@ class HeldGradient(Held):
         self.row_sums: RowSums | None = None
         self._memory = memory
         self.lender: Callable[[], bool] = lambda: False  # Whether lent blocks are still good.
-        self._only_read = False  # Whether the planned update leaves its blocks as they are.
         self._blocks: dict[int, Array] = {}
         self._room: dict[DType, Sizes] = {}
         self._reserve(parameter.dtype)
@@ -84,16 +83,14 @@ class HeldGradient(Held):
 
     def copy_block(self, index: int) -> None:
         """If it is still in the client's memory, which is only lent, and only for reading."""
-        if (block := self._blocks.get(index)) is not None and block.base is not None:
-            self._blocks[index] = copy = self._memory.take(block.dtype, block.size)
-            np.copyto(copy, block)
+        if index in self._blocks:
+            self._blocks[index] = self._memory.own(self._blocks[index])
 
     def take_block(self, index: int) -> Array | None:
-        """The block's sum, in the dtype of sums. The caller gives it back to `Memory`."""
+        """The block's sum, in the dtype of sums. The caller gives it back to `Memory`, and has
+        `Memory.own()` it before writing to it or keeping it."""
         if index in self._blocks and self._blocks[index].base is not None and not self.lender():
             del self._blocks[index]
-        if not self._only_read:
-            self.copy_block(index)
         buffer = self._blocks.pop(index, None)
         return None if buffer is None else self._widened(buffer)
 
@@ -112,7 +109,6 @@ class HeldGradient(Held):
             self._memory.give(self._blocks.popitem()[1])
         if self.row_sums is not None:
             self.row_sums.clear()
-        self._only_read = False
         super().clear()
 
     def release(self) -> None:
@@ -124,7 +120,6 @@ class HeldGradient(Held):
     def plan(
         self, optimizer: Optimizer, senders: list[Sender], trainers: list[Member], divisor: float
     ) -> Update:
-        self._only_read = len(senders) == 1 and senders[0].scale == 1 and not senders[0].row_pushes
         return BlockUpdate(self.parameter, optimizer, senders, trainers, divisor, self._memory)
 
     def _reserve(self, dtype: DType) -> None:

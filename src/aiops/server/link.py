@@ -60,6 +60,11 @@ class Caller:
         self.unanswered.pop(self.request, None)
         self.link.send(Message("ok", self.request, fields or {}, tensors))
 
+    def reply_first(self, fields: dict[str, Any]) -> None:
+        """Ahead of the values that are queued, for an answer that promises none of them."""
+        self.unanswered.pop(self.request, None)
+        self.link.send(Message("ok", self.request, fields), urgent=True)
+
     def tell(self, op: str, fields: dict[str, Any]) -> None:
         """Sends news that the caller must act on before the answer can come."""
         self.link.send(Message(op, self.request, fields), urgent=True)

@@ -87,6 +87,13 @@ class Memory:
                 return spare
         return np.empty(count, dtype)
 
+    def own(self, buffer: Array) -> Array:
+        """A copy if it lies in a client's shared memory, and else itself."""
+        if buffer.base is None:
+            return buffer
+        np.copyto(copy := self.take(buffer.dtype, buffer.size), buffer)
+        return copy
+
     def give(self, buffer: Array) -> None:
         if buffer.base is not None:  # A view of a client's shared memory.
             return

@@ -103,8 +103,8 @@ class TableUpdate(Update):
                 total.add(sums.ids, sums.values, sums.counts, sender.scale)
             except LimitExceeded as error:
                 sender.refusal = str(error)
-        if total is not None:  # These views stay whole even if that trainer leaves.
-            self._total = total.ids, total.values, total.counts
+        if total is not None:  # They stay whole even if that trainer leaves.
+            self._total = total.ids, total.values, total.counts.copy()
         return True
 
     def squared_norm(self, unit: int) -> float:

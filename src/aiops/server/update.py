@@ -121,6 +121,8 @@ class BlockUpdate(Update):
         return total is not None
 
     def squared_norm(self, unit: int) -> float:
+        if unit != ROWS:  # It now waits for the norm.
+            self._sums[unit] = self._memory.own(self._sums[unit])
         return kernels.sum_of_squares(self._sums[unit]) / self._divisor**2
 
     def apply(self, unit: int, shrink: float) -> None:
@@ -160,7 +162,8 @@ class BlockUpdate(Update):
                     total = self._memory.take(parameter.sum_dtype, size)
                     total.fill(0)
             elif total is None:
-                total = _divided(block, sender.scale)
+                only_read = len(self.senders) == 1 and sender.scale == 1 and rows is None
+                total = _divided(block if only_read else self._memory.own(block), sender.scale)
             else:
                 kernels.add_divided(total, block, sender.scale)
                 self._memory.give(block)

@@ -30,9 +30,8 @@ def _for_block(session: Session, message: Message, wanted: list[Descriptor]) -> 
         words = layout_in(message, parameter.placement.size).words_of(span)
         return (np.empty(words.stop - words.start, WORD),)
     dtype = dtype if dtype == parameter.sum_dtype else parameter.dtype
-    size, mode = block_size(parameter, message), session.trainer()[0].mode
-    # With clipping, a block waits as a sum, where it could no longer be copied.
-    if message.shared and wanted == [(dtype, size)] and not getattr(mode, "max_grad_norm", None):
+    size = block_size(parameter, message)
+    if message.shared and wanted == [(dtype, size)]:
         return message.shared
     return (session.lend(dtype, size),)
 
