@@ -178,11 +178,28 @@ async def test_a_load_that_was_cut_short_is_never_trained_on(connect, servers, t
         proxy.up.allow()
         with pytest.raises(aiops.Dropped):
             await loading
+    with pytest.raises(aiops.InvalidArgument, match="nothing is saved"):
+        await second.save(tmp_path)
     with pytest.raises(aiops.InvalidArgument, match="has not finished"):
         await second.step()
     third = await connect(1)
     await third.load(tmp_path)
     assert (await third.step()).step == 1
+
+
+async def test_a_save_that_a_load_overtakes_fails(connect, servers, tmp_path):
+    trainer = await connect(1)
+    await trainer.register("w", np.zeros(SHAPE))
+    await trainer.save(tmp_path / "old")
+    with Proxy(servers[0]) as proxy:
+        reader = await connect(at=proxy.address, readonly=True)
+        proxy.down.allow(100_000)
+        saving = asyncio.ensure_future(reader.save(tmp_path / "new"))
+        await proxy.down.until_stalled()
+        await trainer.load(tmp_path / "old")
+        proxy.down.allow()
+        with pytest.raises(aiops.Timeout, match="met a load"):
+            await saving
 
 
 async def test_a_folder_that_cannot_be_written_leaves_the_job_running(connect, tmp_path):

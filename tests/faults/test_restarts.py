@@ -194,6 +194,25 @@ async def test_trainers_that_chose_to_go_on_survive_a_kill_of_either_server(conn
     assert not (w % 2).any()
 
 
+async def test_a_trainer_that_hears_late_of_the_arbiters_crash_goes_on_too(connect, durable):
+    servers = [durable(name, "--snapshot-every", "0.1") for name in "ab"]
+    await asyncio.gather(*(server.until_ready() for server in servers))
+    arbiter, other = sorted(servers, key=lambda each: (each.folder / "server.json").read_text())
+    with Proxy(arbiter.address) as proxy:
+        clients, place = [], {"world_size": 2, "allow_lost_steps": True}
+        for rank, at in enumerate([arbiter.address, proxy.address]):
+            clients.append(await connect(at=[at, other.address], rank=rank, **place))
+            await clients[rank].register("w", np.zeros(SHAPE, np.float32), aiops.SGD(lr=1))
+        await eventually(lambda: arbiter.snapshot_step() == 0)
+        proxy.target = None
+        await arbiter.restart(signal.SIGKILL)
+        assert not (await clients[0].step()).applied
+        await eventually(lambda: clients[1]._cluster.channels[1].failure)
+        proxy.target = arbiter.address
+        assert not (await clients[1].step()).applied
+        assert [each.trainers for each in await step_all(clients)] == [2, 2]
+
+
 async def test_a_stop_between_the_requests_of_register(connect, durable):
     server = durable("a")
     await server.until_ready()

@@ -123,6 +123,6 @@ class Hold:
 
     def _lapsed(self) -> Timeout:
         return Timeout(
-            f"{self.doing} stalled for over {self.cluster.settings.timeout:g} s, and the job went "
-            "on; check the disk, or raise the timeout"
+            f"the job changed during {self.doing}, which stalled for over "
+            f"{self.cluster.settings.timeout:g} s or met a load(); check the disk, and try again"
         )

@@ -15,6 +15,8 @@ from aiops.server.link import Caller, name_ranks
 from aiops.server.members import Member, Roster
 from aiops.server.tuning import Proposals
 
+EPOCH_BITS = 40  # Above them, an arbiter's numbers count its crashes.
+
 
 class Arbiter:
     def __init__(self, job: str, shards: int, roster: Roster) -> None:
@@ -35,7 +37,7 @@ class Arbiter:
 
     def start_anew(self, clock: int, epoch: int) -> None:
         """After a crash: its numbers must be above all that the other shards have seen."""
-        self.step = self._members_admitted = self._roster.generation = epoch << 40
+        self.step = self._members_admitted = self._roster.generation = epoch << EPOCH_BITS
         self.clocks.latest = clock
 
     def vote(self, member: Member, caller: Caller, skip: bool, clock: int) -> None:

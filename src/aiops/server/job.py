@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from aiops import modes
-from aiops.errors import Dropped, Error, Timeout
+from aiops.errors import Dropped, Error, StepsLost, Timeout
 from aiops.modes import Async, Mode, Sync
 from aiops.optim import Optimizer, optimizers
 from aiops.protocol import UNSOLICITED, Verdict
-from aiops.server.arbiter import Arbiter
+from aiops.server.arbiter import EPOCH_BITS, Arbiter
 from aiops.server.arrivals import Arrivals
 from aiops.server.collectives import Reductions
 from aiops.server.holds import Holds
@@ -50,8 +50,16 @@ class Job(Model):
 
     def begin_generation(self, generation: int, world_size: int, fewest: int, mode: Mode) -> None:
         """The mode may change here, so nothing of the last generation may be left to do."""
+        crash = StepsLost(
+            f"another server of job {self.name!r} crashed, and a trainer has gone on from its "
+            "snapshot; connect again"
+        )
+        crashed = generation >> EPOCH_BITS > self.roster.generation >> EPOCH_BITS
         for member in self.roster:
-            self._leave_behind(member)
+            if crashed:
+                self._dismiss(member, crash)
+            else:
+                self._leave_behind(member)
         while self.work():
             pass
         self.mode, self.has_rounds = mode, modes.has_rounds(mode)

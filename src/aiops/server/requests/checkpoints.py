@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from aiops import checks, pieces, protocol
-from aiops.errors import JobNotFound
+from aiops.errors import InvalidArgument, JobNotFound
 from aiops.pieces import Piece
 from aiops.protocol import Verdict
 from aiops.server import contents
@@ -54,6 +54,7 @@ def lift(session: Session, message: Message) -> None:
 def save_block(session: Session, message: Message) -> None:
     parameter, job = session.parameter(message), session.job
     assert job is not None
+    _require_whole(job)
     piece = contents.piece_of(parameter, parameter.index_of(message.get("block", int)))
     if not (job.has_rounds and session.link in job.holds.by_link) or "master" in piece.rows:
         piece = piece._replace(rows={name: each.copy() for name, each in piece.rows.items()})
@@ -64,6 +65,7 @@ def save_block(session: Session, message: Message) -> None:
 @request()
 def save_rows(session: Session, message: Message) -> None:
     table = table_in(session, message)
+    _require_whole(session.job)
     cursor = checks.integer("cursor", message.get("cursor", int), 0, 1 << 62)
     limit = 2 * protocol.rows_per_chunk(4 * table.spec.dim)
     chunk, following = table.scan(cursor, limit, saving=True)
@@ -73,7 +75,9 @@ def save_rows(session: Session, message: Message) -> None:
 
 @request(changes=True)
 def begin_load(session: Session, message: Message) -> None:
-    session.trainer()[0].begin_load()
+    (job := session.trainer()[0]).begin_load()
+    for link, other in job.holds.by_link.items():  # A save in progress must fail.
+        other.broken |= link is not session.link
     session.caller(message).reply()
 
 
@@ -116,6 +120,14 @@ def finish_table(session: Session, message: Message) -> None:
 def end_load(session: Session, message: Message) -> None:
     _loading(session).end_load(checks.integer("step", message.get("clock", int), 0, 1 << 62))
     session.caller(message).reply()
+
+
+def _require_whole(job: Job | None) -> None:
+    if job is not None and job.loading:
+        raise InvalidArgument(
+            f"a load() into job {job.name!r} has not finished, so its weights are a mixture, and "
+            "nothing is saved; wait for it, or call load() again"
+        )
 
 
 def _loading(session: Session) -> Job:
