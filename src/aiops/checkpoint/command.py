@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 from collections.abc import Sequence
 
+from aiops.arguments import Parser
 from aiops.checkpoint.exporting import export
 from aiops.errors import Error
 
 
 def main(argv: Sequence[str], prog: str) -> int:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog=prog,
         description="Write a checkpoint's weights, without optimizer state, to one safetensors "
         "file. For a ServerOptimizer job, that is the model's state_dict().",

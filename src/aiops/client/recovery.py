@@ -12,19 +12,20 @@ from aiops.errors import ClientClosed, ConnectionLost, StepsLost, UnknownName
 from aiops.tables import TablePlacement
 
 if TYPE_CHECKING:
-    from aiops.client.client import Client
+    from aiops.client.core import ClientCore
 
+C = TypeVar("C", bound="ClientCore")
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 def recovering(
-    method: Callable[Concatenate[Client, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[Client, P], Coroutine[Any, Any, T]]:
+    method: Callable[Concatenate[C, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[C, P], Coroutine[Any, Any, T]]:
     """For a call that can simply be made again."""
 
     @functools.wraps(method)
-    async def call(self: Client, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    async def call(self: C, /, *args: P.args, **kwargs: P.kwargs) -> T:
         while True:
             cluster = self._cluster
             try:

@@ -59,9 +59,9 @@ class Service:
         finally:
             self._timer.cancel()
             self._ageing.cancel()
+            server.close()
             if self._keeper is not None:
                 self._suspend(self._keeper)
-            server.close()
             # All are told before any leaves, so that no round goes on without its trainers.
             for line in self.lines:
                 line.dismiss(errors.ConnectionLost("the server was stopped"))

@@ -20,6 +20,7 @@ from aiops.server.link import Caller, Link
 from aiops.server.members import Member
 from wire import Array, Message
 from wire.dtypes import CODES, DTYPES
+from wire.outbox import payload_bytes
 
 if TYPE_CHECKING:
     from aiops.server.service import Service
@@ -102,7 +103,7 @@ def _suspend(line: Line) -> State:
         "hold": hold.round if hold else None,
         "received": ledger.received,
         "confirmed": ledger.sent - len(ledger.kept),
-        "kept": [[_pack(job, message), nbytes] for message, nbytes in ledger.kept],
+        "kept": [[_pack(job, message), payload_bytes(message)] for message, _ in ledger.kept],
         "queued": queued,
         "unanswered": [_pack(None, each) for each in session.unanswered.values()],
     }

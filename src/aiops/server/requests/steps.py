@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from aiops.server.session import Session
 
 
-@request(answered=False)
+@request(answered=False, changes=True)
 def tune(session: Session, message: Message) -> None:
     job, member = session.trainer()
     job.propose(member, items(message.fields, "params", int), message.get("values", dict))
