@@ -29,7 +29,7 @@ def headline(sections: Sections, path: Path) -> None:
     shown = [each for each in standings(sections) if each.workload in WORKLOADS]
     widest = max([1.0, *(each.speedup.median for each in shown)])
     plot = Figure(figsize=(7.6, 2.2), layout="constrained")
-    plot.suptitle("Times faster than the fastest peer (left of the line: slower)", size=11)
+    plot.suptitle("Times faster than the fastest peer (short of the line: slower)", size=11)
     for axes, (key, title) in zip(plot.subplots(1, 3, sharey=True), PANELS.items(), strict=True):
         for each in (each for each in shown if (each.system, each.path) == key):
             row, speedup = list(WORKLOADS).index(each.workload), each.speedup.median

@@ -21,6 +21,7 @@ class Costs(NamedTuple):
     per_byte_sent: float  # Received, added, and sent back.
     per_tensor_updated: float
     per_byte_updated: float
+    per_round: float
 
 
 class Round(NamedTuple):
@@ -33,12 +34,12 @@ class Round(NamedTuple):
     def counts(self) -> list[float]:
         """How often it pays each of the `Costs`."""
         trainers, tensors, nbytes = self
-        return [trainers, trainers * tensors, trainers * nbytes, tensors, nbytes]
+        return [trainers, trainers * tensors, trainers * nbytes, tensors, nbytes, 1]
 
     def cpu_seconds(self, costs: Costs) -> dict[str, float]:
         paid = Costs(*(count * cost for count, cost in zip(self.counts(), costs, strict=True)))
         return {
-            "shard's CPU, on messages": paid.per_message,
+            "shard's CPU, on messages": paid.per_message + paid.per_round,
             "shard's CPU, on tensors": paid.per_tensor_sent + paid.per_tensor_updated,
             "shard's CPU, on bytes": paid.per_byte_sent + paid.per_byte_updated,
         }

@@ -133,7 +133,10 @@ def on_paper(sections: Sections) -> str:
     fitted = table(
         ["A shard's CPU time in a round", "For each trainer", "Once"],
         [
-            ["Per message and its answer", f"{costs.per_message * 1e6:.0f} µs", ""],
+            [
+                "Per message and its answer",
+                *(f"{c * 1e6:.0f} µs" for c in (costs.per_message, costs.per_round)),
+            ],
             [
                 "Per tensor",
                 *(f"{c * 1e6:.1f} µs" for c in (costs.per_tensor_sent, costs.per_tensor_updated)),
