@@ -87,6 +87,25 @@ def test_no_process_is_left(tmp_path, end):
     assert not alive(pids, after_seconds=30 * (end == signal.SIGKILL))
 
 
+def test_trainers_get_their_time_to_stop_when_ctrl_c_ends_the_reader_of_the_output(tmp_path):
+    source = """
+    import time
+    try:
+        print("ready")
+        time.sleep(600)
+    except KeyboardInterrupt:
+        print("saving" * 200_000)  # More than a pipe holds, so the launcher has to pass it on.
+        open("saved", "w").close()
+    """
+    (tmp_path / "save.py").write_text(textwrap.dedent(source))
+    with started("-c", WITH_A_FAKE_SERVER, "run", "save.py", cwd=tmp_path) as run:
+        assert run.stdout.readline() == "[0] ready\n"
+        run.stdout.close()
+        run.send_signal(signal.SIGINT)
+        assert (run.stderr.read(), run.wait(30)) == ("", 130)
+    assert (tmp_path / "saved").exists()
+
+
 def run_scripts(*sources, stdout=None):
     team = [trainers.Trainer(["-uc", textwrap.dedent(source)], os.environ) for source in sources]
     return trainers.run(team, stdout)

@@ -27,10 +27,21 @@ def main(argv: Sequence[str], prog: str) -> int:
             failure = trainers.run([trainers.Trainer(arguments, each) for each in environments])
     except trainers.Signalled as interrupt:
         return 128 + interrupt.number
+    finally:
+        _drop_unwritable_output()
     if failure is None:
         return 0
     print(f"{prog}: {failure}", file=sys.stderr)
     return failure.status
+
+
+def _drop_unwritable_output() -> None:
+    """Or Python would complain as it exits, and change the status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _count(argument: str) -> int:

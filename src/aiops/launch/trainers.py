@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import selectors
@@ -125,7 +126,8 @@ class _Group:
         self._running[rank] = process
         for pipe, sink in ((process.stdout, stdout), (process.stderr, stderr)):
             assert pipe is not None
-            self._selector.register(pipe, selectors.EVENT_READ, _Lines(rank, sink))
+            show = functools.partial(self._show, sink)
+            self._selector.register(pipe, selectors.EVENT_READ, _Lines(rank, show))
 
     def stop(self, number: int, grace_seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + grace_seconds)
@@ -142,6 +144,14 @@ class _Group:
             pass
         for key in self._selector.get_map().values():
             key.data.flush()
+
+    def _show(self, sink: Sink, rank: int, piece: bytes) -> None:
+        try:
+            sink(rank, piece)
+        except OSError:
+            # Ctrl-C ends `| tee` too, and a hang-up the terminal. Trainers keep their time to stop.
+            if self._deadline == math.inf:
+                raise
 
     def _read(self, seconds: float) -> bool:
         now = time.monotonic()
