@@ -166,6 +166,26 @@ def test_status_shows_a_refusal(server, status, monkeypatch, tmp_path):
     assert "No jobs" in status("--token-file", str(tmp_path / "token"))
 
 
+def test_two_names_for_a_server_add_no_client(server, status):
+    port = parse_address(server.address)[1]
+    found = status(server.address, f"localhost:{port}", "--json", "--interval", "0.2")
+    assert [each["connections"] for each in found["shards"]] == [0] * 3
+    assert server.address in [each["address"] for each in found["shards"]]
+
+
+@pytest.mark.parametrize("kind", ["xterm", "dumb"])
+def test_watching_draws_on_any_terminal(monkeypatch, capsys, kind):
+    def surveys(*_):
+        yield {"shards": [], "jobs": [], "unreachable": [{"address": "a:1", "error": "no"}]}
+        assert "a:1 is unreachable" in capsys.readouterr().out
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("aiops.status.command._surveys", surveys)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", kind)
+    assert cli.main(["status", "--watch"]) == 130
+
+
 def test_watching_goes_on_until_ctrl_c(server):
     # A shell's background job inherits a SIGINT that is ignored.
     source = "import signal, sys, aiops.cli as c; signal.signal(2, signal.default_int_handler)"

@@ -34,7 +34,7 @@ def main(argv: Sequence[str], prog: str) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console()
-    if args.watch and console.is_terminal and not args.json:
+    if args.watch and console.is_interactive and not args.json:  # Not so under TERM=dumb.
         with Live(console=console, auto_refresh=False) as live:
             for found in surveys:
                 live.update(display(found), refresh=True)

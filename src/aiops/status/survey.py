@@ -12,15 +12,16 @@ from aiops.client import greeting
 from aiops.client.cluster import Cluster
 from aiops.client.settings import Settings
 from aiops.client.waiting import ThreadMonitor, run_blocking
-from aiops.errors import Error
+from aiops.errors import ClientClosed, Error
 from wire import WireError
 
 LARGEST_SHOWN = 10
 
 Fields: TypeAlias = dict[str, Any]
+_Names = dict[str, dict[str, str]]  # A shard's id, then a server that led to it: its address there.
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Sample:
     """Two reports of one shard."""
 
@@ -37,26 +38,34 @@ class _Sample:
 
 def survey(settings: Settings, seconds: float) -> Fields:
     """Rates are measured over `seconds`. All servers are asked side by side."""
-    monitor = ThreadMonitor()
+    monitor, names = ThreadMonitor(), _Names()
     asked = {
-        address: monitor.start(functools.partial(_sample, settings, address, seconds))
+        address: monitor.start(functools.partial(_sample, settings, address, seconds, names))
         for address in settings.servers
     }
-    samples: dict[str, _Sample] = {}  # By the shard's id, so two names for it count once.
+    samples: dict[str, _Sample] = {}  # By the shard's id.
     unreachable = []
     for address, future in asked.items():
         try:
             samples = future.result() | samples
         except (Error, WireError) as error:
             unreachable.append({"address": address, "error": str(error)})
+    for id, sample in samples.items():  # Whichever asked, the name is that given first.
+        sample.address = next(names[id][each] for each in settings.servers if each in names[id])
     shards = sorted(samples.values(), key=lambda sample: sample.address)
     return {"shards": list(map(_shard, shards)), "unreachable": unreachable, "jobs": _jobs(shards)}
 
 
-def _sample(settings: Settings, address: str, seconds: float) -> dict[str, _Sample]:
+def _sample(settings: Settings, address: str, seconds: float, names: _Names) -> dict[str, _Sample]:
     cluster = Cluster(dataclasses.replace(settings, servers=[address]), ThreadMonitor())
     try:
         run_blocking(greeting.greet(cluster, [address]))
+        for channel in list(cluster.channels):
+            known = names.setdefault(channel.route.greeting.get("server", str), {})
+            known[address] = channel.address
+            if next(iter(known.copy())) != address:  # A second asker would count as a client.
+                channel.close(ClientClosed("two addresses of one server count once"))
+                cluster.channels.remove(channel)
         before = run_blocking(cluster.ask_each(cluster.channels, "status", {}, "asking"))
         time.sleep(seconds)
         after = run_blocking(cluster.ask_each(cluster.channels, "status", {}, "asking"))
