@@ -57,10 +57,17 @@ def _wait_for(trainer: int) -> int:
 
 def _end_descendants() -> None:
     """Each child that dies hands its own children to this process."""
-    with contextlib.suppress(ChildProcessError, PermissionError):
+    out_of_reach: set[int] = set()  # Another user's, such as under sudo.
+    with contextlib.suppress(ChildProcessError):
         while True:
-            for child in _children():
-                os.kill(child, signal.SIGKILL)
+            children = set(_children()) - out_of_reach
+            if out_of_reach and not children:
+                return
+            for child in children:
+                try:
+                    os.kill(child, signal.SIGKILL)
+                except PermissionError:
+                    out_of_reach.add(child)
             if not os.waitpid(-1, os.WNOHANG)[0]:
                 signal.sigtimedwait([signal.SIGCHLD], 0.1)
 

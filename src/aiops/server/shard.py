@@ -123,7 +123,7 @@ class Shard:
         shard = wish.servers.index(self.id)
         self.on_create(job := Job(wish.job, uid, wish.servers, shard, self.memory))
         self.jobs[wish.job] = job
-        log.info("job %r created, as shard %d of %d", wish.job, shard + 1, len(wish.servers))
+        log.info("job %r created, as part %d of %d", wish.job, shard + 1, len(wish.servers))
         return job
 
 

@@ -4,51 +4,25 @@ from __future__ import annotations
 
 from aiops.client.cluster import Cluster
 from aiops.client.gradients import Gradient
-from aiops.client.modes.holding import Held, HoldingStepper
-from aiops.client.modes.local import LocalModel
-from aiops.client.modes.stepper import Changes, Start
+from aiops.client.modes.holding import Held
+from aiops.client.modes.local import LocalStepper
+from aiops.client.modes.stepper import Start
 from aiops.client.modes.sync import SyncRounds
-from aiops.client.parameters import Parameters, Replica
+from aiops.client.parameters import Parameters
 from aiops.client.transfers import Transfers
-from aiops.modes import DiLoCo
-from aiops.placement import Placement
 
 
-class DiLoCoSteps(HoldingStepper):
+class DiLoCoSteps(LocalStepper):
     def __init__(
         self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
     ) -> None:
         super().__init__(cluster, parameters, transfers, start)
-        mode = cluster.settings.mode
-        assert isinstance(mode, DiLoCo)
-        self._every = mode.every
-        self._exchanged_at = start.step
-        self._model = LocalModel()
         self._rounds = SyncRounds(cluster, parameters, transfers, start)
         self.uplink = self._rounds.uplink
 
-    @property
-    def has_unsent_steps(self) -> bool:
-        return self.step_count > self._exchanged_at
-
-    def tune(self, changes: Changes) -> None:
-        self._model.tune(changes)
-
-    def rewind(self, step: int) -> None:
-        super().rewind(step)
-        self._exchanged_at = step
-        self._model.forget_state()
-
-    def forget(self, placement: Placement) -> None:
-        super().forget(placement)
-        self._model.pop(placement, None)
-
-    async def restart(self, replica: Replica) -> None:
-        await self._model.restart(replica, self._transfers)
-
     async def _finish_step(self, held: Held, scale: float) -> bool:
-        await self._model.train(held, scale, self._faults)
-        if due := self.step_count - self._exchanged_at >= self._every:
+        await self._train(held, scale)
+        if due := self._exchange_is_due:
             await self._meet()
         return due
 

@@ -9,18 +9,18 @@ from aiops.client.gradients import Gradient
 from aiops.client.modes.background import BackgroundStepper
 from aiops.client.modes.exchange import Exchange
 from aiops.client.modes.holding import Held
-from aiops.client.modes.local import LocalModel, LocalParameter, difference
-from aiops.client.modes.stepper import Changes, Start
+from aiops.client.modes.local import LocalParameter, LocalStepper, difference
+from aiops.client.modes.stepper import Start
 from aiops.client.parameters import Parameters, Replica
 from aiops.client.transfers import Piece, Transfers
-from aiops.modes import Async, Geo
+from aiops.modes import Async
 from aiops.placement import Placement
 
 _ONE_AT_A_TIME = Async(max_merge=1, queue_size=1)
 _ROW_WIDTH_MIN = 4  # Narrower rows would cost more with their ids than they save.
 
 
-class GeoSteps(BackgroundStepper):
+class GeoSteps(LocalStepper, BackgroundStepper):
     """A fetched value must hold every share that the base does, or that share would be undone.
     So an exchange begins only when the last one has come back."""
 
@@ -28,28 +28,7 @@ class GeoSteps(BackgroundStepper):
         self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
     ) -> None:
         super().__init__(cluster, parameters, transfers, start)
-        mode = cluster.settings.mode
-        assert isinstance(mode, Geo)
-        self._every = mode.every
-        self._exchanged_at = start.step
-        self._model = LocalModel()
         self._exchange = Exchange(cluster, parameters, self.uplink, _ONE_AT_A_TIME, start.step)
-
-    @property
-    def has_unsent_steps(self) -> bool:
-        return super().has_unsent_steps or self.step_count > self._exchanged_at
-
-    def tune(self, changes: Changes) -> None:
-        self._model.tune(changes)
-
-    def rewind(self, step: int) -> None:
-        super().rewind(step)
-        self._exchanged_at = step
-        self._model.forget_state()
-
-    def forget(self, placement: Placement) -> None:
-        super().forget(placement)
-        self._model.pop(placement, None)
 
     async def drain(self, placement: Placement) -> None:
         if placement in self._model:
@@ -58,11 +37,11 @@ class GeoSteps(BackgroundStepper):
     async def restart(self, replica: Replica) -> None:
         if replica.placement in self._model:
             self._exchange.inbox.drop(replica.placement)
-        await self._model.restart(replica, self._transfers)
+        await super().restart(replica)
 
     async def _finish_step(self, held: Held, scale: float) -> bool:
-        await self._model.train(held, scale, self._faults)
-        if self.step_count - self._exchanged_at >= self._every:
+        await self._train(held, scale)
+        if self._exchange_is_due:
             return await self._begin_exchange()
         await self._install()
         return False

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from aiops.client.faults import Faults
+from aiops.client.cluster import Cluster
 from aiops.client.gradients import Gradient
+from aiops.client.modes.holding import Held, HoldingStepper
 from aiops.client.modes.merging import Merged
-from aiops.client.modes.stepper import Changes
-from aiops.client.parameters import Replica
+from aiops.client.modes.stepper import Changes, Start
+from aiops.client.parameters import Parameters, Replica
 from aiops.client.transfers import Transfers
 from aiops.device import HostDestination
+from aiops.modes import DiLoCo, Geo
 from aiops.optim import kernels, optimizers, rules
 from aiops.optim.state import OptimizerState
 from aiops.placement import Placement
@@ -111,36 +113,56 @@ class LocalParameter:
             return self.weights[at].astype(self.placement.spec.dtype, copy=False)
 
 
-class LocalModel(dict[Placement, LocalParameter]):
-    """The registered floats. Those without an optimizer are the user's to edit."""
+class LocalStepper(HoldingStepper):
+    def __init__(
+        self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
+    ) -> None:
+        super().__init__(cluster, parameters, transfers, start)
+        mode = cluster.settings.mode
+        assert isinstance(mode, Geo | DiLoCo)
+        self._every = mode.every
+        self._exchanged_at = start.step
+        # The registered floats. Those without an optimizer are the user's to edit.
+        self._model: dict[Placement, LocalParameter] = {}
 
-    async def restart(self, replica: Replica, transfers: Transfers) -> None:
-        placement = replica.placement
-        if placement.size and placement.spec.dtype in TRAINABLE_DTYPES:
-            local = self.get(placement) or LocalParameter(replica, transfers)
-            await local.restart(replica)
-            self[placement] = local
-
-    def forget_state(self) -> None:
-        """That of the local optimizers belongs to weights that are gone."""
-        for local in self.values():
-            local.state = OptimizerState(local.placement.size, local.base.dtype, 1)
+    @property
+    def has_unsent_steps(self) -> bool:
+        return super().has_unsent_steps or self.step_count > self._exchanged_at
 
     def tune(self, changes: Changes) -> None:
         for placements, values in changes:
-            for local in filter(None, map(self.get, placements)):
+            for local in filter(None, map(self._model.get, placements)):
                 assert local.optimizer is not None
                 local.optimizer = optimizers.tuned(local.optimizer, values)
 
-    async def train(
-        self, held: dict[Placement, list[Gradient]], scale: float, faults: Faults
-    ) -> None:
+    def rewind(self, step: int) -> None:
+        super().rewind(step)
+        self._exchanged_at = step
+        for local in self._model.values():  # Their state belongs to weights that are gone.
+            local.state = OptimizerState(local.placement.size, local.base.dtype, 1)
+
+    def forget(self, placement: Placement) -> None:
+        super().forget(placement)
+        self._model.pop(placement, None)
+
+    async def restart(self, replica: Replica) -> None:
+        placement = replica.placement
+        if placement.size and placement.spec.dtype in TRAINABLE_DTYPES:
+            local = self._model.get(placement) or LocalParameter(replica, self._transfers)
+            await local.restart(replica)
+            self._model[placement] = local
+
+    @property
+    def _exchange_is_due(self) -> bool:
+        return self.step_count - self._exchanged_at >= self._every
+
+    async def _train(self, held: Held, scale: float) -> None:
         for placement, gradients in held.items():
-            rejected, overflowed = await self[placement].train(gradients, scale)
+            rejected, overflowed = await self._model[placement].train(gradients, scale)
             if rejected:
-                faults.rejected.add(placement.id)
+                self._faults.rejected.add(placement.id)
             if overflowed:
-                faults.overflowed.add(placement.id)
+                self._faults.overflowed.add(placement.id)
 
 
 def difference(a: Array, b: Array) -> Array:
