@@ -20,7 +20,7 @@ from wire.sharing import RING_BYTES, Sharing
 
 SMALL_BYTES = 32 << 10  # Copying this much is cheaper than a system call of its own.
 QUEUED_BYTES_MAX = 8 << 20  # With more than this waiting to go out, a server's reading pauses.
-_RING_BYTES_PER_FRAME = 512 << 10
+_RING_BYTES_PER_FRAME = 2 << 20
 _BOOKKEEPING_BYTES = 512  # Charged per entry, so that a queue of empty messages is bounded too.
 
 
@@ -205,12 +205,14 @@ class Outbox:
                     self.queued_bytes -= lane.popleft()[1]
                     entries.append(entry := frames.pack_entry(self._packer, message, places))
                     ledger.keep(message, _BOOKKEEPING_BYTES + len(entry))
-                    if message.release is not None or sharing.crowded:
+                    answered = self._asked_at <= ledger.confirmed
+                    if message.release is not None or (answered and sharing.crowded):
                         flags = frames.WANTS_RECEIPT
                     header_bytes += len(entry)
                     shared_bytes += nbytes
                     ring_bytes += 0 if places[0][1] else nbytes
-                    if ring_bytes >= _RING_BYTES_PER_FRAME or header_bytes > SMALL_BYTES:
+                    full = ring_bytes >= _RING_BYTES_PER_FRAME or header_bytes > SMALL_BYTES
+                    if full or len(places) > 1:  # Rows go singly, so both sides work at once.
                         break
                     continue
                 if self.awaits_receipt:

@@ -35,7 +35,7 @@ class Sharing:
     @property
     def crowded(self) -> bool:
         taken = self._taken
-        return bool(taken) and not 0 < taken[-1][2] - taken[0][1] <= RING_BYTES // 4
+        return bool(taken) and not 0 < taken[-1][2] - taken[0][1] <= RING_BYTES // 2
 
     def take(self, sizes: list[int], number: int, confirmed: int) -> list[int] | None:
         """Offsets for the tensors of message `number`, or None while the ring is full."""

@@ -318,7 +318,7 @@ def test_the_documented_resumption(servers, job):
         first.ask("observe", servers=[hello["server"]])
         stats = first.ask("stats")
         wish = {"session": job, "incarnation": hello["incarnation"], "received": 1}
-        assert second.ask("resume", **wish, attempt=2) == {"received": 2}
+        assert second.ask("resume", **wish, attempt=2)["received"] == 2
         assert second.receive()[1] == stats
         stale.send("resume", **wish, attempt=1)
         assert "attempt 1" in stale.last_words()

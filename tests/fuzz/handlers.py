@@ -122,6 +122,9 @@ class Speaker(MemoryLink):
     def destinations(self, message, wanted):
         return self.session.destinations(message, wanted)
 
+    def may_touch(self):
+        return True
+
     def deliver(self, message):
         self.session.handle(message, self._now)
 

@@ -14,6 +14,7 @@ from aiops.client.settings import Settings
 from aiops.client.waiting import Condition, Monitor
 from aiops.device import Staging
 from aiops.errors import ClientClosed, ConnectionLost, Timeout
+from aiops.heap import keep_freed_buffers
 from aiops.modes import Sync
 from aiops.placement import Placement
 from aiops.protocol import POLL_SECONDS
@@ -28,6 +29,7 @@ _open_clusters: weakref.WeakSet[Cluster] = weakref.WeakSet()
 
 class Cluster:
     def __init__(self, settings: Settings, monitor: Monitor) -> None:
+        keep_freed_buffers()
         self.settings = settings
         self.monitor = monitor
         self.channels: list[Channel] = []  # By rising server id, so the first is the arbiter.

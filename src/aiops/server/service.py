@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from aiops import errors
+from aiops.heap import keep_freed_buffers
 from aiops.protocol import POLL_SECONDS
 from aiops.server.job import Job
 from aiops.server.keeping.folder import StateFolder
@@ -29,6 +30,7 @@ _AGE_SECONDS = 0.25
 
 class Service:
     def __init__(self, policy: Policy) -> None:
+        keep_freed_buffers()
         self.policy = policy
         self.shard = Shard(Memory(policy.memory_bytes))
         self.peers: set[Peer] = set()
