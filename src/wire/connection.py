@@ -17,6 +17,7 @@ from wire.sockets import WakeMark, tune
 from wire.tls import PIECE_BYTES, Stream, TlsStream
 
 _TURN_BYTES = 4 << 20  # One fast reader must not keep the loop to itself.
+_READ_TURN_BYTES = 1 << 20
 _HANDSHAKE_BYTES_MAX = 32 << 10  # Of TLS with certificates, while the decoder's limit holds.
 _SCRATCH = memoryview(bytearray(PIECE_BYTES))  # What is read into it is dealt with at once.
 
@@ -59,7 +60,8 @@ class Connection(asyncio.BufferedProtocol):
         self._wake_mark: WakeMark | None = None
         self._frame: Frame | None = None
         self._awaiting_room = False
-        self._reading_paused = False
+        self._reading_paused = self._yielding = False
+        self._turn_began = 0
         self._close_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -120,6 +122,13 @@ class Connection(asyncio.BufferedProtocol):
         if self._wake_mark is not None:
             self._wake_mark.follow(None)
 
+    def take_turns(self) -> None:
+        """Call after a read. The loop would read a fast sender dozens of times in a row."""
+        if self.bytes_received - self._turn_began >= _READ_TURN_BYTES and not self._yielding:
+            self._turn_began, self._yielding = self.bytes_received, True
+            self._apply_back_pressure()
+            self._loop.call_soon(self._end_yield)
+
     def detach(self, memory: Array) -> None:
         """Call before changing `memory`: a half-written frame must end as it began."""
         if self._frame is not None:
@@ -178,6 +187,10 @@ class Connection(asyncio.BufferedProtocol):
             self._frame = None
         self._await_room(self._stream is not None)
 
+    def _end_yield(self) -> None:
+        self._yielding = False
+        self._apply_back_pressure()
+
     def _on_room(self) -> None:
         self.heard |= self._reading_paused  # It is reading, and could not be heard otherwise.
         self._write()
@@ -193,6 +206,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _apply_back_pressure(self) -> None:
         full = self.outbox.queued_bytes > QUEUED_BYTES_MAX and self._close_timer is None
+        full |= self._yielding
         if full != self._reading_paused and not self._transport.is_closing():
             self._reading_paused = full
             if full:

@@ -18,7 +18,7 @@ def _run(function, servers, job, rank, options, args):
         return function(client, *args)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def trainer_processes():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with contextlib.ExitStack() as stack:

@@ -125,6 +125,8 @@ class Line:
         if self._delivered:
             self._delivered = False
             self._service.progress(self.session.job)
+            if len(self._service.shard.jobs) > 1 and self._connection is not None:
+                self._connection.take_turns()
 
     def flush(self) -> None:
         if self._connection is not None:

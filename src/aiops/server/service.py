@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import os
 import resource
 import socket
@@ -31,6 +32,7 @@ _AGE_SECONDS = 0.25
 class Service:
     def __init__(self, policy: Policy) -> None:
         keep_freed_buffers()
+        gc.freeze()  # Else each full collection walks all of numba's objects, and stalls the loop.
         self.policy = policy
         self.shard = Shard(Memory(policy.memory_bytes))
         self.peers: set[Peer] = set()
