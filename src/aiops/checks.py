@@ -53,6 +53,12 @@ def choice(what: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
+def settings(what: str, given: Collection[str], known: Collection[str]) -> None:
+    for key in given:
+        if key not in known:
+            raise InvalidType(f"{what} has no setting {key!r}; it has {', '.join(known)}")
+
+
 def name(what: str, value: object) -> str:
     if not isinstance(value, str):
         raise InvalidType(f"{what} must be a string, got {type(value).__name__}")

@@ -19,9 +19,7 @@ _COUNT_MAX = 1 << 40
 @dataclass(frozen=True)
 class _Mode:
     def __new__(cls, *args: object, **named: object) -> Self:
-        known = cls.__dataclass_fields__
-        for key in named.keys() - known.keys():
-            raise InvalidType(f"{cls.__name__} has no setting {key!r}; it has {', '.join(known)}")
+        checks.settings(cls.__name__, named, cls.__dataclass_fields__)
         return super().__new__(cls)
 
     def _count(self, setting: str, lowest: int) -> None:

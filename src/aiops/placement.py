@@ -147,7 +147,7 @@ class Dispatcher:
 
     def _count(self, placement: Placement, sign: int) -> None:
         self._blocks_placed += sign * len(placement.owners)
-        for block, shard in enumerate(placement.owners.tolist()):
+        for block, shard in enumerate(placement.shards):
             elements = placement.bounds[block + 1] - placement.bounds[block]
             self._bytes[shard] += sign * elements * placement.spec.dtype.itemsize
 

@@ -223,7 +223,9 @@ class Parameters:
 
     async def pull(self, name: str, out: object) -> Any:
         placement = await self._find_parameter(name, "pull_rows() or scan_rows()")
-        result, destination = self._result(name, out, placement.spec.shape, placement.spec.dtype)
+        result, destination = result_for(
+            self._transfers, f"out for {name!r}", out, placement.spec.shape, placement.spec.dtype
+        )
         await self.download([Replica(placement, destination)], f"pull({name!r})")
         return result
 
@@ -231,7 +233,9 @@ class Parameters:
         placement = await self.find(name)
         spec, width = placement.spec, placement.width
         rows = await self.row_ids(placement, ids)
-        result, final = self._result(name, out, rows.shape + spec.shape[1:], spec.dtype)
+        result, final = result_for(
+            self._transfers, f"out for {name!r}", out, rows.shape + spec.shape[1:], spec.dtype
+        )
         if isinstance(final, HostDestination):
             destination = final
         else:  # Rows from several shards are put in order on the host.
@@ -278,19 +282,9 @@ class Parameters:
             raise InvalidArgument(f"{name!r} is a table, which has no whole value; use {instead}")
         return placement
 
-    def _result(
-        self, name: str, out: object, shape: tuple[int, ...], dtype: DType
-    ) -> tuple[object, HostDestination | DeviceDestination]:
-        result, what = np.empty(shape, dtype) if out is None else out, f"out for {name!r}"
-        destination = self._transfers.destination(what, result)
-        require_shape(what, shape, destination.shape)
-        if destination.dtype != dtype:
-            raise Mismatch(f"{what} must have dtype {dtype}, got {destination.dtype}")
-        return result, destination
-
     async def _upload(self, placement: Placement, flat: Array, doing: str, draft: bool) -> None:
         call = Call()
-        for block, shard in enumerate(placement.owners.tolist()):
+        for block, shard in enumerate(placement.shards):
             fields = {"param": placement.id, "block": block, "draft": draft}
             values = (flat[placement.span(block)],)
             self._cluster.channels[shard].request(call, "assign", fields, values, urgent=False)
@@ -338,6 +332,18 @@ def row_chunks(placement: Placement, rows: Array, dtype: DType) -> list[tuple[in
             run = slice(start, min(start + size, count))
             chunks.append((shard, run if positions is None else positions[run]))
     return chunks
+
+
+def result_for(
+    transfers: Transfers, what: str, out: object, shape: tuple[int, ...], dtype: DType
+) -> tuple[object, AnyDestination]:
+    """What a pull returns, which is `out` if one is given, and where its values land."""
+    result = np.empty(shape, dtype) if out is None else out
+    destination = transfers.destination(what, result)
+    require_shape(what, shape, destination.shape)
+    if destination.dtype != dtype:
+        raise Mismatch(f"{what} must have dtype {dtype}, got {destination.dtype}")
+    return result, destination
 
 
 def require_shape(

@@ -10,11 +10,11 @@ import numpy as np
 
 from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
-from aiops.client.parameters import require_shape
+from aiops.client.parameters import require_shape, result_for
 from aiops.client.table_gradients import TableGradient, runs
 from aiops.client.transfers import Transfers
 from aiops.device import DeviceDestination, HostDestination, host
-from aiops.errors import InvalidArgument, InvalidType, Mismatch, NonFinite
+from aiops.errors import InvalidArgument, InvalidType, NonFinite
 from aiops.optim import kernels
 from aiops.optim.routing import Route, shards_of
 from aiops.rows import SelectedRows
@@ -207,12 +207,7 @@ class Tables:
         self, table: TablePlacement, ids: Array, out: object
     ) -> tuple[object, HostDestination | DeviceDestination]:
         shape, what = (*ids.shape, table.width), f"out for table {table.spec.name!r}"
-        result = np.empty(shape, FLOAT32) if out is None else out
-        destination = self._transfers.destination(what, result)
-        require_shape(what, shape, destination.shape)
-        if destination.dtype != FLOAT32:
-            raise Mismatch(f"{what} must have dtype float32, got {destination.dtype}")
-        return result, destination
+        return result_for(self._transfers, what, out, shape, FLOAT32)
 
     def _prefetched(self, table: TablePlacement, ids: Array) -> _Fetch | None:
         for fetch in self._ahead.get(table, ()):

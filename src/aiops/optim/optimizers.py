@@ -18,9 +18,7 @@ class Optimizer:
     """The base of the optimizers. It cannot be extended: the update runs on the servers."""
 
     def __new__(cls, *args: object, **named: object) -> Self:
-        known = cls.__dataclass_fields__
-        for key in named.keys() - known.keys():
-            raise InvalidType(f"{cls.__name__} has no setting {key!r}; it has {', '.join(known)}")
+        checks.settings(cls.__name__, named, cls.__dataclass_fields__)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

@@ -65,7 +65,7 @@ class Clocks:
         roster = self._roster
         while self._advancing and len(roster) + len(roster.finished) >= roster.min_trainers:
             caller, faults = self._advancing.popitem()[1]
-            caller.reply_first(faults | self.standing())
+            caller.reply(faults | self.standing(), urgent=True)
         if self._waiting:
             slowest = self._slowest()
             for member in [each for each, (clock, _) in self._waiting.items() if clock <= slowest]:

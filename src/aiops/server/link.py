@@ -56,14 +56,16 @@ class Caller:
         self.unanswered.pop(self.request, None)
         self.link.stream(answer(), held_bytes)
 
-    def reply(self, fields: dict[str, Any] | None = None, tensors: Sequence[Array] = ()) -> None:
+    def reply(
+        self,
+        fields: dict[str, Any] | None = None,
+        tensors: Sequence[Array] = (),
+        *,
+        urgent: bool = False,
+    ) -> None:
+        """An urgent one overtakes the values that are queued, so it must promise none of them."""
         self.unanswered.pop(self.request, None)
-        self.link.send(Message("ok", self.request, fields or {}, tensors))
-
-    def reply_first(self, fields: dict[str, Any]) -> None:
-        """Ahead of the values that are queued, for an answer that promises none of them."""
-        self.unanswered.pop(self.request, None)
-        self.link.send(Message("ok", self.request, fields), urgent=True)
+        self.link.send(Message("ok", self.request, fields or {}, tensors), urgent=urgent)
 
     def tell(self, op: str, fields: dict[str, Any]) -> None:
         """Sends news that the caller must act on before the answer can come."""

@@ -63,7 +63,7 @@ def advance(session: Session, message: Message) -> None:
     clock, caller = _clock(message), session.caller(message)
     job.clock = max(job.clock, clock)
     if job.arbiter is None:
-        caller.reply_first(job.arrivals.take_faults(member))
+        caller.reply(job.arrivals.take_faults(member), urgent=True)
     else:
         job.arbiter.clocks.advance(member, clock, caller, job.arrivals.take_faults(member))
 
