@@ -70,7 +70,7 @@ class RawClient:
             self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
         self.sock.settimeout(30)
         self.sock.connect((host, int(port)))
-        self._numbers, self._inbox = itertools.count(1), []
+        self._numbers, self._inbox, self.bytes_sent = itertools.count(1), [], 0
 
     def __enter__(self):
         return self
@@ -84,7 +84,8 @@ class RawClient:
         return frame([[op, next(self._numbers), fields, described]], payload)
 
     def send(self, op, tensors=(), /, **fields):
-        self.sock.sendall(self.encode(op, tensors, **fields))
+        self.sock.sendall(data := self.encode(op, tensors, **fields))
+        self.bytes_sent += len(data)
 
     def receive(self):
         """The next (operation, fields, tensors)."""

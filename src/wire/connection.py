@@ -170,7 +170,7 @@ class Connection(asyncio.BufferedProtocol):
                 if self._frame.shared_bytes:
                     written += self._frame.shared_bytes
                     self.bytes_sent += self._frame.shared_bytes
-                    self._frame.fill_ring()
+                    self._frame.copy_to_segment()
             try:
                 nbytes = self._stream.sendmsg(self._frame.views)
             except BlockingIOError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -36,4 +37,15 @@ CODES: dict[DType, str] = {dtype: code for code, dtype in DTYPES.items()}
 
 def byte_view(tensor: Array) -> memoryview:
     """The memory of a flat contiguous array. Sockets miscount typed views on partial sends."""
-    return tensor.view(_BYTE).data
+    try:
+        return tensor.data.cast("B")  # Twice as fast.
+    except (TypeError, ValueError):  # Empty, or bfloat16.
+        return tensor.view(_BYTE).data
+
+
+def address_of(tensor: Array) -> int:
+    """Of its first element."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(tensor))  # Twice as fast.
+    except (TypeError, ValueError):  # Read-only, strided, empty or bfloat16.
+        return tensor.ctypes.data

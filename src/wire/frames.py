@@ -27,7 +27,10 @@ MAP_LENGTH_MAX = 256
 _UNCHECKED_HEADER_BYTES = 1024
 
 Descriptor: TypeAlias = tuple[DType, int]
-Place: TypeAlias = tuple[int, bool]  # An offset, and whether the tensor stays there for the step.
+Place: TypeAlias = tuple[int, int]  # An offset in shared memory, and one of these:
+PASSING = 0  # The tensor stays there until a receipt covers its message.
+LASTING = 1  # It stays there for the step.
+SLOT = 2  # Likewise, and the receiver may overwrite it with its answer.
 LAST = 1 << 62
 T = TypeVar("T")
 
@@ -49,6 +52,7 @@ class Message:
         "shared",
         "tag",
         "tensors",
+        "wants_slot",
     )
 
     def __init__(
@@ -66,11 +70,13 @@ class Message:
         self.tag = tag  # Never sent: it lets the sender take the message back from its queue.
         self.release: Callable[[], None] | None = None  # Called once its tensors are not needed.
         self.priority = LAST  # Among queued messages that are not urgent, the lowest goes first.
-        self.places: list[Place] | None = None  # If received: where its tensors lie in a segment.
-        self.shared: list[Array] | None = None  # Those, valid until it has been delivered.
+        self.wants_slot = False
+        self.places: list[Place] | None = None  # Where its tensors lie in a segment.
+        self.shared: list[Array] | None = None  # If received: those, valid until it is delivered.
 
     def get(self, key: str, kind: type[T]) -> T:
-        return field(self.fields, key, kind)
+        value = self.fields.get(key)
+        return value if type(value) is kind else field(self.fields, key, kind)
 
 
 def field(fields: dict[str, Any], key: str, kind: type[T]) -> T:
@@ -96,7 +102,8 @@ def pack_entry(
     for tensor in message.tensors:  # A comprehension would cost a call, and most have none.
         descriptors.append((CODES[tensor.dtype], tensor.size))
     if places is not None:
-        descriptors = [each + place for each, place in zip(descriptors, places, strict=True)]
+        for index, place in enumerate(places):
+            descriptors[index] += place
     entry: bytes = packer.pack((message.op, message.request, message.fields, descriptors))
     return entry
 
@@ -168,10 +175,13 @@ def unpack_header(
 def _unpack_places(message: Message, tensors: list[Any]) -> list[Descriptor]:
     message.places, descriptors, nbytes = [], [], 0
     for tensor in tensors:
-        if type(tensor) is not list or [type(each) for each in tensor[2:]] != [int, bool]:
+        if type(tensor) is not list or len(tensor) != 4:
             raise WireError("all tensors of a message lie in shared memory, or none does")
+        offset, stay = tensor[2:]
+        if type(offset) is not int or type(stay) is not int or not PASSING <= stay <= SLOT:
+            raise WireError("a place in shared memory is an offset, and then 0, 1 or 2")
         dtype, count = descriptor = _unpack_descriptor(tensor[:2])
-        message.places.append((tensor[2], tensor[3]))
+        message.places.append((offset, stay))
         descriptors.append(descriptor)
         nbytes += dtype.itemsize * count
     if nbytes > PAYLOAD_BYTES_MAX:

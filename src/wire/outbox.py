@@ -13,14 +13,14 @@ import numpy as np
 
 from wire import frames
 from wire.dtypes import Array, byte_view
-from wire.frames import Message, Place
+from wire.frames import LASTING, PASSING, SLOT, Message, Place
 from wire.ledger import Ledger
 from wire.segment import Segment
 from wire.sharing import RING_BYTES, Sharing
 
 SMALL_BYTES = 32 << 10  # Copying this much is cheaper than a system call of its own.
 QUEUED_BYTES_MAX = 8 << 20  # With more than this waiting to go out, a server's reading pauses.
-_RING_BYTES_PER_FRAME = 2 << 20
+_COPIED_BYTES_PER_FRAME = 2 << 20
 _BOOKKEEPING_BYTES = 512  # Charged per entry, so that a queue of empty messages is bounded too.
 
 
@@ -49,7 +49,7 @@ class Frame:
         self.shared_bytes = 0
         self.copies: Sequence[tuple[Array, Array]] = ()
 
-    def fill_ring(self) -> None:
+    def copy_to_segment(self) -> None:
         """Call before writing it. This is apart, so that no lock need be held meanwhile."""
         for target, source in self.copies:
             np.copyto(target, source)
@@ -191,7 +191,7 @@ class Outbox:
         spent: list[Message] = []
         views: list[memoryview] = []
         copies: list[tuple[Array, Array]] = []
-        header_bytes = tensor_bytes = ring_bytes = shared_bytes = flags = 0
+        header_bytes = tensor_bytes = copied_bytes = shared_bytes = flags = 0
         self.awaits_receipt = False
         while len(entries) < frames.MESSAGES_MAX:
             lane = self._lost or self._urgent or self._bulk
@@ -210,8 +210,8 @@ class Outbox:
                         flags = frames.WANTS_RECEIPT
                     header_bytes += len(entry)
                     shared_bytes += nbytes
-                    ring_bytes += 0 if places[0][1] else nbytes
-                    full = ring_bytes >= _RING_BYTES_PER_FRAME or header_bytes > SMALL_BYTES
+                    copied_bytes += 0 if places[0][1] == LASTING else nbytes
+                    full = copied_bytes >= _COPIED_BYTES_PER_FRAME or header_bytes > SMALL_BYTES
                     if full or len(places) > 1:  # Rows go singly, so both sides work at once.
                         break
                     continue
@@ -263,9 +263,20 @@ class Outbox:
     ) -> list[Place] | None:
         """None if the message has to wait, or to cross the socket."""
         tensors, segment = message.tensors, sharing.segment
-        offset = segment.offset_of(tensors[0]) if sharing.owner and len(tensors) == 1 else None
-        if offset is not None:
-            return [(offset, message.release is None)]
+        if (slots := sharing.slots) is None:
+            if message.places is not None:  # An answer, which is in its slot already.
+                return message.places
+        elif len(tensors) == 1:
+            (tensor,) = tensors
+            if (offset := segment.offset_of(tensor)) is not None:
+                return [(offset, LASTING if message.release is None else PASSING)]
+            if message.wants_slot and (offset := slots.take(nbytes)) is not None:
+                message.wants_slot, message.places = False, [(offset, SLOT)]
+            if message.places is not None:  # One that was lost keeps its slot.
+                copies.append(
+                    (segment.view(message.places[0][0], tensor.dtype, tensor.size), tensor)
+                )
+                return message.places
         if nbytes > RING_BYTES // 2:
             return None
         sizes = [tensor.nbytes for tensor in tensors]
@@ -275,7 +286,7 @@ class Outbox:
             return None
         for offset, tensor in zip(offsets, tensors, strict=True):
             copies.append((segment.view(offset, tensor.dtype, tensor.size), tensor))
-        return [(offset, False) for offset in offsets]
+        return [(offset, PASSING) for offset in offsets]
 
     def _head(self, entries: list[bytes], nbytes: int, flags: int, spent: list[Message]) -> bytes:
         if (ledger := self.ledger) is not None:

@@ -19,7 +19,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from wire.dtypes import Array, DType
+from wire.dtypes import Array, DType, address_of
 from wire.frames import WireError, field
 
 _BYTE = np.dtype(np.uint8)
@@ -55,10 +55,10 @@ class Segment:
         stop = offset + count * dtype.itemsize
         if not 0 <= offset <= stop <= len(self._bytes) or offset % dtype.alignment:
             raise WireError("a tensor lies outside the shared memory, or is not aligned")
-        return self._bytes[offset:stop].view(dtype)
+        return np.frombuffer(self._map, dtype, count, offset)
 
     def offset_of(self, tensor: Array) -> int | None:
-        offset: int = tensor.__array_interface__["data"][0] - self._address
+        offset: int = address_of(tensor) - self._address
         return offset if 0 <= offset < len(self._bytes) and tensor.flags.aligned else None
 
 

@@ -8,7 +8,8 @@ from collections import deque
 
 import numpy as np
 
-from wire.segment import Segment
+from wire.segment import OwnSegment, Segment
+from wire.slots import Slots
 
 RING_BYTES = 8 << 20  # Small enough to stay in the cache.
 _FLAG_BYTES = 4096
@@ -27,6 +28,7 @@ class Sharing:
         self.area = area
         self.active = True  # For sending. A peer that has restarted may no longer have it.
         self.owner = owner
+        self.slots = Slots(segment) if owner and isinstance(segment, OwnSegment) else None
         self._flags = segment.view(area, np.dtype(np.uint8), AREA_BYTES)[:_FLAG_BYTES].data
         self._start = area + _FLAG_BYTES + RING_BYTES * owner
         self._taken: deque[tuple[int, int, int]] = deque()  # Message number, start and stop.
@@ -76,6 +78,8 @@ class Sharing:
         with self._fence:
             while self._flags[_IN_USE] and time.monotonic() < deadline:
                 time.sleep(0.0005)
+        if self.slots is not None:
+            self.slots.free()
 
 
 def _in_lines(nbytes: int) -> int:

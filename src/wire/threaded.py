@@ -29,6 +29,8 @@ from wire.tls import Stream, socket_of
 _READ_SECONDS = 0.2
 _JOIN_SECONDS = 5.0
 _STAND_ASIDE_SECONDS = 0.02
+_LINGERING_BYTES_MAX = SMALL_BYTES // 2
+_LINGER_SECONDS = 0.005
 
 
 class Handler(Receiver, Protocol):
@@ -80,6 +82,8 @@ class ThreadedConnection:
         self._failure: BaseException | None = None
         self._begun: Frame | None = None
         self._sender_busy = False
+        self._sender_polls = False
+        self._sweeps_left = 0  # For what lingers. Waking the sender each time would cost more.
         self._closed = False
         self._threads = [
             threading.Thread(target=self._send_frames, name=f"{name} sender", daemon=True),
@@ -94,15 +98,28 @@ class ThreadedConnection:
     def queued_bytes(self) -> int:
         return self._outbox.queued_bytes
 
-    def send(self, messages: Sequence[Message], *, urgent: bool = False) -> None:
-        """Never blocks. A little data on an idle link leaves at once, without a thread's help."""
+    def send(
+        self,
+        messages: Sequence[Message],
+        *,
+        urgent: bool = False,
+        counted: bool = True,
+        may_linger: bool = False,
+    ) -> None:
+        """Never blocks. A little data on an idle link leaves at once, without a thread's help,
+        or if it `may_linger`, waits a few milliseconds to share a frame with what comes next."""
         sent: Sequence[Message] = ()
         with self._lock:
             if self._closed:
                 return
             for message in messages:
-                self._outbox.put(message, urgent=urgent)
+                self._outbox.put(message, urgent=urgent, counted=counted)
             if self._sender_busy:
+                return
+            if may_linger and self._outbox.queued_bytes <= _LINGERING_BYTES_MAX:
+                if not self._sweeps_left:
+                    self._work.notify()
+                self._sweeps_left = 2
                 return
             try:
                 if self._outbox.queued_bytes <= SMALL_BYTES:
@@ -173,16 +190,15 @@ class ThreadedConnection:
         frame = self._outbox.next_frame()
         if frame is None:
             return ()
-        if (
-            frame.shared_bytes
-        ):  # Lost messages count for nothing in the queue, so they may be large.
+        if frame.copies:  # Lost messages count for nothing in the queue, so they may be large.
             self._begun = frame
             return ()
         try:
             nbytes = self._stream.sendmsg(frame.views, (), socket.MSG_DONTWAIT)
         except OSError:  # Full or broken: either is for the threads to deal with.
             nbytes = 0
-        self.bytes_sent += nbytes
+        self.bytes_sent += nbytes + frame.shared_bytes
+        frame.shared_bytes = 0
         if frame.advance(nbytes):
             return frame.spent
         self._begun = frame
@@ -194,11 +210,16 @@ class ThreadedConnection:
                 if not self._write_failed:
                     frame, self._begun = self._begun or self._outbox.next_frame(), None
                     self._sender_busy = frame is not None
-                    if self._outbox.awaits_receipt:
-                        self._needed.set()
+                    if frame is not None and not self._outbox.awaits_receipt:
+                        self._sender_polls |= bool(frame.copies)
+                    elif self._sender_polls or self._outbox.awaits_receipt:
+                        self._stop_polling()
                     if frame is not None:
                         return frame, self._stream
-                if not self._work.wait(HEARTBEAT_SECONDS):
+                if self._sweeps_left:
+                    self._work.wait(_LINGER_SECONDS)
+                    self._sweeps_left -= 1
+                elif not self._work.wait(HEARTBEAT_SECONDS):
                     self._ledger.owes_receipt = True
         return None
 
@@ -207,13 +228,29 @@ class ThreadedConnection:
             self._write(*work)
             del work  # An idle thread must not keep the last gradient alive.
             self._handler.frame_sent()
+            if self._sender_polls:
+                self._poll_until_dry()
+
+    def _poll_until_dry(self) -> None:
+        """In shared memory nothing blocks, and one thread that takes turns at copying in and out
+        is faster than two: each slot is reused at once, and nobody waits for the GIL."""
+        before = -1
+        while before != self.bytes_received:
+            before = self.bytes_received
+            if not self.poll() and not self._reading.locked():
+                self._stop_polling()
+                return
+
+    def _stop_polling(self) -> None:
+        self._sender_polls = False
+        self._needed.set()
 
     def _write(self, frame: Frame, stream: Stream) -> None:
         try:
             with self._writing:
                 if stream is not self._stream:  # The ring has begun anew.
                     raise ConnectionAbortedError
-                frame.fill_ring()
+                frame.copy_to_segment()
                 self.bytes_sent += frame.shared_bytes
                 while frame.views:
                     nbytes = stream.sendmsg(frame.views)
@@ -229,7 +266,8 @@ class ThreadedConnection:
     def _receive_frames(self) -> None:
         try:
             while self._receive_until_polled():
-                self._needed.wait(_STAND_ASIDE_SECONDS)
+                if not self._needed.wait(_STAND_ASIDE_SECONDS):
+                    self._sender_polls = False  # It may be stuck on a full socket.
         except Exception as error:
             self._fail(error)
         self._handler.disconnected(self._failure)
@@ -244,7 +282,9 @@ class ThreadedConnection:
                     self._replace_stream()
                     continue
                 self._needed.clear()  # Before asking, so that no call for it is missed.
-                if not decoder.in_tensor and not self._closed and self._handler.will_poll():
+                if decoder.in_tensor or self._closed:
+                    continue
+                if self._handler.will_poll() or self._sender_polls:
                     return True
         return False
 

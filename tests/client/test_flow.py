@@ -35,13 +35,16 @@ async def test_bytes_leave_while_the_callers_loop_is_blocked(connect, own_server
     await client.register("w", ZEROS[:size].copy(), aiops.SGD())
     with RawClient(own_server.address).hello(job) as watcher:
         watcher.ask("observe", servers=[watcher.id])
-        request_bytes, asked = len(watcher.encode("stats")) + 4, 0
-        before = watcher.ask("stats")["server"]["bytes_received"]
-        await client.send_grad("w", ONES[:size])
-        deadline = time.monotonic() + 30  # No `await` from here on.
-        while watcher.ask("stats")["server"]["bytes_received"] - before < 4 * size + asked:
-            asked += request_bytes
-            assert time.monotonic() < deadline
+
+        def bytes_from_the_client():
+            return watcher.ask("stats")["server"]["bytes_received"] - watcher.bytes_sent
+
+        for _ in range(3):
+            before = bytes_from_the_client()
+            await client.send_grad("w", ONES[:size])
+            deadline = time.monotonic() + 30  # No `await` from here on.
+            while bytes_from_the_client() - before < 4 * size:
+                assert time.monotonic() < deadline
 
 
 async def test_blocks_come_back_while_later_ones_are_still_going_up(behind_proxy):
@@ -186,7 +189,11 @@ async def test_a_server_holds_weights_state_and_a_gradient_per_trainer(team, own
             for _ in range(2):
                 await client.send_grad("w", weights)
         await step_all(clients)
-    assert memory_of(own_server.pid) - idle <= (1 + 2 + 2) * weights.nbytes + 64 * MIB
+    trainers_own = memory_of(own_server.pid, "RssShmem")
+    assert trainers_own <= 2 * (weights.nbytes + 17 * MIB)  # A slot for each block, and the rings.
+    assert (
+        memory_of(own_server.pid) - trainers_own - idle <= (1 + 2 + 2) * weights.nbytes + 64 * MIB
+    )
     await clients[0].delete_job()
     (fresh,) = await team(1, at=own_server.address)
     assert (await fresh.stats())["servers"][own_server.address]["server"]["reserved_bytes"] == 0

@@ -24,7 +24,7 @@ def test_a_reader_that_lags_and_confirms_only_when_asked_gets_every_tensor(kibib
         outbox.put(Message("push", number, {}, [np.full(size << 10, number, np.uint8)]))
     while outbox or unread:
         while (frame := outbox.next_frame()) is not None:
-            frame.fill_ring()
+            frame.copy_to_segment()
             unread.append(b"".join(frame.views))
         assert unread, "it waits for a receipt that it has not asked for"
         for data in unread[:lag]:

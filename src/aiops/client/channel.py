@@ -57,6 +57,7 @@ class Channel:
         self.connection = ThreadedConnection(
             stream, self, f"aiops {self.address}", Ledger(), route.sharing
         )
+        self.slots = None if route.sharing is None else route.sharing.slots
         self.failure: errors.Error | None = None
         self.answers_quickly = False
         self._answered = False
@@ -76,11 +77,18 @@ class Channel:
         """For `send()`, which replaces a tensor on a GPU by its copy on the host."""
         return Message(op, next(self._numbers), fields, cast(Sequence[Array], tensors), tag)
 
-    def send(self, messages: Sequence[Message], *, urgent: bool = False) -> None:
+    def send(
+        self,
+        messages: Sequence[Message],
+        *,
+        urgent: bool = False,
+        counted: bool = True,
+        may_linger: bool = False,
+    ) -> None:
         """Never blocks. The messages are alike: each has one tensor on a GPU, or none has any."""
         tensors = messages[0].tensors if messages else ()
         if not tensors or not isinstance(tensors[0], DeviceSpan):
-            self.connection.send(messages, urgent=urgent)
+            self.connection.send(messages, urgent=urgent, counted=counted, may_linger=may_linger)
             return
         with self._uploader_lock:
             if self.failure is not None:
@@ -168,6 +176,8 @@ class Channel:
         if message.tensors and self._sink is not None:
             self._sink.landed(message)
             self._end_landing()
+            if message.places and self.slots is not None:
+                self.slots.give_back(message.places[0][0])
             if message.op != "ok":
                 return
         if message.request == UNSOLICITED:

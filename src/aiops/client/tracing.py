@@ -94,7 +94,7 @@ class TracedChannel(Channel):
         self._link_free_at = self._arriving_since = 0
         self._sent_at: dict[int, int] = {}
 
-    def send(self, messages: Sequence[Message], *, urgent: bool = False) -> None:
+    def send(self, messages: Sequence[Message], *, urgent: bool = False, **_: bool) -> None:
         if messages and isinstance(placement := messages[0].tag, Placement):
             push = _Push(placement, urgent, len(messages), len(messages))
             for message in messages:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from aiops import modes
 from aiops.client.cluster import Cluster
 from aiops.client.gradients import Gradient
 from aiops.placement import Placement
@@ -28,6 +29,10 @@ class Uplink:
         self._cluster = cluster
         self._compressor = compressor_for(cluster)
         self._lent: dict[Placement, object] = {}  # A server keeps only the first where it lies.
+        self._pushed: set[Placement] = set()  # Densely, in this round.
+        mode = cluster.settings.mode
+        self._has_rounds = modes.has_rounds(mode)
+        self._awaits_commit = isinstance(mode, modes.Sync) and not mode.eager
         self._pushes = self._merged = self._bytes_before = self._bytes_after = 0
 
     def push(self, gradient: Gradient, merged: int = 1) -> int:
@@ -40,20 +45,33 @@ class Uplink:
         self._merged += merged
         if self._cluster.settings.dry:
             return nbytes
+        placement, dense = gradient.placement, gradient.rows is None
         # Small gradients overtake, so that they share frames instead of lying between large ones.
-        small = gradient.rows is None and gradient.placement.nbytes <= SMALL_BYTES
+        small = dense and placement.nbytes <= SMALL_BYTES
+        lent = dense and self._cluster.settings.memory.offset_of(gradient.values) is not None
+        if lent:
+            self._lent.setdefault(placement, gradient.values)
+        # One slot for each block bounds their memory.
+        wants_slot = self._has_rounds and dense and placement not in self._pushed
+        if wants_slot:
+            self._pushed.add(placement)
         # The next forward pass needs the parameters in the order of their registration.
-        priority = gradient.placement.id if gradient.placement.id < PARAMETERS_MAX else -1
-        memory = self._cluster.settings.memory
-        if gradient.rows is None and memory.offset_of(gradient.values) is not None:
-            self._lent.setdefault(gradient.placement, gradient.values)
+        priority = placement.id if placement.id < PARAMETERS_MAX else -1
         for channel, messages in gradient.messages(self._cluster.channels).items():
             for message in messages:
                 message.priority = priority
+                message.wants_slot = wants_slot and gradient.layout is None
                 if merged > 1:
                     message.fields["merged"] = merged
-            channel.send(messages, urgent=small)
+            counted = small or not (lent and channel.shares_memory)
+            channel.send(messages, urgent=small, counted=counted, may_linger=self._awaits_commit)
         return nbytes
+
+    def end_round(self) -> None:
+        self._pushed.clear()
+        for channel in self._cluster.channels:
+            if channel.slots is not None:
+                channel.slots.give_all_back()
 
     def applied(self, scale: float) -> None:
         """What was pushed since the last time counts, divided by `scale`."""

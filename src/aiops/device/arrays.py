@@ -12,6 +12,7 @@ from aiops.device import cuda, host
 from aiops.device.libraries import CupyArray, DeviceArray, DeviceSpan, from_torch
 from aiops.errors import InvalidArgument, InvalidType
 from wire import Array, DType
+from wire.dtypes import address_of
 
 AnyArray: TypeAlias = Array | DeviceArray
 Flat: TypeAlias = Array | DeviceSpan
@@ -83,4 +84,4 @@ def flattened(what: str, array: AnyArray, dtype: DType, *, copy: bool = False) -
 
 def address(flat: Flat) -> int:
     """Host and GPU memory share one address space, so these never collide."""
-    return flat.pointer if isinstance(flat, DeviceSpan) else flat.__array_interface__["data"][0]
+    return flat.pointer if isinstance(flat, DeviceSpan) else address_of(flat)

@@ -15,6 +15,7 @@ from aiops.server.memory import Memory, Sizes
 from aiops.server.store import Parameter
 from aiops.server.update import BlockUpdate, Sender, Update
 from wire import Array, DType
+from wire.frames import Place
 
 if TYPE_CHECKING:
     from aiops.server.members import Member
@@ -34,12 +35,14 @@ class Held(ABC):
     def __init__(self, target: Target, blocks: int) -> None:
         self.target = target
         self.dense_pushes = [0] * blocks
+        self.slots: dict[int, list[Place]] = {}  # By index: where the block's values may go.
         self.row_pushes = 0
         self.arrived = 0  # Dense blocks and whole sparse pushes.
 
     def clear(self) -> None:
         self.dense_pushes = [0] * len(self.dense_pushes)
         self.row_pushes = self.arrived = 0
+        self.slots.clear()
 
     def may_amount_to(self, dense: int, sparse: int) -> bool:
         """Whether a commit of so many pushes fits those that have come."""

@@ -16,6 +16,7 @@ from wire import Array, Connection, Ledger, Message, Outbox, WireError
 from wire.frames import Descriptor
 from wire.ledger import HEARTBEAT_SECONDS, SILENCE_SECONDS
 from wire.outbox import release
+from wire.sharing import Sharing
 
 if TYPE_CHECKING:
     from aiops.server.service import Service
@@ -35,6 +36,7 @@ class Line:
         self._service = service
         self._connection: Connection | None = None
         self._replicas: neighbours.Replicas | None = None
+        self._touching = False
         self._open = True
         self._delivered = False
         self._attempt = 0
@@ -144,6 +146,8 @@ class Line:
             unasked_block = message.op == "values" and message.request == UNSOLICITED
             if unasked_block and self._replicas is not None and self._replicas.write(message):
                 return
+            if message.places is not None:
+                self._fill_slot(message)
             self.outbox.put(message, urgent=urgent, counted=counted)
             self._service.unflushed[self] = None
 
@@ -157,10 +161,12 @@ class Line:
             self._service.unflushed[self] = None
 
     def may_touch(self) -> bool:
-        if (sharing := self.outbox.sharing) is None or not sharing.enter():
+        if (sharing := self.outbox.sharing) is None:
             return False
-        asyncio.get_running_loop().call_soon(sharing.leave)
-        return True
+        if not self._touching and sharing.enter():
+            self._touching = True
+            asyncio.get_running_loop().call_soon(self._stop_touching, sharing)
+        return self._touching
 
     def detach(self, memory: Array) -> None:
         if self._connection is not None:
@@ -180,6 +186,17 @@ class Line:
         self._open = False
         if self._connection is not None:
             self._connection.close(_FAREWELL_SECONDS)
+
+    def _stop_touching(self, sharing: Sharing) -> None:
+        self._touching = False
+        sharing.leave()
+
+    def _fill_slot(self, message: Message) -> None:
+        if message.places and (segment := self.outbox.segment) is not None and self.may_touch():
+            (values,) = message.tensors
+            segment.view(message.places[0][0], values.dtype, values.size)[:] = values
+        else:
+            message.places = None
 
     def _find_replicas(self, commit: Message) -> None:
         sharing, job, self._replicas = self.outbox.sharing, self.session.job, None

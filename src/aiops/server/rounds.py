@@ -264,7 +264,10 @@ class Round:
                 rows = parameter.row_messages(UNSOLICITED, update.changed_rows)
                 member.link.stream(rows, source=parameter.values)
             else:
-                member.link.send(parameter.block_message(UNSOLICITED, unit), counted=False)
+                message = parameter.block_message(UNSOLICITED, unit)
+                if (held := member.gradients[parameter.id]) is not None:
+                    message.places = held.slots.pop(unit, None)
+                member.link.send(message, counted=False)
                 if member.stale:
                     member.stale.get(parameter.id, set()).discard(unit)
 

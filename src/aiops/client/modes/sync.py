@@ -116,6 +116,7 @@ class SyncRounds(Stepper):
             self.uplink.applied(scale)
         else:
             self.uplink.discarded(self._sent)
+        self.uplink.end_round()
         self._sent.clear()
         self._round += 1
         self.step_count = clock

@@ -17,7 +17,7 @@ from aiops.server.requests.registry import block_size, request, row_count, tenso
 from aiops.server.update import ROWS
 from aiops.spec import INT64
 from wire import Array, Message, WireError
-from wire.frames import Descriptor
+from wire.frames import PASSING, SLOT, Descriptor
 
 if TYPE_CHECKING:
     from aiops.server.session import Session
@@ -61,12 +61,15 @@ def push(session: Session, message: Message) -> None:
         values = codecs.decode(layout, values, restored, placement.bounds[block])
     if job.has_rounds:
         job.round.admit_push(member, held, index)
+    stay = message.places[0][1] if message.places else None
     if message.places:
         held.lender = session.link.may_touch
+        if stay == SLOT and job.has_rounds and "codec" not in message.fields:
+            held.slots[index] = message.places
     held.add_block(index, values)
     member.last_push = session.now
     pushed(job, member, held, index, message)
-    if message.places and not message.places[0][1]:  # The client is about to reuse that memory.
+    if stay == PASSING:  # The client is about to reuse that memory.
         if job.round.has_work:
             job.work()
         held.copy_block(index)

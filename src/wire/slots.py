@@ -1,0 +1,49 @@
+"""Places in shared memory that carry a tensor to the peer, and its answer back.
+
+An answer that overwrites its question stays in the caches that have just held that. Through the
+other ring, each cache line would change hands twice more.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from wire.dtypes import Array
+from wire.segment import OwnSegment
+
+
+class Slots:
+    """The one given back last is lent first, so while answers come promptly a few do all the
+    work. One thread may take while another gives back."""
+
+    def __init__(self, segment: OwnSegment) -> None:
+        self._segment = segment
+        self._free: defaultdict[int, list[tuple[int, Array]]] = defaultdict(list)
+        self._lent: dict[int, Array] = {}
+
+    def take(self, nbytes: int) -> int | None:
+        """An offset, or None if the segment is full."""
+        size = 1 << (nbytes - 1).bit_length()  # Pages that no tensor reaches cost nothing.
+        if free := self._free[size]:
+            offset, slot = free.pop()
+        else:
+            try:
+                slot = self._segment.allocate(size)
+            except MemoryError:
+                return None
+            offset = self._segment.offset_of(slot) or 0
+        self._lent[offset] = slot
+        return offset
+
+    def give_back(self, offset: int) -> None:
+        if (slot := self._lent.pop(offset, None)) is not None:
+            self._free[len(slot)].append((offset, slot))
+
+    def give_all_back(self) -> None:
+        """Once the peer has finished with all of them, answered or not."""
+        while self._lent:
+            self.give_back(next(reversed(self._lent)))
+
+    def free(self) -> None:
+        self._lent.clear()
+        self._free.clear()
