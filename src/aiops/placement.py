@@ -15,7 +15,8 @@ from aiops.spec import Spec
 from wire import Array, WireError
 from wire.frames import field
 
-BLOCK_BYTES = 1 << 20  # Blocks are at least this large, and under twice that unless rows are wide.
+# Each block costs time, but a parameter needs a few to spread over the shards.
+BLOCK_BYTES, _LARGE_BLOCK_BYTES, _FEW_BLOCKS = 1 << 20, 2 << 20, 4
 BLOCK_BYTES_MAX = 4 << 20
 DISPATCHERS = ("balanced", "round_robin", "hash")
 _OWNER = np.dtype("<u2")
@@ -40,8 +41,10 @@ def count_blocks(spec: Spec) -> int:
     if not spec.nbytes:
         return 0
     height, width = grid(spec)
-    rows_per_block = -(-BLOCK_BYTES // (width * spec.dtype.itemsize))
-    return max(1, height // rows_per_block)
+    row_bytes = width * spec.dtype.itemsize
+    most = max(1, height // -(-BLOCK_BYTES // row_bytes))
+    fewest = -(-height // max(1, _LARGE_BLOCK_BYTES // row_bytes))
+    return min(most, max(fewest, _FEW_BLOCKS))
 
 
 def _row_bounds(height: int, blocks: int) -> list[int]:

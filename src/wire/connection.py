@@ -12,6 +12,7 @@ from typing import Protocol, cast
 from wire.decoder import FrameDecoder, Receiver
 from wire.dtypes import Array
 from wire.frames import MAGIC
+from wire.loans import Loans
 from wire.outbox import QUEUED_BYTES_MAX, Frame, Outbox, release
 from wire.sockets import WakeMark, tune
 from wire.tls import PIECE_BYTES, Stream, TlsStream
@@ -59,6 +60,7 @@ class Connection(asyncio.BufferedProtocol):
         self._stream: Stream | None = None
         self._wake_mark: WakeMark | None = None
         self._frame: Frame | None = None
+        self._loans: Loans | None = None
         self._awaiting_room = False
         self._reading_paused = self._yielding = False
         self._turn_began = 0
@@ -115,6 +117,8 @@ class Connection(asyncio.BufferedProtocol):
         self.decoder.segment = outbox.segment
         if (ledger := outbox.ledger) is not None:
             self.decoder.count_in(ledger, lambda count: release(ledger.confirm(count)))
+            if self._stream is self._socket:
+                self._loans = Loans(ledger)
         self.flush()
 
     def listen(self) -> None:
@@ -133,6 +137,8 @@ class Connection(asyncio.BufferedProtocol):
         """Call before changing `memory`: a half-written frame must end as it began."""
         if self._frame is not None:
             self._frame.detach(memory)
+        if self._loans is not None:
+            self._loans.recall(memory)
 
     def flush(self) -> None:
         if not self._awaiting_room:
@@ -146,6 +152,7 @@ class Connection(asyncio.BufferedProtocol):
             self._close_timer = self._loop.call_later(within_seconds, self.abort)
             if self.outbox.sharing is not None:  # No receipt is read from now on.
                 self.outbox.sharing.active = False
+            self._stop_lending()
             self.listen()
             self.flush()
 
@@ -172,7 +179,10 @@ class Connection(asyncio.BufferedProtocol):
                     self.bytes_sent += self._frame.shared_bytes
                     self._frame.copy_to_segment()
             try:
-                nbytes = self._stream.sendmsg(self._frame.views)
+                if self._frame.lendable and self._loans is not None:
+                    nbytes = self._loans.send(self._socket, self._frame)
+                else:
+                    nbytes = self._stream.sendmsg(self._frame.views)
             except BlockingIOError:
                 break
             except OSError:
@@ -181,11 +191,18 @@ class Connection(asyncio.BufferedProtocol):
             written += nbytes
             self.bytes_sent += nbytes
             if not self._frame.advance(nbytes):
+                if self._frame.lendable:  # It takes several calls, even where there is room.
+                    continue
                 break
             if self._frame.spent:
                 release(self._frame.spent)
             self._frame = None
         self._await_room(self._stream is not None)
+
+    def _stop_lending(self) -> None:
+        if self._loans is not None:
+            self._loans.recall()
+            self._loans = None
 
     def _end_yield(self) -> None:
         self._yielding = False
@@ -216,6 +233,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _release_socket(self) -> None:
         self._await_room(False)
+        self._stop_lending()
         self.outbox, self.decoder.segment = Outbox(), None
         if self._frame is not None:
             release(self._frame.spent)

@@ -44,6 +44,7 @@ class Message:
 
     __slots__ = (
         "fields",
+        "lendable",
         "op",
         "places",
         "priority",
@@ -70,6 +71,7 @@ class Message:
         self.tag = tag  # Never sent: it lets the sender take the message back from its queue.
         self.release: Callable[[], None] | None = None  # Called once its tensors are not needed.
         self.priority = LAST  # Among queued messages that are not urgent, the lowest goes first.
+        self.lendable = False  # Its last tensor is unlikely to change before a receipt comes.
         self.wants_slot = False
         self.places: list[Place] | None = None  # Where its tensors lie in a segment.
         self.shared: list[Array] | None = None  # If received: those, valid until it is delivered.

@@ -37,7 +37,7 @@ _Lane: TypeAlias = deque[tuple[Message | _Stream, int]]
 class Frame:
     """What is left to write of one frame. Its views may point into the sender's arrays."""
 
-    __slots__ = ("bare", "borrowed", "copies", "shared_bytes", "spent", "views")
+    __slots__ = ("bare", "borrowed", "copies", "lendable", "shared_bytes", "spent", "views")
 
     def __init__(
         self, views: list[memoryview], borrowed: list[Array], spent: list[Message], bare: bool
@@ -46,6 +46,7 @@ class Frame:
         self.spent = spent  # To be released once the frame is written, or given up.
         self.views = views
         self.borrowed = borrowed
+        self.lendable = 0  # The number of its message, if that is.
         self.shared_bytes = 0
         self.copies: Sequence[tuple[Array, Array]] = ()
 
@@ -68,7 +69,7 @@ class Frame:
         """Copies the rest of the frame if it points into `memory`, which is about to change."""
         if any(np.may_share_memory(tensor, memory) for tensor in self.borrowed):
             self.views = [memoryview(b"".join(self.views))]
-            self.borrowed = []
+            self.borrowed, self.lendable = [], 0
 
 
 class Outbox:
@@ -239,7 +240,10 @@ class Outbox:
             if large:
                 scarce = ledger is not None and message.release is not None
                 head = self._head(entries, nbytes, frames.WANTS_RECEIPT * scarce, spent)
-                return Frame([memoryview(head), *views], list(message.tensors), spent, False)
+                frame = Frame([memoryview(head), *views], list(message.tensors), spent, False)
+                if message.lendable and ledger is not None and message.tensors[-1].size:
+                    frame.lendable = ledger.sent
+                return frame
             header_bytes += len(entry)
             tensor_bytes += nbytes
             if header_bytes + tensor_bytes > frames.PACKED_BYTES_MAX // 2:
@@ -326,10 +330,8 @@ def release(messages: Iterable[Message]) -> None:
 
 
 def _unshare(message: Message, memory: Array) -> None:
-    message.tensors = [
-        tensor.copy() if np.may_share_memory(tensor, memory) else tensor
-        for tensor in message.tensors
-    ]
+    if any(np.may_share_memory(tensor, memory) for tensor in message.tensors):
+        message.tensors = [tensor.copy() for tensor in message.tensors]
 
 
 def payload_bytes(message: Message) -> int:

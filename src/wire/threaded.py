@@ -20,6 +20,7 @@ from typing import Protocol
 from wire.decoder import FrameDecoder, Receiver
 from wire.frames import Message
 from wire.ledger import HEARTBEAT_SECONDS, SILENCE_SECONDS, Ledger
+from wire.loans import Loans
 from wire.outbox import SMALL_BYTES, Frame, Outbox, release
 from wire.sharing import Sharing
 from wire.sockets import tune
@@ -69,6 +70,7 @@ class ThreadedConnection:
         self._handler = handler
         self._ledger = ledger or Ledger()
         self._outbox = Outbox(ledger)
+        self._loans = Loans(self._ledger)
         self._outbox.sharing = sharing
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
@@ -171,6 +173,7 @@ class ThreadedConnection:
         for thread in threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(_JOIN_SECONDS)
+        self._loans.recall()
         socket_of(self._stream).close()
 
     def forget(self) -> None:
@@ -253,7 +256,10 @@ class ThreadedConnection:
                 frame.copy_to_segment()
                 self.bytes_sent += frame.shared_bytes
                 while frame.views:
-                    nbytes = stream.sendmsg(frame.views)
+                    if frame.lendable and isinstance(stream, socket.socket):
+                        nbytes = self._loans.send(stream, frame)
+                    else:
+                        nbytes = stream.sendmsg(frame.views)
                     self.bytes_sent += nbytes
                     frame.advance(nbytes)
             if not frame.bare:

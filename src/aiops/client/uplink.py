@@ -59,7 +59,7 @@ class Uplink:
         priority = placement.id if placement.id < PARAMETERS_MAX else -1
         for channel, messages in gradient.messages(self._cluster.channels).items():
             for message in messages:
-                message.priority = priority
+                message.priority, message.lendable = priority, self._has_rounds
                 message.wants_slot = wants_slot and gradient.layout is None
                 if merged > 1:
                     message.fields["merged"] = merged

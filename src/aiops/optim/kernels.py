@@ -11,7 +11,16 @@ from typing import Any
 import numpy as np
 
 from aiops.optim.compiler import inlined, kernel
-from aiops.optim.primitives import ROWS_AHEAD, bits_of, float_of, prefetch, prefetch_row
+from aiops.optim.primitives import (
+    LINE_BYTES,
+    ROWS_AHEAD,
+    bits_of,
+    fence,
+    float_of,
+    prefetch,
+    prefetch_row,
+    stream_line,
+)
 from wire import Array
 
 SGD, MOMENTUM, ADAGRAD, RMSPROP, ADAM = range(5)
@@ -241,6 +250,20 @@ def gather_rows(source: Array, rows: Array, width: int, target: Array) -> None:
         at, src = u64(i * width), u64(rows[i] * width)
         for j in range(u64(width)):
             target[at + j] = source[src + j]
+
+
+@kernel("void(u1[::1], u1[::1])")
+def stream(source: Array, target: Array) -> None:
+    """A copy that, unlike memcpy at a block's size, does not first read a target that is cold."""
+    start = min(len(source), -np.int64(target.ctypes.data) % LINE_BYTES)
+    stop = len(source) - (len(source) - start) % LINE_BYTES
+    for i in range(start):
+        target[i] = source[i]
+    for i in range(start, stop, LINE_BYTES):
+        stream_line(target, source, i)
+    for i in range(stop, len(source)):
+        target[i] = source[i]
+    fence()
 
 
 @kernel("b1({real}[::1])")

@@ -15,6 +15,7 @@ from aiops.optim.compiler import inlined
 from wire import Array
 
 ROWS_AHEAD = 32
+LINE_BYTES = 64
 _CACHE_LINE_ELEMENTS = 16
 _PREFETCH_ELEMENTS_MAX = 256
 
@@ -37,6 +38,29 @@ def _prefetch_for_write(typing_context: Any, array: Any, index: Any) -> Any:
     return types.void(array, types.int64), generate
 
 
+def _stream_line(typing_context: Any, target: Any, source: Any, index: Any) -> Any:
+    """Copies a cache line past the caches, to a target that is aligned to one."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), LINE_BYTES // 8)
+        starts = [
+            context.make_array(kind)(context, builder, array).data
+            for kind, array in zip(signature.args[:2], args, strict=False)
+        ]
+        to, at = (builder.bitcast(builder.gep(s, [args[2]]), line.as_pointer()) for s in starts)
+        store = builder.store(builder.load(at, align=1), to, align=LINE_BYTES)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(target, source, types.int64), generate
+
+
+def _fence(typing_context: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
 def _bitcast(source: Any, target: Any) -> Any:
     def typer(typing_context: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -48,6 +72,8 @@ def _bitcast(source: Any, target: Any) -> Any:
 
 
 prefetch = intrinsic(_prefetch_for_write)
+stream_line = intrinsic(_stream_line)
+fence = intrinsic(_fence)
 bits_of = _bitcast(types.float32, types.uint32)
 float_of = _bitcast(types.uint32, types.float32)
 

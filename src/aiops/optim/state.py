@@ -7,6 +7,7 @@ import numpy as np
 from aiops.optim import rules
 from aiops.optim.optimizers import Optimizer
 from wire import Array, DType
+from wire.pages import aligned_zeros
 
 
 class OptimizerState:
@@ -32,7 +33,7 @@ class OptimizerState:
 
     def slot(self, name: str) -> Array:
         if name not in self.slots:
-            self.slots[name] = np.zeros(self._size, self._unused.dtype)
+            self.slots[name] = aligned_zeros(self._size, self._unused.dtype)
         return self.slots[name]
 
     def _slot(self, slot: str | None, optimizer: Optimizer) -> Array:

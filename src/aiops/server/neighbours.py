@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from aiops.optim import kernels
 from aiops.server.job import Job
 from wire import Array, Message, WireError
 from wire.frames import field
 from wire.segment import Segment
 from wire.sharing import Sharing
+
+_BYTE = np.dtype(np.uint8)
 
 
 def accept(offer: object, peer: str) -> Sharing | str:
@@ -47,7 +50,8 @@ class Replicas:
         start = parameter.placement.bounds[message.fields["block"]]
         if self._may_touch():
             at = offset + start * values.itemsize
-            np.copyto(self._sharing.segment.view(at, values.dtype, values.size), values)
+            target = self._sharing.segment.view(at, _BYTE, values.nbytes)
+            kernels.stream(values.view(_BYTE), target)
         return True
 
     def leave_out(self, source: Array) -> None:

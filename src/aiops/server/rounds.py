@@ -265,6 +265,7 @@ class Round:
                 member.link.stream(rows, source=parameter.values)
             else:
                 message = parameter.block_message(UNSOLICITED, unit)
+                message.lendable = True  # Its next update awaits this trainer, and so its receipt.
                 if (held := member.gradients[parameter.id]) is not None:
                     message.places = held.slots.pop(unit, None)
                 member.link.send(message, counted=False)

@@ -13,6 +13,7 @@ from aiops.placement import Placement
 from aiops.protocol import rows_per_chunk
 from aiops.spec import sum_dtype
 from wire import Array, Message, WireError
+from wire.pages import aligned_zeros
 
 
 def bytes_needed(placement: Placement, shard: int, rule: Optimizer | None) -> tuple[int, int]:
@@ -57,7 +58,7 @@ class Parameter:
         self._indices[self.blocks] = range(len(self.blocks))
         self._starts = self.first_rows * self.width
 
-        self.values = np.zeros(self.height * self.width, self.dtype)
+        self.values = aligned_zeros(self.height * self.width, self.dtype)
         self.block_values = np.split(self.values, self._starts[1:-1])
         self.master = self.values
         # Apart, so that a job that changes its mode loses neither.

@@ -1,0 +1,83 @@
+"""Sends a tensor without any copy, by lending its pages to the kernel.
+
+The kernel may read them until the peer has them. So memory that has to change before a receipt
+comes is first moved to new pages.
+"""
+
+from __future__ import annotations
+
+import socket
+import sys
+from collections import deque
+from typing import NamedTuple
+
+from wire import pages
+from wire.dtypes import Array, address_of
+from wire.ledger import Ledger
+from wire.outbox import Frame
+
+_LOAN_BYTES_MIN = 128 << 10  # Below this, the copy costs less than the extra system calls.
+_HEAD_BYTES_MAX = 64 << 10
+
+
+class _Loan(NamedTuple):
+    message: int  # The count in the receipt that ends it.
+    start: int
+    stop: int
+    tensor: Array  # Its memory must not be freed, and used for something else.
+
+
+class Loans:
+    """One sender's, on plain sockets. One thread uses it at a time."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._open: deque[_Loan] = deque()
+
+    def send(self, stream: socket.socket, frame: Frame) -> int:
+        """In the place of `sendmsg()`. It lends the frame's last tensor, where it may and can."""
+        views = frame.views
+        if frame.lendable and len(views[-1]) >= _LOAN_BYTES_MIN:
+            idle = pages.idle_pipes()
+            try:
+                pipe = idle.pop()
+            except IndexError:
+                return stream.sendmsg(views)
+            try:
+                if nbytes := self._lend(pipe, stream.fileno(), frame):
+                    return nbytes
+            finally:
+                idle.append(pipe)
+            frame.lendable = 0
+        return stream.sendmsg(views)
+
+    def recall(self, memory: Array | None = None) -> None:
+        """Afterwards `memory`, or all that was lent, may change."""
+        self._forget_confirmed()
+        if not self._open:
+            return
+        start = 0 if memory is None else address_of(memory)
+        stop = sys.maxsize if memory is None else start + memory.nbytes
+        for loan in [loan for loan in self._open if loan.start < stop and start < loan.stop]:
+            if loan.message > self._ledger.confirmed:
+                pages.replace(loan.start, loan.stop)
+            self._open = deque(other for other in self._open if other is not loan)
+
+    def _lend(self, pipe: pages.Pipe, descriptor: int, frame: Frame) -> int:
+        (*before, rest), tensor = frame.views, frame.borrowed[-1]
+        if sum(map(len, before)) > _HEAD_BYTES_MAX:
+            return 0
+        last = self._open[-1] if self._open else None
+        if last is None or last.message != frame.lendable or last.tensor is not tensor:
+            start = address_of(tensor)
+            known = last is not None and last.tensor.base is tensor.base is not None
+            if not (tensor.flags.writeable and (known or pipe.is_private(start + pages.PAGE))):
+                return 0
+            self._forget_confirmed()
+            self._open.append(last := _Loan(frame.lendable, start, start + tensor.nbytes, tensor))
+        return pipe.send(descriptor, b"".join(before), last.stop - len(rest), last.stop)
+
+    def _forget_confirmed(self) -> None:
+        loans, confirmed = self._open, self._ledger.confirmed
+        while loans and loans[0].message <= confirmed:
+            loans.popleft()
