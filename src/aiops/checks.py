@@ -42,7 +42,9 @@ def integer(what: str, value: Any, lowest: int, highest: int) -> int:
 
 
 def flag(what: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if type(value) is bool:
+        return value
+    if not isinstance(value, np.bool_):
         raise InvalidType(f"{what} must be True or False, got {type(value).__name__}")
     return bool(value)
 

@@ -15,8 +15,8 @@ from aiops.spec import Spec
 from wire import Array, WireError
 from wire.frames import field
 
-# Each block costs time, but a parameter needs a few to spread over the shards.
-BLOCK_BYTES, _LARGE_BLOCK_BYTES, _FEW_BLOCKS = 1 << 20, 2 << 20, 4
+BLOCK_BYTES = 1 << 20  # The least, unless the parameter is smaller.
+_BLOCK_BYTES_WANTED = 2 << 20  # Each block costs time.
 BLOCK_BYTES_MAX = 4 << 20
 DISPATCHERS = ("balanced", "round_robin", "hash")
 _OWNER = np.dtype("<u2")
@@ -43,8 +43,8 @@ def count_blocks(spec: Spec) -> int:
     height, width = grid(spec)
     row_bytes = width * spec.dtype.itemsize
     most = max(1, height // -(-BLOCK_BYTES // row_bytes))
-    fewest = -(-height // max(1, _LARGE_BLOCK_BYTES // row_bytes))
-    return min(most, max(fewest, _FEW_BLOCKS))
+    fewest = -(-height // max(1, _BLOCK_BYTES_WANTED // row_bytes))
+    return min(most, fewest + -fewest % 4)  # Fours spread evenly over 2 or 4 shards.
 
 
 def _row_bounds(height: int, blocks: int) -> list[int]:

@@ -32,7 +32,7 @@ POLL_SECONDS = 500e-6
 
 
 def rows_per_chunk(row_bytes: int) -> int:
-    return max(1, CHUNK_BYTES // (row_bytes + 8))
+    return max(1, CHUNK_BYTES // max(row_bytes, 16))  # An id takes 8 bytes besides.
 
 
 @dataclass(slots=True)

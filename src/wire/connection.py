@@ -95,7 +95,8 @@ class Connection(asyncio.BufferedProtocol):
             self._decode(nbytes)
         except Exception as error:  # The loop would swallow it.
             self._handler.failed(error)
-        self.bytes_received += self.decoder.take_shared_bytes()
+        if self.decoder.segment is not None:
+            self.bytes_received += self.decoder.take_shared_bytes()
         if self._wake_mark is not None and self._close_timer is None:
             self._wake_mark.follow(self.decoder)
         self._handler.after_read()

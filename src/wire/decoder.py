@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Sequence
 from typing import Protocol, TypeAlias
 
-import numpy as np
-
 from wire import frames
 from wire.dtypes import Array, byte_view
 from wire.frames import PREFIX, Descriptor, Message, Place, WireError
@@ -57,7 +55,7 @@ class FrameDecoder:
         return nbytes
 
     def free_space(self) -> memoryview:
-        return self._section[self._filled :]
+        return self._section[self._filled :] if self._filled else self._section
 
     def advance(self, nbytes: int) -> None:
         self._filled += nbytes
@@ -139,13 +137,14 @@ class FrameDecoder:
         """A receiver that takes `message.shared` for its destinations spares the copy."""
         if (segment := self.segment) is None:
             raise WireError("a tensor in shared memory, on a connection that has none")
-        described = zip(places, wanted, strict=True)
-        message.shared = [segment.view(offset, *each) for (offset, _), each in described]
-        self._shared_bytes += _bytes_of(wanted)
+        message.shared = shared = []
+        for index, (dtype, count) in enumerate(wanted):
+            shared.append(segment.view(places[index][0], dtype, count))
+            self._shared_bytes += dtype.itemsize * count
         if self._find_destinations(message, wanted):
-            for tensor, source in zip(message.tensors, message.shared, strict=True):
-                if tensor is not source:
-                    np.copyto(tensor, source)
+            for index, tensor in enumerate(message.tensors):
+                if tensor is not shared[index]:
+                    tensor[:] = shared[index]
             self.receiver.deliver(message)
         self._ledger.received += 1  # Only now: a receipt lets the sender reuse the memory.
 
@@ -179,7 +178,9 @@ class FrameDecoder:
         tensors = self.receiver.destinations(message, wanted)
         if tensors is None:
             return False
-        found = [(tensor.dtype, tensor.size) for tensor in tensors]
+        found = []
+        for tensor in tensors:
+            found.append((tensor.dtype, tensor.size))
         if found != wanted:
             raise WireError(f"{message.op!r} takes tensors {found}, got {wanted}")
         message.tensors = tensors

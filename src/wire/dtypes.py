@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -14,6 +15,7 @@ DType: TypeAlias = np.dtype[Any]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 _BYTE = np.dtype(np.uint8)
+_first_byte: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 DTYPES: dict[str, DType] = {
     "bool": np.dtype("?"),
@@ -46,6 +48,6 @@ def byte_view(tensor: Array) -> memoryview:
 def address_of(tensor: Array) -> int:
     """Of its first element."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(tensor))  # Twice as fast.
+        return ctypes.addressof(_first_byte(tensor))  # Twice as fast.
     except (TypeError, ValueError):  # Read-only, strided, empty or bfloat16.
         return tensor.ctypes.data

@@ -201,15 +201,14 @@ def _unpack_descriptor(tensor: object) -> Descriptor:
 
 def _unpack(header: memoryview) -> object:
     try:
-        if len(header) > _UNCHECKED_HEADER_BYTES:
+        if (nbytes := len(header)) > _UNCHECKED_HEADER_BYTES:
             # Nested lists reserve the lengths that they claim. Skipping allocates nothing,
             # and proves that the items are really there.
-            skipper = msgpack.Unpacker(max_buffer_size=len(header))
+            skipper = msgpack.Unpacker(max_buffer_size=nbytes)
             skipper.feed(header)
             skipper.skip()
-        return msgpack.unpackb(
-            header, max_array_len=min(len(header), LIST_LENGTH_MAX), max_map_len=MAP_LENGTH_MAX
-        )
+        longest = nbytes if nbytes < LIST_LENGTH_MAX else LIST_LENGTH_MAX
+        return msgpack.unpackb(header, max_array_len=longest, max_map_len=MAP_LENGTH_MAX)
     except (ValueError, OverflowError, msgpack.OutOfData) as error:
         reason = str(error) or type(error).__name__
         raise WireError(f"the header is not valid msgpack: {reason}") from None

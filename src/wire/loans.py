@@ -36,20 +36,15 @@ class Loans:
 
     def send(self, stream: socket.socket, frame: Frame) -> int:
         """In the place of `sendmsg()`. It lends the frame's last tensor, where it may and can."""
-        views = frame.views
-        if frame.lendable and len(views[-1]) >= _LOAN_BYTES_MIN:
-            idle = pages.idle_pipes()
-            try:
-                pipe = idle.pop()
-            except IndexError:
-                return stream.sendmsg(views)
+        worth_it = frame.lendable and len(frame.views[-1]) >= _LOAN_BYTES_MIN
+        if worth_it and (pipe := pages.PIPES.take()) is not None:
             try:
                 if nbytes := self._lend(pipe, stream.fileno(), frame):
                     return nbytes
             finally:
-                idle.append(pipe)
-            frame.lendable = 0
-        return stream.sendmsg(views)
+                pages.PIPES.give_back(pipe)
+        frame.lendable = 0
+        return stream.sendmsg(frame.views)
 
     def recall(self, memory: Array | None = None) -> None:
         """Afterwards `memory`, or all that was lent, may change."""

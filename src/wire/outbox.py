@@ -53,7 +53,7 @@ class Frame:
     def copy_to_segment(self) -> None:
         """Call before writing it. This is apart, so that no lock need be held meanwhile."""
         for target, source in self.copies:
-            np.copyto(target, source)
+            target[:] = source
         self.copies = ()
 
     def advance(self, nbytes: int) -> bool:
@@ -196,7 +196,9 @@ class Outbox:
         self.awaits_receipt = False
         while len(entries) < frames.MESSAGES_MAX:
             lane = self._lost or self._urgent or self._bulk
-            message = self._peek(lane) if lane else None
+            if not lane:
+                break
+            message = first if isinstance(first := lane[0][0], Message) else self._peek(lane)
             if message is None:
                 break
             nbytes = payload_bytes(message)

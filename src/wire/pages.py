@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import fcntl
-import functools
 import mmap
 import os
 import sys
@@ -17,7 +17,10 @@ from wire.dtypes import Array, DType, address_of
 
 PAGE = mmap.PAGESIZE
 _PIPE_BYTES = 1 << 20
-_PIPES_MAX = 4  # A user whose pipes add up to 64 MiB gets tiny ones from then on.
+# A user whose pipes add up to 64 MiB gets tiny ones from then on, in every program.
+_PIPES_MAX, _PIPES_SPARED = 4, 16
+_ALIGNED_BYTES_MIN = 32 * PAGE
+_BYTE = np.dtype(np.uint8)
 _MADV_DONTNEED_LOCKED = 24
 _PRESENT, _FILE_OR_SHARED = 1 << 63, 1 << 61  # In an entry of /proc/self/pagemap.
 
@@ -35,15 +38,22 @@ class Pipe:
     """Pages reach a socket only through one. It is empty between calls."""
 
     def __init__(self) -> None:
+        """Raises `OSError` where the system, or a sandbox, does not allow all of this."""
         self._span, self._entry = (c_size_t * 2)(), (ctypes.c_uint64 * 1)()
-        with contextlib.ExitStack() as stack:
-            self._out, self._in = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
-            stack.callback(os.close, self._out)
-            stack.callback(os.close, self._in)
-            fcntl.fcntl(self._in, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-            stack.callback(os.close, void := os.open(os.devnull, os.O_WRONLY))
-            stack.callback(os.close, pagemap := os.open("/proc/self/pagemap", os.O_RDONLY))
-            self._void, self._pagemap, self.close = void, pagemap, stack.pop_all().close
+        with contextlib.ExitStack() as kept, contextlib.ExitStack() as trial:
+            for _ in range(_PIPES_SPARED):
+                _open_pipe(trial)
+            self._out, self._in = _open_pipe(kept)
+            self._void = os.open(os.devnull, os.O_WRONLY)
+            kept.callback(os.close, self._void)
+            self._pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
+            kept.callback(os.close, self._pagemap)
+            start = address_of(probe := aligned_zeros(_ALIGNED_BYTES_MIN, _BYTE))
+            probe[0] = 1
+            sent = self.send(self._void, b"", start, start + PAGE)
+            if not sent or _libc.madvise(start, PAGE, _MADV_DONTNEED_LOCKED) or probe[0]:
+                raise OSError("pages cannot be lent, or not replaced")
+            kept.pop_all()
 
     def is_private(self, address: int) -> bool:
         """Whether that page is this process's alone, so that `replace()` works on it."""
@@ -66,6 +76,9 @@ class Pipe:
             if held:
                 more = os.SPLICE_F_MORE if held < wanted else 0
                 sent = os.splice(self._out, descriptor, held, flags=more)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Not every kind of socket takes pages.
+                raise
         finally:
             while held > sent:
                 held -= os.splice(self._out, self._void, held - sent)
@@ -75,23 +88,42 @@ class Pipe:
         return max(0, _libc.write(self._in, source, nbytes)) if nbytes else 0
 
 
-@functools.cache
-def idle_pipes() -> list[Pipe]:
-    """A thread pops one, and puts it back. There are none where pages cannot be replaced."""
-    pipes: list[Pipe] = []
-    with contextlib.suppress(OSError), mmap.mmap(-1, PAGE, mmap.MAP_PRIVATE) as probe:
-        if sys.platform == "linux":
-            probe.madvise(_MADV_DONTNEED_LOCKED)
-            while len(pipes) < _PIPES_MAX:
-                pipes.append(Pipe())
-    return pipes
+class Pipes:
+    """A process's few. Each serves one thread at a time."""
+
+    def __init__(self) -> None:
+        self._idle: list[Pipe] = []
+        self._unmade = [None] * _PIPES_MAX * (sys.platform == "linux")
+
+    def take(self) -> Pipe | None:
+        with contextlib.suppress(IndexError):
+            return self._idle.pop()
+        with contextlib.suppress(IndexError, OSError):
+            self._unmade.pop()
+            return Pipe()
+        return None
+
+    def give_back(self, pipe: Pipe) -> None:
+        self._idle.append(pipe)
+
+    def forget(self) -> None:
+        """For a forked child, which must not use its parent's."""
+        self._idle.clear()
+
+
+def _open_pipe(stack: contextlib.ExitStack) -> tuple[int, int]:
+    ends = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+    for end in ends:
+        stack.callback(os.close, end)
+    fcntl.fcntl(ends[1], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return ends
 
 
 def aligned_zeros(count: int, dtype: DType) -> Array:
     """A large one begins at a page, so that its rows straddle no more cache lines than needed."""
-    if (nbytes := count * dtype.itemsize) < 32 * PAGE:
+    if (nbytes := count * dtype.itemsize) < _ALIGNED_BYTES_MIN:
         return np.zeros(count, dtype)
-    padded = np.zeros(nbytes + PAGE, np.uint8)
+    padded = np.zeros(nbytes + PAGE, _BYTE)
     return padded[-address_of(padded) % PAGE :][:nbytes].view(dtype)
 
 
@@ -103,8 +135,11 @@ def replace(start: int, stop: int) -> None:
     """Gives private memory new pages with the same contents. The kernel keeps the old ones."""
     first, last = whole_pages(start, stop)
     contents = ctypes.string_at(first, last - first)
-    _libc.madvise(first, last - first, _MADV_DONTNEED_LOCKED)
-    ctypes.memmove(first, contents, last - first)
+    try:
+        _libc.madvise(first, last - first, _MADV_DONTNEED_LOCKED)
+    finally:  # Ctrl-C must not leave zeros.
+        ctypes.memmove(first, contents, last - first)
 
 
-os.register_at_fork(after_in_child=idle_pipes.cache_clear)
+PIPES = Pipes()
+os.register_at_fork(after_in_child=PIPES.forget)

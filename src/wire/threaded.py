@@ -28,6 +28,7 @@ from wire.tls import Stream, socket_of
 
 # A read that has begun returns at least this often, so that the handler can give up on it.
 _READ_SECONDS = 0.2
+_DONT_WAIT, _WAIT_ALL = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 _JOIN_SECONDS = 5.0
 _STAND_ASIDE_SECONDS = 0.02
 _LINGERING_BYTES_MAX = SMALL_BYTES // 2
@@ -140,10 +141,10 @@ class ThreadedConnection:
     def poll(self) -> bool:
         """Handles what has arrived, on this thread and without waiting. False means that the
         receiving thread has to, and a caller that stops polling calls `resume_receiver()`."""
-        if self._closed or not self._reading.acquire(blocking=False):
+        if self._closed or not self._reading.acquire(False):
             return False
         try:
-            return self._receive(socket.MSG_DONTWAIT) and not self._decoder.in_tensor
+            return self._receive(_DONT_WAIT) and not self._decoder.in_tensor
         except BaseException as error:
             self._fail(error)
             if not isinstance(error, Exception):
@@ -197,7 +198,7 @@ class ThreadedConnection:
             self._begun = frame
             return ()
         try:
-            nbytes = self._stream.sendmsg(frame.views, (), socket.MSG_DONTWAIT)
+            nbytes = self._stream.sendmsg(frame.views, (), _DONT_WAIT)
         except OSError:  # Full or broken: either is for the threads to deal with.
             nbytes = 0
         self.bytes_sent += nbytes + frame.shared_bytes
@@ -284,7 +285,7 @@ class ThreadedConnection:
                 decoder = self._decoder
                 if decoder.in_tensor and self._handler.abandons_message():
                     decoder.skip_message()
-                if not self._receive(socket.MSG_WAITALL if decoder.in_tensor else 0):
+                if not self._receive(_WAIT_ALL if decoder.in_tensor else 0):
                     self._replace_stream()
                     continue
                 self._needed.clear()  # Before asking, so that no call for it is missed.
@@ -301,7 +302,7 @@ class ThreadedConnection:
             nbytes = self._stream.recv_into(decoder.free_space(), 0, flags)
         except BlockingIOError:
             # Counted, not timed: while the GIL was held elsewhere, nobody was listening.
-            self._empty_reads += flags != socket.MSG_DONTWAIT
+            self._empty_reads += flags != _DONT_WAIT
             if self._outbox.ledger is None or self._empty_reads * _READ_SECONDS < SILENCE_SECONDS:
                 return True
             self._read_error = TimeoutError(f"it was silent for {SILENCE_SECONDS:g} s")

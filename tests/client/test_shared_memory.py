@@ -108,7 +108,7 @@ async def test_cuts_lose_nothing(connect, servers):
         client, gaps = await connect(at=proxy.address, transport="shm"), random.Random(0)
         await client.register("w", w := np.zeros(SHAPE, np.float32), aiops.SGD(lr=1))
         for valve in (proxy.up, proxy.down):
-            valve.cut_after([gaps.randrange(400, 2500) for _ in range(10)])
+            valve.cut_after([gaps.randrange(300, 1000) for _ in range(10)])
         grad = np.arange(w.size, dtype=np.float32).reshape(SHAPE) % 1001
         for step in range(1, 9):
             await client.send_grad("w", grad * step)
@@ -116,6 +116,37 @@ async def test_cuts_lose_nothing(connect, servers):
             np.testing.assert_array_equal(w, -grad * (step * (step + 1) // 2))
         assert proxy.up.cuts + proxy.down.cuts > 8
         await client.delete_job()
+
+
+async def test_slots_are_reused_whatever_becomes_of_a_step_and_go_with_their_client(connect):
+    gc.collect()
+    before, client = memory_of(os.getpid(), "RssShmem"), await connect(1)
+    await client.register("w", w := np.zeros(SHAPE, np.float32), aiops.SGD(lr=1))
+    grad = np.arange(w.size, dtype=np.float32).reshape(SHAPE) % 1001
+    for step in range(6):
+        for _ in range(3):
+            await client.discard_grads()
+            await client.send_grad("w", grad)
+            await client.stats()
+        await client.step(skip=step % 2 == 1)
+        await client.send_grad("w", grad)
+        await client.step()
+    np.testing.assert_array_equal(w, -9 * grad)
+    assert memory_of(os.getpid(), "RssShmem") - before < w.nbytes + 17 * MIB
+    await client.close()
+    assert memory_of(os.getpid(), "RssShmem") - before < 17 * MIB
+
+
+async def test_a_block_never_comes_back_in_a_slot_of_an_earlier_step(team):
+    clients = first, second = await team(2, dict.fromkeys("ab", np.zeros(SHAPE)), shards=1)
+    await first.send_grad("a", np.full(SHAPE, np.nan))  # Its slots get no answer.
+    outcomes = await asyncio.gather(first.step(), second.step(), return_exceptions=True)
+    assert isinstance(outcomes[0], aiops.NonFinite)
+    await second.send_grad("a", np.full(SHAPE, 2.0))
+    await first.send_grad("b", np.full(SHAPE, 4.0))
+    await step_all(clients)
+    for client in clients:
+        assert [np.unique(client.w[name]).tolist() for name in "ab"] == [[-1], [-2]]
 
 
 async def test_freed_arrays_give_their_memory_back(connect):
@@ -178,7 +209,7 @@ def test_memory_that_could_crash_the_server_is_refused(servers, tmp_path):
     raw, accepted = greeted(servers[0], segment.offer)
     with raw:
         assert accepted
-        raw.sock.sendall(frame([["push", 2, {}, [["f32", 16, 1 << 60, False]]]]))
+        raw.sock.sendall(frame([["push", 2, {}, [["f32", 16, 1 << 60, 0]]]]))
         assert b"outside the shared memory" in b"".join(iter(lambda: raw.sock.recv(4096), b""))
 
 

@@ -20,7 +20,9 @@ def _valid_stream():
             outbox.put(message)
         frame = b"".join(outbox.next_frame().views)
         stream += frame + frame[:6] + b"\0" + frame[7:]  # Packed, and to be read in place.
-    shared = frames.pack_entry(msgpack.Packer(), Message("d", 5, {}, [np.ones(2)]), [(8, True)])
+    shared = frames.pack_entry(
+        msgpack.Packer(), Message("d", 5, {}, [np.ones(2)]), [(8, frames.LASTING)]
+    )
     return stream + frames.pack_head([shared], 0, frames.PACKED)
 
 

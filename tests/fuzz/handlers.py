@@ -45,13 +45,13 @@ def serve_requests(data: bytes) -> list[Message]:
         kind, line, where, what, variant = data[at : at + EDIT_BYTES]
         _EDITS[kind % len(_EDITS)](lines, line % len(lines), where, what + 256 * (variant % 4))
     with mock.patch.object(logging.getLogger("aiops.server"), "disabled", True):
-        return _play(lines, None if data[:1] < b"\x80" else data[0] >= 0xC0)
+        return _play(lines, None if data[:1] < b"\x80" else (data[0] - 0x80) // 43)
 
 
-def _play(lines, lasting):
+def _play(lines, stay):
     shard, now = Shard(Memory(64 << 20)), 0.0
     shard.id = SERVER
-    *speakers, bystander = (Speaker(shard, lasting, n << 16) for n in range(4))
+    *speakers, bystander = (Speaker(shard, stay, n << 16) for n in range(4))
     opening = CONVERSATIONS[0][0], CONVERSATIONS[0][3]
     for line, changes in zip(opening, ({"job": "other"}, {"world_size": 1}), strict=True):
         bystander.say(line.op, line.fields | changes, [], now)
@@ -92,11 +92,11 @@ def _require_finite(job):
 
 
 class Speaker(MemoryLink):
-    """Unless `lasting` is None, its tensors lie in shared memory from `offset` on."""
+    """Unless `stay` is None, its tensors lie in shared memory from `offset` on."""
 
-    def __init__(self, shard, lasting=None, offset=0):
+    def __init__(self, shard, stay=None, offset=0):
         super().__init__(shard)
-        self._lasting, self._offset = lasting, offset
+        self._stay, self._offset = stay, offset
         self.errors = []
         self._decoder, self._now, self._requests = FrameDecoder(self), 0.0, 0
         self._decoder.segment = SEGMENT
@@ -104,7 +104,7 @@ class Speaker(MemoryLink):
     def say(self, op, fields, tensors, now):
         self._now, self._requests = now, self._requests + 1
         message = Message(op, self._requests, fields, tensors)
-        shared = None if self._lasting is None else [*map(self._share, tensors)]
+        shared = None if self._stay is None else [*map(self._share, tensors)]
         entry = frames.pack_entry(msgpack.Packer(), message, shared)
         payload = b"".join(byte_view(tensor) for tensor in tensors if tensor.size and not shared)
         try:
@@ -117,7 +117,7 @@ class Speaker(MemoryLink):
     def _share(self, tensor):
         offset, self._offset = self._offset, self._offset + (tensor.nbytes // 16 + 1) * 16
         SEGMENT.view(offset, tensor.dtype, tensor.size)[:] = tensor
-        return offset, self._lasting
+        return offset, self._stay
 
     def destinations(self, message, wanted):
         return self.session.destinations(message, wanted)

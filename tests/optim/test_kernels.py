@@ -36,6 +36,16 @@ def test_a_non_finite_value_is_found_anywhere(bad):
         assert not kernels.all_finite(values)
 
 
+@pytest.mark.parametrize("nbytes", [0, 1, 63, 64, 65, 1000])
+def test_a_streamed_copy_is_exact_at_every_alignment(nbytes):
+    source = np.random.default_rng(0).integers(1, 256, nbytes + 3, np.uint8)[3:]
+    for start in range(64):
+        target, expected = np.zeros((2, 1200), np.uint8)
+        expected[start : start + nbytes] = source
+        kernels.stream(source, target[start : start + nbytes])
+        np.testing.assert_array_equal(target, expected)
+
+
 @pytest.mark.parametrize(("kind", "options"), CASES, ids=str)
 def test_an_update_matches_numpy_with_the_same_bits_however_it_is_cut(kind, options):
     optimizer, rng = getattr(aiops, kind)(**options), np.random.default_rng(0)

@@ -75,7 +75,7 @@ class Channel:
         self, op: str, fields: dict[str, Any], tensors: Sequence[Flat] = (), tag: object = None
     ) -> Message:
         """For `send()`, which replaces a tensor on a GPU by its copy on the host."""
-        return Message(op, next(self._numbers), fields, cast(Sequence[Array], tensors), tag)
+        return Message(op, next(self._numbers), fields, cast("Sequence[Array]", tensors), tag)
 
     def send(
         self,
@@ -223,6 +223,7 @@ class Channel:
         self, message: Message, urgent: bool, copy: Array, release: Callable[[], None]
     ) -> None:
         message.tensors, message.release = (copy,), release
+        message.lendable = False  # Pinned pages must never be replaced.
         self.connection.send((message,), urgent=urgent)
         self._monitor.notify()
 

@@ -126,7 +126,10 @@ class Cluster:
             left = self._time_left(owing, start, patience, doing)
 
     def queued_bytes(self) -> int:
-        return sum(channel.queued_bytes for channel in self.channels)
+        total = 0
+        for channel in self.channels:
+            total += channel.queued_bytes
+        return total
 
     def abandon(self, call: Call) -> None:
         call.abandoned = True
@@ -166,17 +169,20 @@ class Cluster:
 
     def _poll(self, ready: Condition, deadline: float) -> None:
         """After a quick answer the next is likely quick too, and not worth going to sleep for."""
-        connections = [channel.connection for channel in self.channels]
         try:
             while time.monotonic() < deadline and not ready():
-                for connection in connections:
-                    if not connection.poll():
+                heard = False
+                for channel in self.channels:
+                    before = channel.connection.bytes_received
+                    if not channel.connection.poll():
                         return
-                os.sched_yield()
+                    heard |= channel.connection.bytes_received != before
+                if not heard:
+                    os.sched_yield()
         finally:
             if not ready():
-                for connection in connections:
-                    connection.resume_receiver()
+                for channel in self.channels:
+                    channel.connection.resume_receiver()
 
     def _time_left(self, owing: set[Channel], start: float, patience: float, doing: str) -> float:
         now, left = time.monotonic(), patience

@@ -24,6 +24,8 @@ class Monitor(ABC):
 
     def notify(self) -> None:
         """From any thread, after a change. Wakes only those whose condition now holds."""
+        if not self._waiters:
+            return
         for wake, ready in self._waiters.copy().items():
             if ready() and self._waiters.pop(wake, None) is not None:
                 wake()

@@ -255,7 +255,7 @@ def gather_rows(source: Array, rows: Array, width: int, target: Array) -> None:
 @kernel("void(u1[::1], u1[::1])")
 def stream(source: Array, target: Array) -> None:
     """A copy that, unlike memcpy at a block's size, does not first read a target that is cold."""
-    start = min(len(source), -np.int64(target.ctypes.data) % LINE_BYTES)
+    start = min(len(source), int(-np.int64(target.ctypes.data) % LINE_BYTES))
     stop = len(source) - (len(source) - start) % LINE_BYTES
     for i in range(start):
         target[i] = source[i]

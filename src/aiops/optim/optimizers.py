@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
@@ -191,9 +192,15 @@ def to_fields(optimizer: Optimizer) -> dict[str, Any]:
     return {"kind": type(optimizer).__name__, "settings": settings(optimizer)}
 
 
+@functools.lru_cache(maxsize=64)
+def _interned(optimizer: Optimizer) -> Optimizer:
+    """A model's parameters then share one, and comparing theirs costs nothing."""
+    return optimizer
+
+
 def from_fields(fields: dict[str, Any]) -> Optimizer:
     kind = _KINDS[checks.choice("the optimizer", fields.get("kind"), _KINDS)]
     try:
-        return kind(**field(fields, "settings", dict))
+        return _interned(kind(**field(fields, "settings", dict)))
     except TypeError as error:
         raise WireError(f"bad settings for {kind.__name__}: {error}") from None

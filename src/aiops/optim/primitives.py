@@ -26,14 +26,16 @@ PARTITIONS = 1 << PARTITION_BITS
 u64 = np.uint64
 
 
-def _prefetch_for_write(typing_context: Any, array: Any, index: Any) -> Any:
+def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    """Into the second-level cache, which can wait for more lines at once than the first."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         data = context.make_array(signature.args[0])(context, builder, args[0]).data
         address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
         i32 = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
         prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(prefetch, [address, i32(1), i32(3), i32(1)])
+        builder.call(prefetch, [address, i32(0), i32(2), i32(1)])
 
     return types.void(array, types.int64), generate
 
@@ -71,7 +73,7 @@ def _bitcast(source: Any, target: Any) -> Any:
     return intrinsic(typer)
 
 
-prefetch = intrinsic(_prefetch_for_write)
+prefetch = intrinsic(_prefetch)
 stream_line = intrinsic(_stream_line)
 fence = intrinsic(_fence)
 bits_of = _bitcast(types.float32, types.uint32)

@@ -29,6 +29,9 @@ class Rule(NamedTuple):
     coefficients: Array
 
 
+_last: tuple[object, Rule] = None, Rule(0, np.empty(0))
+
+
 def slots(optimizer: Optimizer) -> tuple[str | None, str | None, str | None]:
     """The state arrays that the kernel takes, in its order, under torch.optim's names."""
     match optimizer:
@@ -54,9 +57,12 @@ def initial_state(optimizer: Optimizer) -> float:
 
 def rule(optimizer: Optimizer, dtype: DType, step: int, divisor: float, *, sparse: bool) -> Rule:
     """The update for the `step`-th gradient of weights of `dtype`, counted from 1."""
-    if isinstance(optimizer, SGD | RMSprop):
-        step = min(step, 2)  # All later steps are alike, and share an entry in the cache.
-    return _rule(optimizer, dtype, step, divisor, sparse)
+    global _last
+    if step > 2 and isinstance(optimizer, (SGD, RMSprop)):
+        step = 2  # All later steps are alike, and share an entry in the cache.
+    if (key := (optimizer, dtype, step, divisor, sparse)) != _last[0]:  # It spares the hashing.
+        _last = key, _rule(*key)
+    return _last[1]
 
 
 @functools.lru_cache(maxsize=256)

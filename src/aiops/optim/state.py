@@ -17,6 +17,8 @@ class OptimizerState:
         self.steps = np.zeros(blocks, np.int64)
         self._size = size
         self._unused = np.empty(0, dtype)
+        self._last_optimizer: Optimizer | None = None
+        self._last_arrays = self._unused, self._unused, self._unused
 
     @property
     def nbytes(self) -> int:
@@ -24,17 +26,19 @@ class OptimizerState:
 
     def arrays(self, optimizer: Optimizer) -> tuple[Array, Array, Array]:
         """As the update kernel takes them. Call it before counting the step."""
-        first, second, third = rules.slots(optimizer)
-        return (
-            self._slot(first, optimizer),
-            self._slot(second, optimizer),
-            self._slot(third, optimizer),
-        )
+        if optimizer is not self._last_optimizer:
+            first, second, third = (self._slot(each, optimizer) for each in rules.slots(optimizer))
+            self._last_optimizer, self._last_arrays = optimizer, (first, second, third)
+        return self._last_arrays
 
     def slot(self, name: str) -> Array:
         if name not in self.slots:
             self.slots[name] = aligned_zeros(self._size, self._unused.dtype)
         return self.slots[name]
+
+    def forget(self, name: str) -> None:
+        self.slots.pop(name, None)
+        self._last_optimizer, self._last_arrays = None, (self._unused,) * 3
 
     def _slot(self, slot: str | None, optimizer: Optimizer) -> Array:
         if slot is None:

@@ -49,16 +49,18 @@ class Arbiter:
     def try_to_decide(self, proposals: Proposals) -> Verdict | None:
         if not self._votes or len(self._votes) < len(self._roster) or not self._roster.complete:
             return None
-        skip = any(skip for _, skip in self._votes.values())
-        members = [member.id for member in self._roster]
+        members, skip, latest = [], False, 0
+        for member in self._roster:
+            members.append(member.id)
+            member.voted = member.newcomer = False
+            skip |= self._votes[member][1]
+            latest = member.clock if member.clock > latest else latest
         self.last_verdict = verdict = Verdict(self.step, members, skip, proposals.grouped())
         self.step += 1
-        self.clocks.latest = max(member.clock for member in self._roster)
+        self.clocks.latest = latest
         if self._shards > 1:
             for caller, _ in self._votes.values():
                 caller.tell("verdict", verdict.to_fields())
-        for member in self._votes:
-            member.voted = member.newcomer = False
         self._votes.clear()
         return verdict
 

@@ -64,7 +64,7 @@ def restore(parameter: Parameter, index: int, piece: Piece) -> None:
             elif rule is not None and slot in rules.slots(rule):
                 state.slot(slot)[span] = rules.initial_state(rule)
             else:
-                state.slots.pop(slot, None)
+                state.forget(slot)
         state.steps[index] = step
 
 

@@ -74,9 +74,8 @@ class HeldGradient(Held):
         """Takes over a buffer from `Memory.take()`, or a view of the client's shared memory."""
         self.dense_pushes[index] += 1
         self.arrived += 1
-        if index in self._blocks:
-            self.copy_block(index)
-            total, addend = self._widened(self._blocks[index]), self._widened(buffer)
+        if index in self._blocks and (earlier := self.take_block(index)) is not None:
+            total, addend = self._memory.own(earlier), self._widened(buffer)
             kernels.add_divided(total, addend, 1.0)
             self._memory.give(addend)
             buffer = total
@@ -92,10 +91,10 @@ class HeldGradient(Held):
     def take_block(self, index: int) -> Array | None:
         """The block's sum, in the dtype of sums. The caller gives it back to `Memory`, and has
         `Memory.own()` it before writing to it or keeping it."""
-        if index in self._blocks and self._blocks[index].base is not None and not self.lender():
-            del self._blocks[index]
         buffer = self._blocks.pop(index, None)
-        return None if buffer is None else self._widened(buffer)
+        if buffer is None or (buffer.base is not None and not self.lender()):
+            return None
+        return buffer if buffer.dtype == self.parameter.sum_dtype else self._widened(buffer)
 
     def add_rows(self, local_rows: Array, values: Array, last: bool) -> None:
         parameter = self.parameter

@@ -198,8 +198,10 @@ class Job(Model):
             self.changes += 1
             if self.on_boundary is not None:
                 self.at_boundary(self.on_boundary)
-            self._answer_joiners()
-            self.holds.reconsider()
+            if self._joining:
+                self._answer_joiners()
+            if self.holds.by_link:
+                self.holds.reconsider()
             while self._deferred:
                 for work in self._take_deferred(next(iter(self._deferred))):
                     work()

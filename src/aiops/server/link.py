@@ -51,7 +51,9 @@ class Caller:
 
         def answer() -> Iterator[Message]:
             if (made := tensor()) is not None:
-                yield Message("ok", self.request, {}, (made,))
+                message = Message("ok", self.request, {}, (made,))
+                message.lendable = True
+                yield message
 
         self.unanswered.pop(self.request, None)
         self.link.stream(answer(), held_bytes)

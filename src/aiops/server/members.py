@@ -48,7 +48,7 @@ class Roster:
 
     def __iter__(self) -> Iterator[Member]:
         """In rank order, and safe against members leaving meanwhile."""
-        return iter(tuple(self._by_rank.values()))
+        return iter(self._by_rank.values())
 
     def __len__(self) -> int:
         return len(self._by_rank)
@@ -80,6 +80,7 @@ class Roster:
 
     def remove(self, member: Member) -> None:
         member.present = False
+        self._by_rank = self._by_rank.copy()  # Somebody may be going through the old one.
         del self._by_rank[member.rank]
 
     def awaits(self, rank: int) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from aiops.modes import Sync
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from aiops.server.job import Job
 
 _PLAIN = Sync()
+_CLOCK, _RANK = attrgetter("clock"), attrgetter("rank")
 _NORM_EPSILON = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
 # The other shards may spend one timeout on a silent trainer before their share of a norm exists.
 _NORM_TIMEOUTS = 3
@@ -71,7 +73,7 @@ class Round:
         if (update := self._updates.get(held.target.id)) is not None:
             self._queue(update, None if index == ROWS else index)
         elif self.eager:
-            self._plan(held.target)
+            self._plan(held.target, self._trainers())
 
     def discard(self, member: Member, held: Held) -> None:
         if member in self._commits or self.eager:
@@ -103,21 +105,21 @@ class Round:
 
     def reconsider(self) -> None:
         """Plans the updates whose senders are now known."""
-        if self._planned:
+        if self._planned or (self.verdict is None and not self.eager):
             return
         trainers = self._trainers()
-        if self.verdict is not None and all(member in self._commits for member in trainers):
+        if self.verdict is not None and all(map(self._commits.__contains__, trainers)):
             self._planned = True
             if self.verdict.skip:
                 return
-            params = dict.fromkeys(p for member in trainers for p in self._commits[member].sent)
-            parameters = [self._job.target(param) for param in params]
-        elif self.eager:
-            parameters = self._pushed_to()
+            params: dict[int, object] = {}
+            for member in trainers:
+                params |= self._commits[member].sent
+            for param in params:
+                self._plan(self._job.target(param), trainers)
         else:
-            return
-        for parameter in parameters:
-            self._plan(parameter)
+            for parameter in self._pushed_to() if self.eager else ():
+                self._plan(parameter, trainers)
 
     def clip(self, squared_norm: float) -> None:
         max_norm = self._max_norm
@@ -143,7 +145,7 @@ class Round:
 
     @property
     def clock(self) -> int:
-        return max((commit.clock for commit in self._commits.values()), default=0)
+        return max(map(_CLOCK, self._commits.values()), default=0)
 
     @property
     def has_work(self) -> bool:
@@ -165,8 +167,9 @@ class Round:
     def try_to_finish(self) -> bool:
         if not self._planned or self._units_left or self.verdict is None:
             return False
-        if any(commit.outstanding for commit in self._commits.values()):
-            return False
+        for commit in self._commits.values():
+            if commit.outstanding:
+                return False
         if self._awaits_norm() and not self.verdict.skip and self._commits:
             self._ask_for_norm()
             if self._shrink is None or self._units_left:
@@ -217,10 +220,10 @@ class Round:
             if held in self._touched
         )
 
-    def _plan(self, parameter: Target) -> None:
+    def _plan(self, parameter: Target, trainers: list[Member]) -> None:
         if parameter.id in self._updates or not (self.verdict or self._may_run_ahead()):
             return
-        trainers, senders = self._trainers(), []
+        senders = []
         for member in trainers:
             held, commit = member.gradients.get(parameter.id), self._commits.get(member)
             if commit is not None:
@@ -266,7 +269,7 @@ class Round:
             else:
                 message = parameter.block_message(UNSOLICITED, unit)
                 message.lendable = True  # Its next update awaits this trainer, and so its receipt.
-                if (held := member.gradients[parameter.id]) is not None:
+                if (held := member.gradients[parameter.id]) is not None and held.slots:
                     message.places = held.slots.pop(unit, None)
                 member.link.send(message, counted=False)
                 if member.stale:
@@ -298,7 +301,7 @@ class Round:
                     rejected.setdefault(sender.member, []).append(param)
                 if sender.refusal is not None:
                     refusals[sender.member] = sender.refusal
-        lowest_rank = min((member.rank for member in self._commits), default=0)
+        lowest_rank = min(map(_RANK, self._commits), default=0)
         for member, commit in self._commits.items():
             while member.stale:
                 param, indices = member.stale.popitem()

@@ -27,12 +27,14 @@ from aiops.server.shard import Shard
 
 _TICK_SECONDS = 0.05
 _AGE_SECONDS = 0.25
+_OBJECTS_PER_COLLECTION = 20_000  # A round makes many, and frees them without the collector.
 
 
 class Service:
     def __init__(self, policy: Policy) -> None:
         keep_freed_buffers()
         gc.freeze()  # Else each full collection walks all of numba's objects, and stalls the loop.
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         self.policy = policy
         self.shard = Shard(Memory(policy.memory_bytes))
         self.peers: set[Peer] = set()

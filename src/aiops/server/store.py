@@ -133,7 +133,9 @@ class Parameter:
             local = rows = local_rows[start : start + chunk]
             if self.height != self.placement.height:
                 rows = local + self._row_shifts[self.indices_of_rows(local)]
-            yield Message("rows", request, {"param": self.id}, (rows, self.gather(local)))
+            message = Message("rows", request, {"param": self.id}, (rows, self.gather(local)))
+            message.lendable = True
+            yield message
 
     def assign(self, index: int, values: Array) -> None:
         self.unfilled.discard(index)

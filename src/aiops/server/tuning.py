@@ -31,6 +31,8 @@ class Proposals:
 
     def grouped(self) -> list[dict[str, Any]]:
         """As a verdict carries them. A scheduler gives many parameters the same values."""
+        if not self._by_param:
+            return []
         groups: dict[tuple[tuple[str, Any], ...], list[int]] = {}
         for param in self._by_param:
             groups.setdefault(tuple(self.values(param).items()), []).append(param)

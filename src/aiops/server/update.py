@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -51,14 +51,19 @@ class Update(ABC):
         self.overflowed = False
         self._optimizer = optimizer
         self._divisor = divisor
-        dense = any(sender.dense_pushes for sender in senders)
-        self._awaited = set(range(blocks)) if dense else {ROWS}
+        self._awaited = {ROWS}
+        for sender in senders:
+            if sender.dense_pushes:
+                self._awaited = set(range(blocks))
+                break
 
     def newly_complete(self, index: int | None = None) -> list[int]:
         """Units that now have all their gradients, each reported once. `index` narrows the look."""
-        candidates = sorted(self._awaited) if index is None else self._awaited & {index}
-        complete = [unit for unit in candidates if self._has_arrived(unit)]
-        self._awaited.difference_update(complete)
+        awaited, complete = self._awaited, []
+        for unit in sorted(awaited) if index is None else (index,):
+            if unit in awaited and self._has_arrived(unit):
+                awaited.remove(unit)
+                complete.append(unit)
         return complete
 
     @property
@@ -150,7 +155,8 @@ class BlockUpdate(Update):
         for sender in self.senders:
             if not sender.member.present:
                 continue
-            block, rows = _held(sender).take_block(index), self._finite_rows(sender)
+            block = _held(sender).take_block(index)
+            rows = self._finite_rows(sender) if sender.row_pushes else None
             if index in sender.spoiled_by_rows or not (block is None or kernels.all_finite(block)):
                 sender.rejected = True
                 if block is not None:
@@ -162,8 +168,9 @@ class BlockUpdate(Update):
                     total = self._memory.take(parameter.sum_dtype, size)
                     total.fill(0)
             elif total is None:
-                only_read = len(self.senders) == 1 and sender.scale == 1 and rows is None
-                total = _divided(block if only_read else self._memory.own(block), sender.scale)
+                if len(self.senders) == 1 and sender.scale == 1 and rows is None:
+                    return block  # It is only read.
+                total = _divided(self._memory.own(block), sender.scale)
             else:
                 kernels.add_divided(total, block, sender.scale)
                 self._memory.give(block)
@@ -207,7 +214,8 @@ class BlockUpdate(Update):
 
 
 def _held(sender: Sender) -> HeldGradient:
-    return cast("HeldGradient", sender.held)
+    held: HeldGradient = sender.held  # type: ignore[assignment]  # cast() would cost a call.
+    return held
 
 
 def _divided(values: Array, scale: float) -> Array:

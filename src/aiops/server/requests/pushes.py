@@ -25,11 +25,12 @@ if TYPE_CHECKING:
 
 def _for_block(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
     parameter, dtype = _held(session, message).parameter, wanted[-1][0]
-    if dtype == WORD:
-        span = parameter.placement.span(message.get("block", int))
-        words = layout_in(message, parameter.placement.size).words_of(span)
-        return (np.empty(words.stop - words.start, WORD),)
-    dtype = dtype if dtype == parameter.sum_dtype else parameter.dtype
+    if dtype != parameter.sum_dtype:
+        if dtype == WORD:
+            span = parameter.placement.span(message.get("block", int))
+            words = layout_in(message, parameter.placement.size).words_of(span)
+            return (np.empty(words.stop - words.start, WORD),)
+        dtype = parameter.dtype
     size = block_size(parameter, message)
     if message.shared and wanted == [(dtype, size)]:
         return message.shared

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aiops import checks
 from aiops.errors import InvalidArgument
@@ -16,6 +16,8 @@ from wire.frames import items
 
 if TYPE_CHECKING:
     from aiops.server.session import Session
+
+_NO_ENTRY: list[Any] = [None] * 3
 
 
 @request(answered=False, changes=True)
@@ -31,9 +33,10 @@ def commit(session: Session, message: Message) -> None:
     scale = checks.number("scale", message.fields.get("scale"), positive=True)
     sent = {}
     for entry in message.get("sent", list):
-        if type(entry) is not list or [type(item) for item in entry] != [int, int, int]:
+        param, dense, sparse = entry if type(entry) is list and len(entry) == 3 else _NO_ENTRY
+        if not type(param) is type(dense) is type(sparse) is int:
             raise WireError("a commit lists [parameter, dense pushes, sparse pushes]")
-        sent[entry[0]] = entry[1], entry[2]
+        sent[param] = dense, sparse
     if step != job.round.step:
         raise WireError(f"a commit of step {step}, but this server is at {job.round.step}")
     if job.round.eager and (skip or scale != 1):

@@ -32,6 +32,8 @@ def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> S
     if len(wanted) == 3 and wanted[-1][0] == WORD:
         width, dtype = layout_in(message, width).row_words, WORD
     integers = [np.empty(count, INT64) for _ in range(2 if len(wanted) == 3 else 1)]
+    if message.op == "push_ids" and message.shared and wanted[-1] == (dtype, count * width):
+        return [*integers, message.shared[-1]]  # They are added to the server's own at once.
     return integers if len(wanted) == 1 else [*integers, np.empty(count * width, dtype)]
 
 
