@@ -31,6 +31,7 @@ _READ_SECONDS = 0.2
 _DONT_WAIT, _WAIT_ALL = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 _JOIN_SECONDS = 5.0
 _STAND_ASIDE_SECONDS = 0.02
+_HANDOVER_SECONDS = 0.001
 _LINGERING_BYTES_MAX = SMALL_BYTES // 2
 _LINGER_SECONDS = 0.005
 
@@ -238,12 +239,22 @@ class ThreadedConnection:
     def _poll_until_dry(self) -> None:
         """In shared memory nothing blocks, and one thread that takes turns at copying in and out
         is faster than two: each slot is reused at once, and nobody waits for the GIL."""
+        if self._reading.locked() and self._has_input():
+            # The receiver has been woken, and may be queued behind this thread on its core.
+            if self._reading.acquire(timeout=_HANDOVER_SECONDS):
+                self._reading.release()
         before = -1
         while before != self.bytes_received:
             before = self.bytes_received
             if not self.poll() and not self._reading.locked():
                 self._stop_polling()
                 return
+
+    def _has_input(self) -> bool:
+        try:
+            return bool(socket_of(self._stream).recv(1, _DONT_WAIT | socket.MSG_PEEK))
+        except OSError:
+            return False
 
     def _stop_polling(self) -> None:
         self._sender_polls = False
