@@ -239,10 +239,10 @@ class ThreadedConnection:
     def _poll_until_dry(self) -> None:
         """In shared memory nothing blocks, and one thread that takes turns at copying in and out
         is faster than two: each slot is reused at once, and nobody waits for the GIL."""
-        if self._reading.locked() and self._has_input():
-            # The receiver has been woken, and may be queued behind this thread on its core.
-            if self._reading.acquire(timeout=_HANDOVER_SECONDS):
-                self._reading.release()
+        # A receiver that has been woken may be queued behind this thread on its core.
+        woken = self._reading.locked() and self._has_input()
+        if woken and self._reading.acquire(timeout=_HANDOVER_SECONDS):
+            self._reading.release()
         before = -1
         while before != self.bytes_received:
             before = self.bytes_received

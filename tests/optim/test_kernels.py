@@ -61,5 +61,12 @@ def test_an_update_matches_numpy_with_the_same_bits_however_it_is_cut(kind, opti
             rule = rules.rule(optimizer, start.dtype, step, 3, sparse=False)
             assert kernels.update(*rule, grad, weights, *state, starts, width)
         results.append(weights.tobytes())
-    np.testing.assert_allclose(weights, reference.weights, atol=1e-5)
+    weights, copy = np.append(np.float32(9), start), np.zeros(4004 + 5, np.uint8)[5:]
+    state = [np.full(1002 if slot else 0, initial, "f4") for slot in rules.slots(optimizer)]
+    for step, grad in enumerate(grads, 1):
+        rule = rules.rule(optimizer, start.dtype, step, 3, sparse=False)
+        block = np.array([1]), weights[1:].view(np.uint8)
+        assert kernels.update_and_stream(*rule, grad, weights, *state, *block, copy)
+    results += [weights[1:].tobytes(), copy.tobytes()]
+    np.testing.assert_allclose(weights[1:], reference.weights, atol=1e-5)
     assert len(set(results)) == 1

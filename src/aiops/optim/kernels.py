@@ -24,6 +24,7 @@ from aiops.optim.primitives import (
 from wire import Array
 
 SGD, MOMENTUM, ADAGRAD, RMSPROP, ADAM = range(5)
+_STRIP = 256
 _FLOAT32_MAX = np.finfo(np.float32).max
 
 u32, u64 = np.uint32, np.uint64
@@ -252,18 +253,54 @@ def gather_rows(source: Array, rows: Array, width: int, target: Array) -> None:
             target[at + j] = source[src + j]
 
 
-@kernel("void(u1[::1], u1[::1])")
-def stream(source: Array, target: Array) -> None:
-    """A copy that, unlike memcpy at a block's size, does not first read a target that is cold."""
-    start = min(len(source), int(-np.int64(target.ctypes.data) % LINE_BYTES))
-    stop = len(source) - (len(source) - start) % LINE_BYTES
-    for i in range(start):
-        target[i] = source[i]
-    for i in range(start, stop, LINE_BYTES):
-        stream_line(target, source, i)
-    for i in range(stop, len(source)):
+@inlined
+def _stream(source: Array, target: Array, start: int, stop: int) -> int:
+    """Copies up to the last cache line that ends by `stop`, and returns where that is."""
+    while start < stop and (np.int64(target.ctypes.data) + start) % LINE_BYTES:
+        target[start] = source[start]
+        start += 1
+    while start + LINE_BYTES <= stop:
+        stream_line(target, source, start)
+        start += LINE_BYTES
+    return start
+
+
+@inlined
+def _stream_rest(source: Array, target: Array, start: int) -> None:
+    for i in range(_stream(source, target, start, len(source)), len(source)):
         target[i] = source[i]
     fence()
+
+
+@kernel("void(u1[::1], u1[::1])")
+def stream(source: Array, target: Array) -> None:
+    """A copy past the caches, for a target that is not in them."""
+    _stream_rest(source, target, 0)
+
+
+@kernel("b1(i8, " + "{real}[::1], " * 6 + "i8[::1], u1[::1], u1[::1])")
+def update_and_stream(
+    rule: int,
+    c: Array,
+    g: Array,
+    w: Array,
+    first: Array,
+    second: Array,
+    third: Array,
+    start: Array,
+    source: Array,
+    target: Array,
+) -> bool:
+    """`update()` of the block at `start[0]`, whose bytes are `source`, and `stream()` of those.
+    Strip by strip, so that one's writes fill the other's waits for memory."""
+    fine, origin, copied = True, start[0], 0
+    for at in range(0, len(g), _STRIP):
+        start[0], width = origin + at, min(_STRIP, len(g) - at)
+        fine &= update(rule, c, g[at:], w, first, second, third, start, width)
+        copied = _stream(source, target, copied, (at + width) * g.itemsize)
+    start[0] = origin
+    _stream_rest(source, target, copied)
+    return fine
 
 
 @kernel("b1({real}[::1])")

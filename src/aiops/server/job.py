@@ -285,6 +285,7 @@ class Job(Model):
     def _release(self, member: Member) -> None:
         self._take_deferred(member)
         member.stale_rows.clear()
+        member.replicas = None
         while member.gradients:
             if (held := member.gradients.popitem()[1]) is not None:
                 held.release()

@@ -35,7 +35,6 @@ class Line:
         self.outbox = Outbox(None if id is None else self.ledger)
         self._service = service
         self._connection: Connection | None = None
-        self._replicas: neighbours.Replicas | None = None
         self._touching = False
         self._open = True
         self._delivered = False
@@ -143,9 +142,6 @@ class Line:
 
     def send(self, message: Message, *, urgent: bool = False, counted: bool = True) -> None:
         if self._open:
-            unasked_block = message.op == "values" and message.request == UNSOLICITED
-            if unasked_block and self._replicas is not None and self._replicas.write(message):
-                return
             if message.places is not None:
                 self._fill_slot(message)
             self.outbox.put(message, urgent=urgent, counted=counted)
@@ -155,8 +151,6 @@ class Line:
         self, messages: Iterator[Message], held_bytes: int = 0, source: Array | None = None
     ) -> None:
         if self._open:
-            if self._replicas is not None and source is not None:
-                self._replicas.leave_out(source)
             self.outbox.put_stream(messages, held_bytes, source)
             self._service.unflushed[self] = None
 
@@ -199,11 +193,14 @@ class Line:
             message.places = None
 
     def _find_replicas(self, commit: Message) -> None:
-        sharing, job, self._replicas = self.outbox.sharing, self.session.job, None
-        if "into" in commit.fields and sharing is not None and job is not None:
-            self._replicas = neighbours.Replicas(
-                sharing, job, commit.get("into", list), self.may_touch
-            )
+        segment, job, member = self.outbox.segment, self.session.job, self.session.member
+        if member is None:
+            return
+        if "into" not in commit.fields or segment is None or job is None:
+            member.replicas = None
+        elif member.replicas is None or member.replicas.places != commit.fields["into"]:
+            places = commit.get("into", list)
+            member.replicas = neighbours.Replicas(segment, job.parameters, places, self.may_touch)
 
     def _exchange_heartbeats(self, connection: Connection, seconds: float) -> None:
         self._since_heartbeat += seconds
@@ -223,7 +220,7 @@ class Line:
 
     def _finish(self, why: str) -> None:
         self._open = False
-        self.outbox.sharing = self._replicas = None
+        self.outbox.sharing = None
         self._service.lines.discard(self)
         if self.id is not None and self._service.resumable.get(self.id) is self:
             del self._service.resumable[self.id]

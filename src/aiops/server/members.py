@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from aiops.rows import RowSet
 from aiops.server.held import Held
 from aiops.server.link import Link
+from aiops.server.neighbours import Replicas
 
 
 @dataclass(eq=False)
@@ -26,6 +27,7 @@ class Member:
     leaving: bool = False  # Its commit is its last, and is no reason to drop the others.
     guest: bool = False  # It named no rank, and was given a free one.
     clock: int = 0  # On the arbiter: its steps, as far as the servers have them.
+    replicas: Replicas | None = None  # As its last commit has named them.
     # By id: the parameters and tables that it has. Plain state has no gradient.
     gradients: dict[int, Held | None] = field(default_factory=dict)
     # By parameter id: indices of blocks that changed without being sent to it.

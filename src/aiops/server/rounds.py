@@ -253,27 +253,37 @@ class Round:
         if not isinstance(update, BlockUpdate):  # Nobody has a replica of a table.
             update.apply(unit, shrink)
             return
-        parameter = update.parameter
+        parameter, param = update.parameter, update.parameter.id
         self._job.detach(parameter.values if unit == ROWS else parameter.block_values[unit])
-        update.apply(unit, shrink)
+        if unit == ROWS:
+            update.apply(unit, shrink)
+        readers, copies = [], []
         for member in self._job.roster:
-            if parameter.id not in member.gradients:
+            if param not in member.gradients:
                 continue
             if self.eager and member not in update.trainers:
                 # It joined in mid-round, so it may be reading its array right now.
                 changed = range(len(parameter.blocks)) if unit == ROWS else [unit]
-                member.stale.setdefault(parameter.id, set()).update(changed)
+                member.stale.setdefault(param, set()).update(changed)
             elif unit == ROWS:
                 rows = parameter.row_messages(UNSOLICITED, update.changed_rows)
                 member.link.stream(rows, source=parameter.values)
             else:
-                message = parameter.block_message(UNSOLICITED, unit)
-                message.lendable = True  # Its next update awaits this trainer, and so its receipt.
-                if (held := member.gradients[parameter.id]) is not None and held.slots:
-                    message.places = held.slots.pop(unit, None)
-                member.link.send(message, counted=False)
                 if member.stale:
-                    member.stale.get(parameter.id, set()).discard(unit)
+                    member.stale.get(param, set()).discard(unit)
+                copy = member.replicas.block(parameter, unit) if member.replicas else None
+                if copy is None:
+                    readers.append(member)
+                else:
+                    copies.append(copy)
+        if unit != ROWS:
+            update.apply(unit, shrink, copies)
+        for member in readers:
+            message = parameter.block_message(UNSOLICITED, unit)
+            message.lendable = True  # Its next update awaits this trainer, and so its receipt.
+            if (held := member.gradients[param]) is not None and held.slots:
+                message.places = held.slots.pop(unit, None)
+            member.link.send(message, counted=False)
 
     def _ask_for_norm(self) -> None:
         if self._norm_asked:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from aiops.protocol import rows_per_chunk
 from aiops.spec import sum_dtype
 from wire import Array, Message, WireError
 from wire.pages import aligned_zeros
+
+_BYTE = np.dtype(np.uint8)
 
 
 def bytes_needed(placement: Placement, shard: int, rule: Optimizer | None) -> tuple[int, int]:
@@ -143,15 +145,25 @@ class Parameter:
         if self.master is not self.values:
             rules.widen(values, self._master_block(index))
 
-    def update_block(self, optimizer: Optimizer, index: int, grad: Array, divisor: float) -> bool:
-        """Returns False if some elements would have overflowed, and were left alone."""
+    def update_block(
+        self, optimizer: Optimizer, index: int, grad: Array, divisor: float, copies: Sequence[Array]
+    ) -> bool:
+        """Returns False if some elements would have overflowed, and were left alone. The block's
+        new bytes also go to each of `copies`."""
         state, steps = self._state.arrays(optimizer), self._state.steps
         steps[index] = step = steps.item(index) + 1
         rule = rules.rule(optimizer, self.dtype, step, divisor, sparse=False)
-        start = self._starts[index : index + 1]
-        fine = kernels.update(*rule, grad, self.master, *state, start, grad.size)
+        start, block = self._starts[index : index + 1], self.block_values[index]
+        if copies and self.master is self.values:
+            both = block.view(_BYTE), copies[0]
+            fine = kernels.update_and_stream(*rule, grad, self.master, *state, start, *both)
+            copies = copies[1:]
+        else:
+            fine = kernels.update(*rule, grad, self.master, *state, start, grad.size)
         if self.master is not self.values:
-            rules.narrow(self._master_block(index), self.block_values[index])
+            rules.narrow(self._master_block(index), block)
+        for copy in copies:
+            kernels.stream(block.view(_BYTE), copy)
         return fine
 
     def update_rows(

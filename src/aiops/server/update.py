@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -130,13 +131,13 @@ class BlockUpdate(Update):
             self._sums[unit] = self._memory.own(self._sums[unit])
         return kernels.sum_of_squares(self._sums[unit]) / self._divisor**2
 
-    def apply(self, unit: int, shrink: float) -> None:
+    def apply(self, unit: int, shrink: float, copies: Sequence[Array] = ()) -> None:
         total, divisor = self._sums.pop(unit), self._divisor * shrink
         parameter, optimizer = self.parameter, self._optimizer
         if unit == ROWS:
             fine = parameter.update_rows(optimizer, self._rows, total, divisor, self._blocks_sent)
         else:
-            fine = parameter.update_block(optimizer, unit, total, divisor)
+            fine = parameter.update_block(optimizer, unit, total, divisor, copies)
             self._memory.give(total)
         self.overflowed |= not fine
 
