@@ -8,8 +8,7 @@ from typing import Any
 from wire.frames import field, items
 
 VERSION = 1
-FEATURES = ("sync",)
-RESUME = "resume"  # A feature of the connection, which a server names only to those who do.
+RESUME = "resume"  # The one optional feature, which a server names only to those who do.
 DEFAULT_PORT = 7164
 READY_LINE = "aiops server listening on "
 

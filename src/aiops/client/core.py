@@ -79,10 +79,11 @@ class ClientCore:
             return False
         while not self._recovering.acquire(blocking=False):  # Its waits have deadlines.
             await monitor.wait(lambda: not self._recovering.locked(), self._settings.timeout)
-        cluster = Cluster(dataclasses.replace(self._asked, exists=True), monitor)
+        cluster = failed
         try:
             if self._cluster is failed:
                 failed.abort(str(crash))
+                cluster = Cluster(dataclasses.replace(self._asked, exists=True), monitor)
                 start, old = await joining.join(cluster), self._parameters
                 self._step_is_void = self.rank is not None
                 self._attach(cluster, type(self._stepper), start)

@@ -138,7 +138,7 @@ class Route:
         self._session = secrets.token_hex(16)
         hello = {
             "versions": [protocol.VERSION],
-            "features": [*protocol.FEATURES, protocol.RESUME],
+            "features": [protocol.RESUME],
             "session": self._session,
             "job": self._settings.job,
             "timeout": self._settings.timeout,

@@ -36,12 +36,12 @@ class Replica:
         placement = self.placement
         if message.op == "values":
             return (self.destination.landing(placement.span(message.get("block", int))),)
-        rows, values = landing_for_rows(placement, message, wanted)
+        rows, values = landing_for_rows(placement, wanted)
         in_place = message.shared if isinstance(self.destination, HostDestination) else None
         return rows, in_place[-1] if in_place and in_place[-1].dtype == values.dtype else values
 
     def landed(self, message: Message) -> None:
-        if message.op == "rows":
+        if message.op != "values":
             self.destination.put_rows(*message.tensors)
         else:
             self.destination.landed(
@@ -49,12 +49,10 @@ class Replica:
             )
 
 
-def landing_for_rows(
-    placement: Placement, message: Message, wanted: list[Descriptor]
-) -> Sequence[Array]:
+def landing_for_rows(placement: Placement, wanted: list[Descriptor]) -> Sequence[Array]:
     rows = wanted[0][1]
-    if message.op != "rows" or wanted[-1][1] != rows * placement.width:
-        raise WireError(f"unexpected tensors in {message.op!r}")
+    if wanted[-1][1] != rows * placement.width:
+        raise WireError("rows that do not fit their ids")
     return np.empty(rows, INT64), np.empty(rows * placement.width, placement.spec.dtype)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
-from aiops.client.parameters import require_shape, result_for
+from aiops.client.parameters import landing_for_rows, require_shape, result_for
 from aiops.client.table_gradients import TableGradient, runs
 from aiops.client.transfers import Transfers
 from aiops.device import DeviceDestination, HostDestination, host
@@ -18,9 +18,9 @@ from aiops.errors import InvalidArgument, InvalidType, NonFinite
 from aiops.optim import kernels
 from aiops.optim.routing import Route, shards_of
 from aiops.rows import SelectedRows
-from aiops.spec import FLOAT32, INT64
+from aiops.spec import FLOAT32
 from aiops.tables import TablePlacement, table_ids
-from wire import Array, Message, WireError
+from wire import Array, Message
 from wire.frames import Descriptor
 
 PREFETCHES_MAX = 8  # For each table. An older one is forgotten.
@@ -40,13 +40,11 @@ class _Run:
 
 
 class _Scanned:
-    def __init__(self, dim: int) -> None:
-        self._dim = dim
+    def __init__(self, table: TablePlacement) -> None:
+        self._table = table
 
     def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-        if wanted[-1][1] != (count := wanted[0][1]) * self._dim:
-            raise WireError("rows that do not fit their ids")
-        return np.empty(count, INT64), np.empty(count * self._dim, FLOAT32)
+        return landing_for_rows(self._table, wanted)
 
     def landed(self, message: Message) -> None:
         return
@@ -164,7 +162,7 @@ class Tables:
             while cursor is not None:
                 call, fields = Call(), {"table": table.id, "cursor": cursor}
                 self._cluster.check()
-                channel.request(call, "scan_ids", fields, sink=_Scanned(table.width))
+                channel.request(call, "scan_ids", fields, sink=_Scanned(table))
                 await self._cluster.wait(call, f"scan_rows({table.spec.name!r})")
                 cursor, (ids, values) = (
                     (answer := call.answers[channel]).fields["cursor"],

@@ -29,7 +29,7 @@ class Inbox:
         if (placement := self.expected.get(message.get("param", int))) is None:
             raise WireError("values of a parameter that was not asked for")
         if message.op != "values":
-            return landing_for_rows(placement, message, wanted)
+            return landing_for_rows(placement, wanted)
         span = placement.span(message.get("block", int))
         return (np.empty(span.stop - span.start, placement.spec.dtype),)
 

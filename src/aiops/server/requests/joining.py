@@ -43,10 +43,9 @@ def hello(session: Session, message: Message) -> None:
         {
             "version": protocol.VERSION,
             "software": __version__,
-            "features": protocol.FEATURES,
+            "features": [],
             "server": session.shard.id,
             "incarnation": session.shard.incarnation,
-            "challenge": None,
             "group": session.shard_stats().get("group"),
             "job": job and {"servers": job.servers, "step": job.clock, "crash": job.crash},
         }
