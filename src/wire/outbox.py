@@ -13,7 +13,7 @@ import numpy as np
 
 from wire import frames
 from wire.dtypes import Array, byte_view
-from wire.frames import LASTING, PASSING, SLOT, Message, Place
+from wire.frames import LASTING, PASSING, Message, Place
 from wire.ledger import Ledger
 from wire.segment import Segment
 from wire.sharing import RING_BYTES, Sharing
@@ -269,20 +269,8 @@ class Outbox:
     ) -> list[Place] | None:
         """None if the message has to wait, or to cross the socket."""
         tensors, segment = message.tensors, sharing.segment
-        if (slots := sharing.slots) is None:
-            if message.places is not None:  # An answer, which is in its slot already.
-                return message.places
-        elif len(tensors) == 1:
-            (tensor,) = tensors
-            if (offset := segment.offset_of(tensor)) is not None:
-                return [(offset, LASTING if message.release is None else PASSING)]
-            if message.wants_slot and (offset := slots.take(nbytes)) is not None:
-                message.wants_slot, message.places = False, [(offset, SLOT)]
-            if message.places is not None:  # One that was lost keeps its slot.
-                copies.append(
-                    (segment.view(message.places[0][0], tensor.dtype, tensor.size), tensor)
-                )
-                return message.places
+        if len(tensors) == 1 and (places := sharing.lasting_place(message, copies)) is not None:
+            return places
         if nbytes > RING_BYTES // 2:
             return None
         sizes = [tensor.nbytes for tensor in tensors]

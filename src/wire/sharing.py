@@ -8,6 +8,8 @@ from collections import deque
 
 import numpy as np
 
+from wire.dtypes import Array
+from wire.frames import LASTING, PASSING, SLOT, Message, Place
 from wire.segment import OwnSegment, Segment
 from wire.slots import Slots
 
@@ -20,8 +22,8 @@ _LEAVE_SECONDS = 1.0
 
 
 class Sharing:
-    """Its area holds two flags, and a ring for each direction. A tensor that lies elsewhere is
-    copied to the sender's ring, and keeps its place until a receipt covers its message."""
+    """Its area holds two flags, and a ring for each direction. A tensor that lies elsewhere, and
+    gets no slot, is copied to the sender's ring. It stays until a receipt covers its message."""
 
     def __init__(self, segment: Segment, area: int, *, owner: bool) -> None:
         self.segment = segment
@@ -55,6 +57,21 @@ class Sharing:
             offsets.append(self._start + start)
             start += _in_lines(size)
         return offsets
+
+    def lasting_place(
+        self, message: Message, copies: list[tuple[Array, Array]]
+    ) -> list[Place] | None:
+        """For its one tensor, if that needs no ring. `copies` gets the target and source of one."""
+        if self.slots is None:
+            return message.places  # Those of an answer that is in its slot already.
+        (tensor,) = message.tensors
+        if (offset := self.segment.offset_of(tensor)) is not None:
+            return [(offset, LASTING if message.release is None else PASSING)]
+        if message.wants_slot and (offset := self.slots.take(tensor.nbytes)) is not None:
+            message.wants_slot, message.places = False, [(offset, SLOT)]
+        if (places := message.places) is not None:  # One that was lost keeps its slot.
+            copies.append((self.segment.view(places[0][0], tensor.dtype, tensor.size), tensor))
+        return places
 
     def reset(self) -> None:
         """The connection has gone, and nobody reads what it had announced."""

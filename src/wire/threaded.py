@@ -9,31 +9,27 @@ With a ledger it outlives its socket: the receiving thread asks the handler for 
 
 from __future__ import annotations
 
-import contextlib
 import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from wire.decoder import FrameDecoder, Receiver
 from wire.frames import Message
-from wire.ledger import HEARTBEAT_SECONDS, SILENCE_SECONDS, Ledger
-from wire.loans import Loans
-from wire.outbox import SMALL_BYTES, Frame, Outbox, release
+from wire.ledger import SILENCE_SECONDS, Ledger
+from wire.outbox import release
+from wire.sender import DONT_WAIT, Sender, hang_up
 from wire.sharing import Sharing
 from wire.sockets import tune
 from wire.tls import Stream, socket_of
 
 # A read that has begun returns at least this often, so that the handler can give up on it.
 _READ_SECONDS = 0.2
-_DONT_WAIT, _WAIT_ALL = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
+_WAIT_ALL = int(socket.MSG_WAITALL)
 _JOIN_SECONDS = 5.0
 _STAND_ASIDE_SECONDS = 0.02
 _HANDOVER_SECONDS = 0.001
-_LINGERING_BYTES_MAX = SMALL_BYTES // 2
-_LINGER_SECONDS = 0.005
 
 
 class Handler(Receiver, Protocol):
@@ -53,7 +49,7 @@ class Handler(Receiver, Protocol):
         """The last call, made once. `error` is None if the stream simply ended."""
 
 
-class ThreadedConnection:
+class ThreadedConnection(Sender):
     """Thread-safe. The handler is called on the connection's threads."""
 
     def __init__(
@@ -64,31 +60,15 @@ class ThreadedConnection:
         ledger: Ledger | None = None,
         sharing: Sharing | None = None,
     ) -> None:
+        super().__init__(_prepared(stream), ledger, sharing)
         self.reconnecting = False
-        self.bytes_sent = 0
         self.bytes_received = 0
-        self.last_progress = time.monotonic()  # Heartbeats are none.
-        self._stream = _prepared(stream)
         self._handler = handler
-        self._ledger = ledger or Ledger()
-        self._outbox = Outbox(ledger)
-        self._loans = Loans(self._ledger)
-        self._outbox.sharing = sharing
-        self._lock = threading.Lock()
-        self._work = threading.Condition(self._lock)
         self._decoder = self._new_decoder()
         self._reading = threading.Lock()  # Held by whoever feeds the decoder.
-        self._writing = threading.Lock()  # Held while the sending thread uses a socket.
-        self._needed = threading.Event()
         self._empty_reads = 0
         self._read_error: OSError | None = None
-        self._write_failed = False
         self._failure: BaseException | None = None
-        self._begun: Frame | None = None
-        self._sender_busy = False
-        self._sender_polls = False
-        self._sweeps_left = 0  # For what lingers. Waking the sender each time would cost more.
-        self._closed = False
         self._threads = [
             threading.Thread(target=self._send_frames, name=f"{name} sender", daemon=True),
             threading.Thread(target=self._receive_frames, name=f"{name} receiver", daemon=True),
@@ -98,54 +78,13 @@ class ThreadedConnection:
         for thread in self._threads:
             thread.start()
 
-    @property
-    def queued_bytes(self) -> int:
-        return self._outbox.queued_bytes
-
-    def send(
-        self,
-        messages: Sequence[Message],
-        *,
-        urgent: bool = False,
-        counted: bool = True,
-        may_linger: bool = False,
-    ) -> None:
-        """Never blocks. A little data on an idle link leaves at once, without a thread's help,
-        or if it `may_linger`, waits a few milliseconds to share a frame with what comes next."""
-        sent: Sequence[Message] = ()
-        with self._lock:
-            if self._closed:
-                return
-            for message in messages:
-                self._outbox.put(message, urgent=urgent, counted=counted)
-            if self._sender_busy:
-                return
-            if may_linger and self._outbox.queued_bytes <= _LINGERING_BYTES_MAX:
-                if not self._sweeps_left:
-                    self._work.notify()
-                self._sweeps_left = 2
-                return
-            try:
-                if self._outbox.queued_bytes <= SMALL_BYTES:
-                    sent = self._send_without_waiting()
-            except BaseException:  # Such as Ctrl-C: how much of the frame has left is unknown.
-                self._shut_down()
-                raise
-            finally:
-                if self._begun is not None or self._outbox:
-                    self._sender_busy = True
-                    self._work.notify()
-                    self._needed.set()
-        if sent:
-            release(sent)
-
     def poll(self) -> bool:
         """Handles what has arrived, on this thread and without waiting. False means that the
         receiving thread has to, and a caller that stops polling calls `resume_receiver()`."""
         if self._closed or not self._reading.acquire(False):
             return False
         try:
-            return self._receive(_DONT_WAIT) and not self._decoder.in_tensor
+            return self._receive(DONT_WAIT) and not self._decoder.in_tensor
         except BaseException as error:
             self._fail(error)
             if not isinstance(error, Exception):
@@ -156,11 +95,6 @@ class ThreadedConnection:
 
     def resume_receiver(self) -> None:
         self._needed.set()
-
-    def withdraw(self, unwanted: Callable[[Message], bool]) -> None:
-        with self._lock:
-            withdrawn = self._outbox.withdraw(unwanted)
-        release(withdrawn)
 
     def close(self, last_words: Message | None = None) -> None:
         """Drops what is queued, and sends `last_words` if that takes no waiting. On return, no
@@ -182,59 +116,10 @@ class ThreadedConnection:
         """For a forked child: lets go of the socket without disturbing the parent's use of it."""
         socket_of(self._stream).close()
 
-    def _shut_down(self) -> None:
-        self._closed = True
-        self._outbox.clear()
-        self._ledger.kept.clear()
-        self._work.notify()
-        self._needed.set()
-        _hang_up(self._stream)
-
-    def _send_without_waiting(self) -> Sequence[Message]:
-        """Returns the messages that are spent."""
-        frame = self._outbox.next_frame()
-        if frame is None:
-            return ()
-        if frame.copies:  # Lost messages count for nothing in the queue, so they may be large.
-            self._begun = frame
-            return ()
-        try:
-            nbytes = self._stream.sendmsg(frame.views, (), _DONT_WAIT)
-        except OSError:  # Full or broken: either is for the threads to deal with.
-            nbytes = 0
-        self.bytes_sent += nbytes + frame.shared_bytes
-        frame.shared_bytes = 0
-        if frame.advance(nbytes):
-            return frame.spent
-        self._begun = frame
-        return ()
-
-    def _next_frame(self) -> tuple[Frame, Stream] | None:
-        with self._lock:
-            while not self._closed:
-                if not self._write_failed:
-                    frame, self._begun = self._begun or self._outbox.next_frame(), None
-                    self._sender_busy = frame is not None
-                    if frame is not None and not self._outbox.awaits_receipt:
-                        self._sender_polls |= bool(frame.copies)
-                    elif self._sender_polls or self._outbox.awaits_receipt:
-                        self._stop_polling()
-                    if frame is not None:
-                        return frame, self._stream
-                if self._sweeps_left:
-                    self._work.wait(_LINGER_SECONDS)
-                    self._sweeps_left -= 1
-                elif not self._work.wait(HEARTBEAT_SECONDS):
-                    self._ledger.owes_receipt = True
-        return None
-
-    def _send_frames(self) -> None:
-        while (work := self._next_frame()) is not None:
-            self._write(*work)
-            del work  # An idle thread must not keep the last gradient alive.
-            self._handler.frame_sent()
-            if self._sender_polls:
-                self._poll_until_dry()
+    def _frame_sent(self) -> None:
+        self._handler.frame_sent()
+        if self._sender_polls:
+            self._poll_until_dry()
 
     def _poll_until_dry(self) -> None:
         """In shared memory nothing blocks, and one thread that takes turns at copying in and out
@@ -252,34 +137,9 @@ class ThreadedConnection:
 
     def _has_input(self) -> bool:
         try:
-            return bool(socket_of(self._stream).recv(1, _DONT_WAIT | socket.MSG_PEEK))
+            return bool(socket_of(self._stream).recv(1, DONT_WAIT | socket.MSG_PEEK))
         except OSError:
             return False
-
-    def _stop_polling(self) -> None:
-        self._sender_polls = False
-        self._needed.set()
-
-    def _write(self, frame: Frame, stream: Stream) -> None:
-        try:
-            with self._writing:
-                if stream is not self._stream:  # The ring has begun anew.
-                    raise ConnectionAbortedError
-                frame.copy_to_segment()
-                self.bytes_sent += frame.shared_bytes
-                while frame.views:
-                    if frame.lendable and isinstance(stream, socket.socket):
-                        nbytes = self._loans.send(stream, frame)
-                    else:
-                        nbytes = stream.sendmsg(frame.views)
-                    self.bytes_sent += nbytes
-                    frame.advance(nbytes)
-            if not frame.bare:
-                self.last_progress = time.monotonic()
-        except OSError:  # The receiver acts on it, after it has read the peer's last words.
-            with self._lock:
-                self._write_failed = stream is self._stream
-        release(frame.spent)
 
     def _receive_frames(self) -> None:
         try:
@@ -313,7 +173,7 @@ class ThreadedConnection:
             nbytes = self._stream.recv_into(decoder.free_space(), 0, flags)
         except BlockingIOError:
             # Counted, not timed: while the GIL was held elsewhere, nobody was listening.
-            self._empty_reads += flags != _DONT_WAIT
+            self._empty_reads += flags != DONT_WAIT
             if self._outbox.ledger is None or self._empty_reads * _READ_SECONDS < SILENCE_SECONDS:
                 return True
             self._read_error = TimeoutError(f"it was silent for {SILENCE_SECONDS:g} s")
@@ -332,14 +192,6 @@ class ThreadedConnection:
             self.send(())
         return nbytes > 0
 
-    def _take_receipt(self, count: int) -> None:
-        if self._ledger.kept or count != self._ledger.sent:
-            with self._lock:
-                confirmed = self._ledger.confirm(count)
-                if self._outbox.awaits_receipt:
-                    self._work.notify()
-            release(confirmed)
-
     def _new_decoder(self) -> FrameDecoder:
         decoder = FrameDecoder(self._handler)
         decoder.segment = self._outbox.segment
@@ -356,7 +208,7 @@ class ThreadedConnection:
             self._fail(error)
             return
         stream, handled = self._handler.reconnect(error, self._ledger.received)
-        _hang_up(self._stream)  # That frees the sending thread, which may be stuck on it.
+        hang_up(self._stream)  # That frees the sending thread, which may be stuck on it.
         spent: list[Message] = []
         with self._writing, self._lock:
             try:
@@ -384,8 +236,3 @@ def _prepared(stream: Stream) -> Stream:
     timeval = struct.pack("ll", 0, int(_READ_SECONDS * 1e6))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
     return stream
-
-
-def _hang_up(stream: Stream) -> None:
-    with contextlib.suppress(OSError):
-        socket_of(stream).shutdown(socket.SHUT_RDWR)
