@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import socket
 import sys
+import threading
 from collections import deque
 from typing import NamedTuple
 
@@ -28,11 +29,12 @@ class _Loan(NamedTuple):
 
 
 class Loans:
-    """One sender's, on plain sockets. One thread uses it at a time."""
+    """One sender's, on plain sockets. Only `forget_confirmed()` may be called beside another."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._open: deque[_Loan] = deque()
+        self._lock = threading.Lock()
 
     def send(self, stream: socket.socket, frame: Frame) -> int:
         """In the place of `sendmsg()`. It lends the frame's last tensor, where it may and can."""
@@ -48,31 +50,34 @@ class Loans:
 
     def recall(self, memory: Array | None = None) -> None:
         """Afterwards `memory`, or all that was lent, may change."""
-        self._forget_confirmed()
+        self.forget_confirmed()
         if not self._open:
             return
         start = 0 if memory is None else address_of(memory)
         stop = sys.maxsize if memory is None else start + memory.nbytes
-        for loan in [loan for loan in self._open if loan.start < stop and start < loan.stop]:
-            if loan.message > self._ledger.confirmed:
-                pages.replace(loan.start, loan.stop)
-            self._open = deque(other for other in self._open if other is not loan)
+        with self._lock:
+            for loan in [loan for loan in self._open if loan.start < stop and start < loan.stop]:
+                if loan.message > self._ledger.confirmed:
+                    pages.replace(loan.start, loan.stop)
+                self._open = deque(other for other in self._open if other is not loan)
+
+    def forget_confirmed(self) -> None:
+        if self._open:
+            with self._lock:
+                while self._open and self._open[0].message <= self._ledger.confirmed:
+                    self._open.popleft()
 
     def _lend(self, pipe: pages.Pipe, descriptor: int, frame: Frame) -> int:
         (*before, rest), tensor = frame.views, frame.borrowed[-1]
         if sum(map(len, before)) > _HEAD_BYTES_MAX:
             return 0
-        last = self._open[-1] if self._open else None
+        with self._lock:
+            last = self._open[-1] if self._open else None
         if last is None or last.message != frame.lendable or last.tensor is not tensor:
             start = address_of(tensor)
             known = last is not None and last.tensor.base is tensor.base is not None
             if not (tensor.flags.writeable and (known or pipe.is_private(start + pages.PAGE))):
                 return 0
-            self._forget_confirmed()
+            self.forget_confirmed()
             self._open.append(last := _Loan(frame.lendable, start, start + tensor.nbytes, tensor))
         return pipe.send(descriptor, b"".join(before), last.stop - len(rest), last.stop)
-
-    def _forget_confirmed(self) -> None:
-        loans, confirmed = self._open, self._ledger.confirmed
-        while loans and loans[0].message <= confirmed:
-            loans.popleft()

@@ -21,7 +21,7 @@ _PIPE_BYTES = 1 << 20
 _PIPES_MAX, _PIPES_SPARED = 4, 16
 _ALIGNED_BYTES_MIN = 32 * PAGE
 _BYTE = np.dtype(np.uint8)
-_MADV_DONTNEED_LOCKED = 24
+_MREMAP_MAYMOVE_FIXED, _FAILED = 3, c_void_p(-1).value
 _PRESENT, _FILE_OR_SHARED = 1 << 63, 1 << 61  # In an entry of /proc/self/pagemap.
 
 # These calls never wait, so they keep the GIL: getting it back may take milliseconds.
@@ -30,7 +30,10 @@ if sys.platform == "linux":
     _libc.write.argtypes = c_int, c_void_p, c_size_t
     _libc.pread64.argtypes = c_int, c_void_p, c_size_t, ctypes.c_int64
     _libc.vmsplice.argtypes = c_int, c_void_p, c_size_t, c_uint
-    _libc.madvise.argtypes = c_void_p, c_size_t, c_int
+    _libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, ctypes.c_long
+    _libc.mremap.argtypes = c_void_p, c_size_t, c_size_t, c_int, c_void_p
+    _libc.munmap.argtypes = c_void_p, c_size_t
+    _libc.mmap.restype = _libc.mremap.restype = c_void_p
     _libc.write.restype = _libc.pread64.restype = _libc.vmsplice.restype = c_ssize_t
 
 
@@ -48,11 +51,11 @@ class Pipe:
             kept.callback(os.close, self._void)
             self._pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
             kept.callback(os.close, self._pagemap)
-            start = address_of(probe := aligned_zeros(_ALIGNED_BYTES_MIN, _BYTE))
-            probe[0] = 1
-            sent = self.send(self._void, b"", start, start + PAGE)
-            if not sent or _libc.madvise(start, PAGE, _MADV_DONTNEED_LOCKED) or probe[0]:
-                raise OSError("pages cannot be lent, or not replaced")
+            with mmap.mmap(-1, PAGE, mmap.MAP_PRIVATE) as probe:
+                start = ctypes.addressof(ctypes.c_char.from_buffer(probe))
+                if not self.send(self._void, b"", start, start + PAGE):
+                    raise OSError("pages cannot be lent")
+                replace(start, start + PAGE)
             kept.pop_all()
 
     def is_private(self, address: int) -> bool:
@@ -132,13 +135,17 @@ def whole_pages(start: int, stop: int) -> tuple[int, int]:
 
 
 def replace(start: int, stop: int) -> None:
-    """Gives private memory new pages with the same contents. The kernel keeps the old ones."""
+    """Gives private memory new pages with the same contents, in one go, so that no other thread
+    can tell. The kernel keeps the old ones."""
     first, last = whole_pages(start, stop)
-    contents = ctypes.string_at(first, last - first)
-    try:
-        _libc.madvise(first, last - first, _MADV_DONTNEED_LOCKED)
-    finally:  # Ctrl-C must not leave zeros.
-        ctypes.memmove(first, contents, last - first)
+    nbytes, access = last - first, mmap.PROT_READ | mmap.PROT_WRITE
+    copy = _libc.mmap(None, nbytes, access, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if copy != _FAILED:
+        ctypes.memmove(copy, first, nbytes)
+        if _libc.mremap(copy, nbytes, nbytes, _MREMAP_MAYMOVE_FIXED, first) != _FAILED:
+            return
+        _libc.munmap(copy, nbytes)
+    raise OSError(f"the system refused {nbytes} bytes for pages that a socket still reads")
 
 
 PIPES = Pipes()

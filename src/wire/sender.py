@@ -174,6 +174,7 @@ class Sender(ABC):
                 confirmed = self._ledger.confirm(count)
                 if self._outbox.awaits_receipt:
                     self._work.notify()
+            self._loans.forget_confirmed()
             release(confirmed)
 
 

@@ -32,6 +32,8 @@ class Sharing:
         self.owner = owner
         self.slots = Slots(segment) if owner and isinstance(segment, OwnSegment) else None
         self._flags = segment.view(area, np.dtype(np.uint8), AREA_BYTES)[:_FLAG_BYTES].data
+        if owner:
+            self._flags[_CLOSED] = self._flags[_IN_USE] = 0
         self._start = area + _FLAG_BYTES + RING_BYTES * owner
         self._taken: deque[tuple[int, int, int]] = deque()  # Message number, start and stop.
         self._fence = threading.Lock()  # Taking it orders a store before the next load.
@@ -95,8 +97,11 @@ class Sharing:
         with self._fence:
             while self._flags[_IN_USE] and time.monotonic() < deadline:
                 time.sleep(0.0005)
+
+    def free_slots(self) -> None:
+        """After `close()`, once no thread of this side copies any more."""
         if self.slots is not None:
-            self.slots.free()
+            self.slots.free(reusable=not self._flags[_IN_USE])
 
 
 def _in_lines(nbytes: int) -> int:

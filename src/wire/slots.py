@@ -44,6 +44,9 @@ class Slots:
         while self._lent:
             self.give_back(next(reversed(self._lent)))
 
-    def free(self) -> None:
+    def free(self, *, reusable: bool) -> None:
+        """Those that a frozen peer may yet write to are never given to anybody else."""
+        if not reusable:
+            self._segment.retired.extend(self._lent.values())
         self._lent.clear()
         self._free.clear()

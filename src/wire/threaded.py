@@ -109,8 +109,10 @@ class ThreadedConnection(Sender):
         for thread in threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(_JOIN_SECONDS)
-        self._loans.recall()
+        if not self.reconnecting and self._reading.acquire(timeout=_JOIN_SECONDS):
+            self._reading.release()  # Another caller may have been polling.
         socket_of(self._stream).close()
+        self._loans.recall()
 
     def forget(self) -> None:
         """For a forked child: lets go of the socket without disturbing the parent's use of it."""

@@ -2,6 +2,8 @@ import asyncio
 import gc
 import os
 import random
+import signal
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -101,6 +103,51 @@ async def test_a_cancelled_step_is_neither_read_nor_written_to(connect, servers)
         assert not w.any()
         assert (await second.pull("w") == -0.5).all()
         await second.delete_job()
+
+
+@pytest.mark.parametrize("sizes", [[1], [1, 10], [1, 10, 100]])
+async def test_what_a_cancelled_step_takes_back_counts_as_not_sent(connect, own_server, sizes):
+    client = await connect(at=own_server.address)
+    reader = await connect(at=own_server.address, readonly=True)
+    await client.register("w", np.full(10_000, 1000.0), aiops.SGD(lr=1, weight_decay=0.5))
+    connection = client._cluster.arbiter.connection
+    os.kill(own_server.pid, signal.SIGSTOP)
+    try:
+        for size in sizes:
+            await client.send_grad("w", np.full(10_000, float(size)))
+        stepping = asyncio.ensure_future(client.step())
+        await asyncio.sleep(0)
+        await eventually(lambda: not (connection.queued_bytes or connection._sender_busy))
+        stepping.cancel()
+        await asyncio.wait([stepping])
+    finally:
+        os.kill(own_server.pid, signal.SIGCONT)
+    async with asyncio.timeout(30):
+        while (await reader.stats())["servers"][own_server.address]["server"]["connections"] > 1:
+            pass
+    assert np.unique(await reader.pull("w")).tolist() in ([1000], [500 - sum(sizes)])
+
+
+async def test_a_step_cancelled_in_the_middle_of_a_copy_leaves_no_zeros(connect):
+    client, copying = await connect(1), threading.Event()
+    await client.register("w", w := np.full(SHAPE, 5.0), aiops.SGD(lr=1))
+    replica, channel = client._parameters.replica("w"), client._cluster.arbiter
+    destinations = replica.destinations
+
+    def late_destinations(*args):
+        copying.set()
+        channel.connection._needed.clear()
+        while not channel.connection._closed:
+            channel.connection._needed.wait(1)
+        return destinations(*args)
+
+    replica.destinations, client._cluster.polls = late_destinations, False
+    await client.send_grad("w", np.ones(SHAPE))
+    stepping = asyncio.ensure_future(client.step())
+    assert await asyncio.to_thread(copying.wait, 30)
+    stepping.cancel()
+    await asyncio.wait([stepping])
+    assert np.unique(w).tolist() == [4, 5]
 
 
 async def test_cuts_lose_nothing(connect, servers):

@@ -6,6 +6,8 @@ import os
 import select
 import signal
 import socket
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -76,6 +78,31 @@ def test_recalled_memory_may_change_and_keeps_its_contents(link, start):
     np.testing.assert_array_equal(got[1], original[start : start + NBYTES])
 
 
+def test_no_other_thread_can_tell_that_pages_are_replaced():
+    memory, lowest, done = np.ones(MIB, np.uint8), set(), threading.Event()
+
+    def look():
+        while not done.is_set():
+            lowest.add(int(memory.min()))
+
+    (looker := threading.Thread(target=look)).start()
+    for _ in range(100):
+        pages.replace(memory.ctypes.data, memory.ctypes.data + MIB)
+    done.set()
+    looker.join()
+    assert lowest == {1}
+
+
+async def test_a_step_lets_go_of_its_gradient(connect):
+    client = await connect(1, transport="tcp")
+    await client.register("w", np.zeros(MIB), aiops.SGD())
+    await client.send_grad("w", grad := np.ones(MIB))
+    await client.step()
+    reference = weakref.ref(grad)
+    del grad
+    await eventually(lambda: reference() is None)
+
+
 @pytest.mark.parametrize("kind", ["shared", "file", "read-only"])
 def test_memory_that_cannot_be_moved_to_new_pages_is_copied(link, tmp_path, kind):
     if kind == "file":
@@ -93,7 +120,7 @@ def test_memory_that_cannot_be_moved_to_new_pages_is_copied(link, tmp_path, kind
 
 def test_without_a_pipe_it_is_copied(link, monkeypatch):
     monkeypatch.setattr(pages, "PIPES", pages.Pipes())
-    monkeypatch.setattr(pages, "_MADV_DONTNEED_LOCKED", -1)  # As an old kernel would refuse it.
+    monkeypatch.setattr(pages, "_MREMAP_MAYMOVE_FIXED", -1)  # As a sandbox would refuse it.
     descriptors = len(os.listdir("/proc/self/fd"))
     sent(link[0], tensor := np.ones(NBYTES, np.uint8))
     tensor[:] = 2

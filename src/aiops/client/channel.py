@@ -127,6 +127,8 @@ class Channel:
         if self.route.sharing is not None:
             self.route.sharing.close()
         self.connection.close(self.message("goodbye", {}))
+        if self.route.sharing is not None:
+            self.route.sharing.free_slots()
 
     def request(
         self,

@@ -60,9 +60,10 @@ def rule(optimizer: Optimizer, dtype: DType, step: int, divisor: float, *, spars
     global _last
     if step > 2 and isinstance(optimizer, (SGD, RMSprop)):
         step = 2  # All later steps are alike, and share an entry in the cache.
-    if (key := (optimizer, dtype, step, divisor, sparse)) != _last[0]:  # It spares the hashing.
-        _last = key, _rule(*key)
-    return _last[1]
+    key, last = (optimizer, dtype, step, divisor, sparse), _last  # Another thread may replace it.
+    if key != last[0]:  # It spares the hashing.
+        _last = last = key, _rule(*key)
+    return last[1]
 
 
 @functools.lru_cache(maxsize=256)

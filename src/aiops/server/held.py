@@ -74,8 +74,16 @@ class HeldGradient(Held):
         """Takes over a buffer from `Memory.take()`, or a view of the client's shared memory."""
         self.dense_pushes[index] += 1
         self.arrived += 1
-        if index in self._blocks and (earlier := self.take_block(index)) is not None:
-            total, addend = self._memory.own(earlier), self._widened(buffer)
+        if index in self._blocks:
+            if not (self._is_good(self._blocks[index]) and self._is_good(buffer)):
+                # Half a sum must not count. What stays is a lent one, which is never good again.
+                earlier = self._blocks[index]
+                stays, goes = (earlier, buffer) if buffer.base is None else (buffer, earlier)
+                self._blocks[index] = stays
+                self._memory.give(goes)
+                return
+            self.copy_block(index)
+            total, addend = self._widened(self._blocks[index]), self._widened(buffer)
             kernels.add_divided(total, addend, 1.0)
             self._memory.give(addend)
             buffer = total
@@ -85,16 +93,19 @@ class HeldGradient(Held):
 
     def copy_block(self, index: int) -> None:
         """If it is still in the client's memory, which is only lent, and only for reading."""
-        if index in self._blocks:
+        if index in self._blocks and self._is_good(self._blocks[index]):
             self._blocks[index] = self._memory.own(self._blocks[index])
 
     def take_block(self, index: int) -> Array | None:
         """The block's sum, in the dtype of sums. The caller gives it back to `Memory`, and has
         `Memory.own()` it before writing to it or keeping it."""
         buffer = self._blocks.pop(index, None)
-        if buffer is None or (buffer.base is not None and not self.lender()):
+        if buffer is None or not self._is_good(buffer):
             return None
         return buffer if buffer.dtype == self.parameter.sum_dtype else self._widened(buffer)
+
+    def good_blocks(self) -> dict[int, Array]:
+        return {index: block for index, block in self._blocks.items() if self._is_good(block)}
 
     def add_rows(self, local_rows: Array, values: Array, last: bool) -> None:
         parameter = self.parameter
@@ -123,6 +134,10 @@ class HeldGradient(Held):
         self, optimizer: Optimizer, senders: list[Sender], trainers: list[Member], divisor: float
     ) -> Update:
         return BlockUpdate(self.parameter, optimizer, senders, trainers, divisor, self._memory)
+
+    def _is_good(self, buffer: Array) -> bool:
+        """A client whose step was cancelled has taken back what it had lent."""
+        return buffer.base is None or self.lender()
 
     def _reserve(self, dtype: DType) -> None:
         self._room[dtype] = Counter((dtype, block.size) for block in self.parameter.block_values)

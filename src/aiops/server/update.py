@@ -164,6 +164,8 @@ class BlockUpdate(Update):
                     self._memory.give(block)
                 continue
             if block is None:
+                if sender.dense_pushes:  # Its client has taken it back, so it counts as not sent.
+                    continue
                 if total is None:
                     size = parameter.block_values[index].size
                     total = self._memory.take(parameter.sum_dtype, size)

@@ -120,7 +120,7 @@ def _suspend_held(held: Held) -> State:
         return state | {"ids": [sums.ids, sums.values, sums.counts], "refusal": held.refusal}
     assert isinstance(held, HeldGradient)
     rows = held.row_sums
-    return state | {"blocks": held._blocks, "rows": rows and [rows.rows, rows.values]}
+    return state | {"blocks": held.good_blocks(), "rows": rows and [rows.rows, rows.values]}
 
 
 def _resume_held(job: Job, held: Held, state: State) -> None:
