@@ -26,13 +26,17 @@ def shared(client, values):
     return array
 
 
-async def test_auto_shares_memory_only_with_a_direct_neighbour(connect, servers, monkeypatch):
+async def test_auto_shares_memory_only_with_a_direct_neighbour(
+    connect, servers, monkeypatch, caplog
+):
     assert await transports(await connect()) == {"shm"}
     assert await transports(await connect(transport="tcp")) == {"tcp"}
     with Proxy(servers[3]) as proxy:
         assert await transports(await connect(at=proxy.address, readonly=True, job="-")) == {"tcp"}
     monkeypatch.setattr(os, "getpid", os.getppid)  # As in a container of its own.
-    client = await connect()
+    with caplog.at_level("INFO"):
+        client = await connect()
+    assert "so TCP is used: the server cannot map it" in caplog.text
     assert await transports(client) == {"tcp"}
     assert client.empty((2, 3), "int8").shape == (2, 3)
     with pytest.raises(aiops.InvalidArgument, match="cannot map it"):
@@ -194,6 +198,15 @@ async def test_a_block_never_comes_back_in_a_slot_of_an_earlier_step(team):
     await step_all(clients)
     for client in clients:
         assert [np.unique(client.w[name]).tolist() for name in "ab"] == [[-1], [-2]]
+
+
+async def test_empty_names_a_wrong_shape_or_dtype(connect):
+    client = await connect(1)
+    for shape, dtype in ((None, "f4"), ("3", "f4"), (2.5, "f4"), (3, "f3"), (3, object())):
+        with pytest.raises(aiops.InvalidType, match="integers and a NumPy dtype"):
+            client.empty(shape, dtype)
+    with pytest.raises(aiops.InvalidArgument, match="-1"):
+        client.empty(-1)
 
 
 async def test_freed_arrays_give_their_memory_back(connect):

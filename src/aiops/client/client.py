@@ -17,7 +17,7 @@ from aiops.client.recovery import recovering
 from aiops.client.row_calls import RowCalls
 from aiops.client.tuning import checked_changes
 from aiops.device import wire_dtype
-from aiops.errors import InvalidArgument, JobDeleted, LimitExceeded
+from aiops.errors import InvalidArgument, InvalidType, JobDeleted, LimitExceeded
 from aiops.modes import Sync
 from aiops.optim import Optimizer
 from wire import Array
@@ -35,7 +35,12 @@ class Client(RowCalls):
         self._check()
         try:
             like = np.broadcast_to(np.empty((), dtype), shape)
-        except (TypeError, ValueError) as error:
+        except TypeError:
+            raise InvalidType(
+                f"empty() takes integers and a NumPy dtype, got {shape!r} and {dtype!r}; for a "
+                "tensor, pass its result to torch.from_numpy()"
+            ) from None
+        except ValueError as error:
             raise InvalidArgument(f"empty({shape!r}, {dtype!r}) is no array: {error}") from None
         wire_dtype("an array from empty()", like.dtype)
         try:

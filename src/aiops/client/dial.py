@@ -175,7 +175,7 @@ class Route:
             try:
                 self.sharing = settings.memory.for_channel()
             except (OSError, MemoryError) as error:
-                why_not = str(error)
+                why_not = f"none could be mapped ({error}), perhaps for ulimit -v or -f"
         if self.sharing is not None and (segment := settings.memory.segment) is not None:
             direct = None if required else port
             fields = {
@@ -186,11 +186,14 @@ class Route:
         if self.sharing is not None:
             self.sharing.active = answer.fields.get("shared") is True
             why_not = str(answer.fields.get("why_not"))
-        if required and op == "hello" and not (self.sharing and self.sharing.active):
-            raise errors.InvalidArgument(
-                f'transport="shm" needs memory shared with every server, but {why_not}; '
-                'use transport="auto"'
-            )
+        if op == "hello" and not (self.sharing and self.sharing.active):
+            if required:
+                raise errors.InvalidArgument(
+                    f'transport="shm" needs memory shared with every server, but {why_not}; '
+                    'use transport="auto"'
+                )
+            if is_near and settings.transport == "auto":
+                log.info("no memory is shared with %s, so TCP is used: %s", self.address, why_not)
         return answer
 
     @contextlib.contextmanager
