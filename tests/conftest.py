@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -14,6 +15,9 @@ settings.load_profile("seeded")
 
 for variable in ("AIOPS_SERVERS", "AIOPS_TOKEN", "RANK", "WORLD_SIZE"):
     os.environ.pop(variable, None)
+
+# A shell's background job ignores SIGINT, and every process that a test starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _job_numbers = itertools.count()
 

@@ -22,7 +22,7 @@ def test_the_decoder_takes_any_bytes(data):
     decode_frames(data)
 
 
-@pytest.mark.parametrize("transport", [0, 128, 192, 255])
+@pytest.mark.parametrize("transport", [0, 128, 192, 248])
 @pytest.mark.parametrize("number", range(len(CONVERSATIONS)))
 def test_an_unedited_conversation_is_valid(number, transport):
     errors = serve_requests(bytes([transport + number]))

@@ -187,10 +187,7 @@ def test_watching_draws_on_any_terminal(monkeypatch, capsys, kind):
 
 
 def test_watching_goes_on_until_ctrl_c(server):
-    # A shell's background job inherits a SIGINT that is ignored.
-    source = "import signal, sys, aiops.cli as c; signal.signal(2, signal.default_int_handler)"
-    command = [sys.executable, "-c", f"{source}; sys.exit(c.main())", "status", server.address]
-    command += ["--watch", "--json"]
+    command = [sys.executable, "-m", "aiops", "status", server.address, "--watch", "--json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     environment = {**os.environ, "AIOPS_TOKEN": TOKEN}
     with subprocess.Popen([*command, "--interval", "0.05"], **pipes, env=environment) as watch:

@@ -118,14 +118,18 @@ def test_memory_that_cannot_be_moved_to_new_pages_is_copied(link, tmp_path, kind
     assert (received(link[1])[0] == 1).all()
 
 
+def open_files():
+    return {os.path.realpath(entry.path) for entry in os.scandir("/proc/self/fd")}
+
+
 def test_without_a_pipe_it_is_copied(link, monkeypatch):
     monkeypatch.setattr(pages, "PIPES", pages.Pipes())
     monkeypatch.setattr(pages, "_MREMAP_MAYMOVE_FIXED", -1)  # As a sandbox would refuse it.
-    descriptors = len(os.listdir("/proc/self/fd"))
+    before = open_files()
     sent(link[0], tensor := np.ones(NBYTES, np.uint8))
     tensor[:] = 2
     assert (received(link[1])[0] == 1).all()
-    assert len(os.listdir("/proc/self/fd")) == descriptors
+    assert open_files() <= before  # The collector may close what earlier tests have left.
 
 
 async def test_a_gradient_overwritten_after_a_cancelled_step_is_applied_as_it_was(
