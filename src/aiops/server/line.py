@@ -222,6 +222,7 @@ class Line:
         self._open = False
         self.outbox.sharing = None
         self._service.lines.discard(self)
+        self._service.collector.note_ending()
         if self.id is not None and self._service.resumable.get(self.id) is self:
             del self._service.resumable[self.id]
         if (connection := self._connection) is not None:

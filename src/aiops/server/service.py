@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import gc
 import os
 import resource
 import socket
@@ -15,6 +14,7 @@ from typing import Any
 from aiops import errors
 from aiops.heap import keep_freed_buffers
 from aiops.protocol import POLL_SECONDS
+from aiops.server.garbage import Collector
 from aiops.server.job import Job
 from aiops.server.keeping.folder import StateFolder
 from aiops.server.keeping.keeper import Keeper
@@ -27,14 +27,12 @@ from aiops.server.shard import Shard
 
 _TICK_SECONDS = 0.05
 _AGE_SECONDS = 0.25
-_OBJECTS_PER_COLLECTION = 20_000  # A round makes many, and frees them without the collector.
 
 
 class Service:
     def __init__(self, policy: Policy) -> None:
         keep_freed_buffers()
-        gc.freeze()  # Else each full collection walks all of numba's objects, and stalls the loop.
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        self.collector = Collector()
         self.policy = policy
         self.shard = Shard(Memory(policy.memory_bytes))
         self.peers: set[Peer] = set()
@@ -87,6 +85,7 @@ class Service:
 
     def part(self, peer: Peer) -> None:
         self.peers.discard(peer)
+        self.collector.note_ending()
         self.strangers.pop(peer, None)
         self.closed_bytes_sent += peer.connection.bytes_sent
         self.closed_bytes_received += peer.connection.bytes_received
@@ -160,6 +159,7 @@ class Service:
 
     def _age(self) -> None:
         self._ageing = self._loop.call_later(_AGE_SECONDS, self._age)
+        self.collector.age(_AGE_SECONDS)  # First, while no loop variable holds what has ended.
         for peer in list(self.strangers):
             peer.age(_AGE_SECONDS)
         for line in list(self.lines):
