@@ -106,6 +106,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._release_socket()
+        self.decoder.close()
         if self._close_timer is not None:
             self._close_timer.cancel()
         self._handler.disconnected()

@@ -73,6 +73,12 @@ class FrameDecoder:
             self._skipping = True
             self._section = memoryview(bytearray(self._needed))
 
+    def close(self) -> None:
+        """Lets go of the last message's tensors now, and not when the collector finds them."""
+        self._sections.close()
+        self._scratch = memoryview(bytearray())
+        self._expect(self._prefix, PREFIX.size)
+
     def _expect(self, section: memoryview, needed: int, filled: int = 0) -> None:
         self._section, self._needed, self._filled = section, needed, filled
 

@@ -3,6 +3,7 @@ import contextlib
 import queue
 import select
 import socket
+import weakref
 
 import numpy as np
 import pytest
@@ -83,6 +84,29 @@ def test_a_matrix_arrives_exact_through_tiny_socket_buffers(shape):
     for number, message in enumerate(uvloop.run(echo())):
         assert message.request == number
         assert np.array_equal(message.tensors[0].reshape(shape), matrix)
+
+
+async def test_a_lost_connection_lets_go_of_a_half_received_tensor():
+    landings, lost = [], asyncio.Event()
+
+    class Watched(Echo):
+        def destinations(self, message, wanted):
+            arrays = super().destinations(message, wanted)
+            landings.extend(map(weakref.ref, arrays))
+            return arrays
+
+        def disconnected(self):
+            lost.set()
+
+    handler, whole = Watched(), frame([["large", 1, {}, [["f32", 1000]]]], bytes(4000))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()) as writer:
+            writer.sendall(whole[:-1])
+        await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: handler.connection, listener.accept()[0]
+        )
+    await lost.wait()
+    assert [landing() is None for landing in landings] == [True]
 
 
 def test_a_reader_is_woken_for_a_whole_tensor_and_then_for_any_byte():
