@@ -13,6 +13,7 @@ from ctypes import c_int, c_size_t, c_ssize_t, c_uint, c_void_p
 
 import numpy as np
 
+from wire import mappings
 from wire.dtypes import Array, DType, address_of
 
 PAGE = mmap.PAGESIZE
@@ -21,7 +22,6 @@ _PIPE_BYTES = 1 << 20
 _PIPES_MAX, _PIPES_SPARED = 4, 16
 _ALIGNED_BYTES_MIN = 32 * PAGE
 _BYTE = np.dtype(np.uint8)
-_MREMAP_MAYMOVE_FIXED, _FAILED = 3, c_void_p(-1).value
 _PRESENT, _FILE_OR_SHARED = 1 << 63, 1 << 61  # In an entry of /proc/self/pagemap.
 
 # These calls never wait, so they keep the GIL: getting it back may take milliseconds.
@@ -30,10 +30,6 @@ if sys.platform == "linux":
     _libc.write.argtypes = c_int, c_void_p, c_size_t
     _libc.pread64.argtypes = c_int, c_void_p, c_size_t, ctypes.c_int64
     _libc.vmsplice.argtypes = c_int, c_void_p, c_size_t, c_uint
-    _libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, ctypes.c_long
-    _libc.mremap.argtypes = c_void_p, c_size_t, c_size_t, c_int, c_void_p
-    _libc.munmap.argtypes = c_void_p, c_size_t
-    _libc.mmap.restype = _libc.mremap.restype = c_void_p
     _libc.write.restype = _libc.pread64.restype = _libc.vmsplice.restype = c_ssize_t
 
 
@@ -138,13 +134,12 @@ def replace(start: int, stop: int) -> None:
     """Gives private memory new pages with the same contents, in one go, so that no other thread
     can tell. The kernel keeps the old ones."""
     first, last = whole_pages(start, stop)
-    nbytes, access = last - first, mmap.PROT_READ | mmap.PROT_WRITE
-    copy = _libc.mmap(None, nbytes, access, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-    if copy != _FAILED:
+    nbytes = last - first
+    if (copy := mappings.map_zeros(nbytes)) is not None:
         ctypes.memmove(copy, first, nbytes)
-        if _libc.mremap(copy, nbytes, nbytes, _MREMAP_MAYMOVE_FIXED, first) != _FAILED:
+        if mappings.move(copy, nbytes, first, nbytes):
             return
-        _libc.munmap(copy, nbytes)
+        mappings.unmap(copy, nbytes)
     raise OSError(f"the system refused {nbytes} bytes for pages that a socket still reads")
 
 

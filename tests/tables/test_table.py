@@ -6,10 +6,11 @@ import pytest
 from aiops import errors
 from aiops.optim import SGD, Adagrad
 from aiops.server.memory import Memory
-from aiops.server.tables import Table, column
+from aiops.server.tables import Table
 from aiops.server.tables.kernels import PAGE_SLOTS
 from aiops.tables import Normal, TableSpec, Uniform, Zeros
 from tests.tables.sharded import EDGE_IDS, chunks, contents, random_ids
+from wire import mappings
 
 
 def make(dim=1, optimizer=SGD(lr=1.0), init=Zeros(), memory=None, **options):  # noqa: B008
@@ -59,7 +60,7 @@ def test_a_table_is_a_dict_through_growth_deletion_and_eviction(limits):
 @pytest.mark.parametrize("remap", [True, False])
 def test_many_rows_stay_distinct_and_cost_at_most_40_bytes_more(remap, monkeypatch):
     """There are enough for dozens of pairs with the same tag."""
-    monkeypatch.setattr(column, "_CAN_REMAP", remap and column._CAN_REMAP)
+    monkeypatch.setattr(mappings, "CAN_MOVE", remap and mappings.CAN_MOVE)
     table, ids = make(max_rows=10**9), random_ids(np.random.default_rng(0), 600_000)
     values = np.arange(len(ids), dtype="f4")
     for part in np.split(np.arange(len(ids)), 20):

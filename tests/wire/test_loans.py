@@ -15,7 +15,7 @@ import pytest
 import aiops
 from tests.support import MIB, RawClient, eventually
 from tests.wire.test_framing import decode
-from wire import Ledger, Message, Outbox, pages
+from wire import Ledger, Message, Outbox, mappings, pages
 from wire.loans import Loans
 
 NBYTES = 300_001
@@ -124,7 +124,7 @@ def open_files():
 
 def test_without_a_pipe_it_is_copied(link, monkeypatch):
     monkeypatch.setattr(pages, "PIPES", pages.Pipes())
-    monkeypatch.setattr(pages, "_MREMAP_MAYMOVE_FIXED", -1)  # As a sandbox would refuse it.
+    monkeypatch.setattr(mappings, "_MREMAP_MAYMOVE_FIXED", -1)  # As a sandbox would refuse it.
     before = open_files()
     sent(link[0], tensor := np.ones(NBYTES, np.uint8))
     tensor[:] = 2

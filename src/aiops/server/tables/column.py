@@ -5,26 +5,14 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
-from ctypes import c_int, c_long, c_size_t, c_void_p
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from aiops.errors import LimitExceeded
-from wire import Array
+from wire import Array, mappings
 
 _HUGE_PAGE_BYTES = 2 << 20
-_MREMAP_MAYMOVE_FIXED = 3
-_FAILED = c_void_p(-1).value
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_long
-_libc.mmap.restype = c_void_p
-_libc.munmap.argtypes = c_void_p, c_size_t
-_libc.madvise.argtypes = c_void_p, c_size_t, c_int
-if _CAN_REMAP := hasattr(_libc, "mremap"):
-    _libc.mremap.argtypes = c_void_p, c_size_t, c_size_t, c_int, c_void_p
-    _libc.mremap.restype = c_void_p
 
 
 class Column:
@@ -37,7 +25,7 @@ class Column:
         self.flat: Array = np.empty(0, dtype)
         self.width = width
         self._address = self._mapped_bytes = 0
-        self._unmap = _libc.munmap  # The module's names may go before this object does.
+        self._unmap = mappings.unmap  # The module's names may go before this object does.
 
     def __del__(self) -> None:
         if self._mapped_bytes:
@@ -61,27 +49,24 @@ class Column:
         page = _HUGE_PAGE_BYTES if nbytes >= _HUGE_PAGE_BYTES else mmap.PAGESIZE
         nbytes += -nbytes % page
         address = _map_aligned(nbytes, page)
-        if self._mapped_bytes and _CAN_REMAP:
-            old = self._address, self._mapped_bytes
-            if _libc.mremap(*old, nbytes, _MREMAP_MAYMOVE_FIXED, address) == _FAILED:
+        if self._mapped_bytes and mappings.CAN_MOVE:
+            if not mappings.move(self._address, self._mapped_bytes, address, nbytes):
                 raise _refused(nbytes)  # The target may be unmapped already, so it is left alone.
         elif self._mapped_bytes:
             ctypes.memmove(address, self._address, self.flat.nbytes)
             self._unmap(self._address, self._mapped_bytes)
         self._address, self._mapped_bytes = address, nbytes
-        if page == _HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-            _libc.madvise(address, nbytes, mmap.MADV_HUGEPAGE)
+        if page == _HUGE_PAGE_BYTES:
+            mappings.prefer_huge_pages(address, nbytes)
 
 
 def _map_aligned(nbytes: int, page: int) -> int:
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    start: int = _libc.mmap(None, nbytes + page, access, flags, -1, 0)
-    if start == _FAILED:
+    if (start := mappings.map_zeros(nbytes + page)) is None:
         raise _refused(nbytes)
     skipped = -start % page
     if skipped:
-        _libc.munmap(start, skipped)
-    _libc.munmap(start + skipped + nbytes, page - skipped)
+        mappings.unmap(start, skipped)
+    mappings.unmap(start + skipped + nbytes, page - skipped)
     return start + skipped
 
 
