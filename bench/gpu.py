@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from aiops import device
-from aiops.placement import BLOCK_BYTES
+from aiops.protocol.placement import BLOCK_BYTES
 from bench import alone, models, record, steps, turns
 from bench.turns import Plan
 from wire import Array

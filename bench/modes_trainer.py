@@ -20,7 +20,7 @@ import numpy as np
 
 import aiops
 from aiops.demo import corpus, model, text
-from aiops.modes import Mode, has_rounds
+from aiops.protocol.modes import Mode, has_rounds
 from wire import Array
 
 TRAINERS, BATCH, BATCHES = 4, 64, 2400

@@ -11,11 +11,11 @@ import time
 
 import numpy as np
 
+from aiops.kernels.routing import IdRouting
 from aiops.optim import Adagrad
-from aiops.optim.routing import Route
-from aiops.server.memory import Memory, physical_bytes
-from aiops.server.tables import IdSums, Table
-from aiops.tables import TableSpec
+from aiops.protocol.tables import TableSpec
+from aiops.server.store.memory import Memory, physical_bytes
+from aiops.server.store.tables import IdSums, Table
 from bench.machine import resident_bytes
 from bench.workloads import BATCH, uniform, wide_ids, zipf
 from wire import Array
@@ -47,7 +47,7 @@ def round_seconds(
 ) -> tuple[float, float]:
     """The whole round of a pull and a push, and the server's part of it."""
     dim, began = table.spec.dim, time.perf_counter()
-    route = Route(ids, 1)
+    route = IdRouting(ids, 1)
     summed = route.sum(grad, dim, room[0, : len(route.ids)])
     arrived = time.perf_counter()
     pulled = table.gather(route.ids, room[1, : len(route.ids)])

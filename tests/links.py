@@ -4,7 +4,7 @@ import msgpack
 
 from aiops import errors
 from aiops.protocol import UNSOLICITED
-from aiops.server.session import Session
+from aiops.server.requests.session import Session
 from wire import Message, Outbox
 
 

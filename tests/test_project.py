@@ -49,20 +49,20 @@ def test_importing_aiops_loads_nothing_heavy():
     ],
 )
 def test_imports_point_downwards(folder, forbidden):
-    paths = list((ROOT / "src" / folder).rglob("*.py"))
+    paths = list((ROOT / folder).rglob("*.py"))
     assert paths
     assert not [path for path in paths if imports(path, forbidden)]
 
 
 def test_the_client_loads_the_launcher_only_when_it_needs_it():
-    paths = (ROOT / "src/aiops/client").rglob("*.py")
+    paths = (ROOT / "aiops/client").rglob("*.py")
     assert not [path for path in paths if imports(path, ["aiops.launch"], ast.iter_child_nodes)]
 
 
 def test_pickle_is_only_for_a_parent_and_its_own_children():
-    paths = (ROOT / "src").rglob("*.py")
+    paths = [*(ROOT / "aiops").rglob("*.py"), *(ROOT / "wire").rglob("*.py")]
     users = [path for path in paths if imports(path, ["pickle", "multiprocessing"])]
-    assert users == [ROOT / "src/aiops/launch/calls.py"]
+    assert users == [ROOT / "aiops/launch/calls.py"]
 
 
 def imports(path, modules, nodes=ast.walk):

@@ -6,7 +6,7 @@ import numpy as np
 
 import aiops
 from aiops.checkpoint import PARAMETER, TABLE, Entry, Part, Reader, Writer
-from aiops.spec import Spec
+from aiops.protocol.spec import Spec
 from wire import BFLOAT16
 
 

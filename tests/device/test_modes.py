@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import aiops
-from aiops.compression import CODE_BYTES, Layout
 from aiops.device import encoding, libraries
-from aiops.optim import codecs
-from aiops.spec import sum_dtype
+from aiops.kernels import codecs
+from aiops.protocol.compression import CODE_BYTES, Layout
+from aiops.protocol.spec import sum_dtype
+from tests.client.modes.test_every_mode import SHAPE, every_mode
 from tests.device.test_tensors import device, pretend_cuda  # noqa: F401
-from tests.modes.test_every_mode import SHAPE, every_mode
 
 
 @every_mode

@@ -17,8 +17,10 @@ TARGETS = {
     "checkpoint": ("tests.checkpoint.fuzz", "read_checkpoint"),
 }
 # Numba cannot compile instrumented bytecode.
-COMPILED = [f"aiops.optim.{name}" for name in ("codecs", "kernels", "primitives", "routing")]
-COMPILED += ["aiops.server.tables.kernels"]
+COMPILED = [
+    f"aiops.kernels.{name}"
+    for name in ("arithmetic", "codecs", "primitives", "routing", "table_kernels")
+]
 
 if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:
     sys.exit(f"usage: python -m tests.fuzz {{{','.join(TARGETS)}}} [libFuzzer's options]")

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 import aiops
-from aiops import modes
-from aiops.compression import WORD, Layout
-from aiops.optim import optimizers, routing
-from aiops.placement import Placement
-from aiops.protocol import Verdict
-from aiops.spec import Spec
-from aiops.tables import TABLE_IDS, TableSpec
+from aiops.kernels import routing
+from aiops.optim import optimizers
+from aiops.protocol import Verdict, modes
+from aiops.protocol.compression import WORD, Layout
+from aiops.protocol.placement import Placement
+from aiops.protocol.spec import Spec
+from aiops.protocol.tables import TABLE_IDS, TableSpec
 
 SERVER = "m"
 TRAINERS, READER = (0, 1), 2

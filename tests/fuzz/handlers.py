@@ -8,9 +8,9 @@ import msgpack
 import numpy as np
 
 from aiops import errors
-from aiops.server.memory import Memory
+from aiops.server.job.shard import Shard
 from aiops.server.requests import REQUESTS
-from aiops.server.shard import Shard
+from aiops.server.store.memory import Memory
 from tests.checkpoint.fuzz import places
 from tests.fuzz.conversations import CONVERSATIONS, SERVER, TABLE, Line
 from tests.fuzz.decoder import SEGMENT, feed

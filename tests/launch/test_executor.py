@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import aiops
-from aiops.launch import ParallelExecutor
+from aiops.launch.executor import ParallelExecutor
 from tests.launch import borrowing, replicas
 from tests.launch.processes import output_of, reports, started
 
@@ -38,7 +38,7 @@ def train(x, steps):
 
 if __name__ == "__main__":
     x = np.sin(np.arange(12, dtype="f4")).reshape(2, 2, 3)
-    for result in aiops.launch.ParallelExecutor(["cpu", "cpu"]).run(train, x, steps=5):
+    for result in aiops.ParallelExecutor(["cpu", "cpu"]).run(train, x, steps=5):
         assert type(result) is Result
         report(**vars(result))
 """
@@ -51,7 +51,7 @@ def test_the_main_scripts_functions_and_classes_travel(tmp_path):
         "class Result(str): pass\n"
         "def train(a, b): return Result(a + os.environ['RANK'] + b)\n"
         "if __name__ == '__main__':\n"
-        "    results = aiops.launch.ParallelExecutor(['cpu'] * 2).run(train, '<', b='>')\n"
+        "    results = aiops.ParallelExecutor(['cpu'] * 2).run(train, '<', b='>')\n"
         "    print(results, {type(each) for each in results} == {Result})"
     )
     with started(tmp_path / "main.py") as process:
@@ -114,10 +114,10 @@ def test_other_ends_are_reported(no_servers, call, words):
 
 def test_a_main_script_needs_its_guard(tmp_path):
     (tmp_path / "main.py").write_text(
-        "import aiops.launch, aiops.spawn\n"
+        "import aiops.spawn\n"
         f"aiops.spawn.ServerProcess.COMMAND = {replicas.FAKE_SERVER}\n"
         "def train(): pass\n"
-        "aiops.launch.ParallelExecutor(['cpu']).run(train)"
+        "aiops.ParallelExecutor(['cpu']).run(train)"
     )
     with started(tmp_path / "main.py") as process:
         assert '`if __name__ == "__main__":`' in process.stderr.read().splitlines()[-1]

@@ -72,7 +72,7 @@ def test_no_process_is_left(tmp_path, end):
     with started(*launcher, "run", "--trainers", 2, "-m", "linger", cwd=tmp_path) as run:
         assert sorted(run.stdout.readline() for _ in "01") == ["[0] ready\n", "[1] ready\n"]
         pids = descendants(run.pid)
-        assert len(pids) == 1 + 2 * 3  # A server; two keepers, trainers and orphans.
+        assert len(pids) == 1 + 2 * 3  # A server; two reapers, trainers and orphans.
         if end != "failure":
             run.send_signal(end)
             run.wait(30)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import aiops
-from tests.optim.reference import CASES, Reference
+from tests.kernels.reference import CASES, Reference
 from tests.support import step_all
 from wire import BFLOAT16
 

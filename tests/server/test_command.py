@@ -120,10 +120,10 @@ def test_sizes(command, text, nbytes):
 
 
 def test_nothing_is_compiled_after_it_is_ready():
-    from aiops.optim import kernels
+    from aiops.kernels import arithmetic
 
-    compiled = [each for each in vars(kernels).values() if getattr(each, "signatures", None)]
-    assert kernels.update in compiled
+    compiled = [each for each in vars(arithmetic).values() if getattr(each, "signatures", None)]
+    assert arithmetic.update in compiled
     assert not any(kernel._can_compile for kernel in compiled)
 
 

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import aiops
 from aiops import cli
-from aiops.addresses import parse_address
+from aiops.protocol.addresses import parse_address
 from aiops.spawn import ServerProcess
 from tests.launch.processes import alive, descendants
 from tests.support import MIB, Proxy, eventually, free_port, step_all

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from aiops import SGD, Async, Zeros, modes
-from aiops.optim import routing
-from aiops.placement import Placement
-from aiops.spec import FLOAT32, Spec
-from aiops.tables import TableSpec
+from aiops import SGD, Async, Zeros
+from aiops.kernels import routing
+from aiops.protocol import modes
+from aiops.protocol.placement import Placement
+from aiops.protocol.spec import FLOAT32, Spec
+from aiops.protocol.tables import TableSpec
 from tests.simulation.network import Call, Client
 
 SHARDS = range(3)

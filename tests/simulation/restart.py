@@ -4,10 +4,10 @@ import copy
 import tempfile
 from pathlib import Path
 
-from aiops.server.holds import Hold
-from aiops.server.keeping import rounds, snapshots
-from aiops.server.memory import Memory
-from aiops.server.shard import Shard
+from aiops.server.job.pauses import Pause
+from aiops.server.job.shard import Shard
+from aiops.server.persistence import rounds, snapshots
+from aiops.server.store.memory import Memory
 
 
 def restarted(old_shard, wires, now):
@@ -27,7 +27,7 @@ def restarted(old_shard, wires, now):
         if wire in old.links:
             job.links.add(wire)
         if (hold := old.holds.by_link.get(wire)) is not None:
-            job.holds.by_link[wire] = Hold(hold.round, now + session.timeout, None)
+            job.holds.by_link[wire] = Pause(hold.round, now + session.timeout, None)
         session.shard, session.now, session.member = shard, now, None
         session.job = job if wire in old.links else None
 

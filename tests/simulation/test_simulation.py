@@ -5,13 +5,13 @@ from collections import Counter
 
 import pytest
 
-from aiops.server.arbiter import Arbiter
-from aiops.server.arrivals import Arrivals
-from aiops.server.clocks import Clocks
-from aiops.server.holds import Holds
-from aiops.server.job import Job
-from aiops.server.rounds import Round
-from aiops.server.update import Update
+from aiops.server.job.arbiter import Arbiter
+from aiops.server.job.clocks import Clocks
+from aiops.server.job.immediate import ImmediateUpdates
+from aiops.server.job.job import Job
+from aiops.server.job.pauses import Pauses
+from aiops.server.job.rounds import Round
+from aiops.server.job.updates.base import Update
 from tests.simulation.world import MODES, simulate
 
 RARE_ORDERS = (1147, 1805, 3922, 9132)
@@ -83,8 +83,8 @@ def constant(value):
         (Job, "accept", only_on_the_arbiter, "clipped", "disagree|did no wrong"),
         (Arbiter, "expire", constant([]), "plain", "a hang"),
         (Update, "_has_arrived", constant(True), "eager", "a lost update|is not of|moved by"),
-        (Holds, "block", constant(False), "plain", "other weights"),
-        (Arrivals, "_record", constant(None), "async", "lacks an update"),
+        (Pauses, "block", constant(False), "plain", "other weights"),
+        (ImmediateUpdates, "_record", constant(None), "async", "lacks an update"),
         (Clocks, "_slowest", constant(1000), "stale", "outran"),
     ],
 )

@@ -9,8 +9,8 @@ from unittest import mock
 import numpy as np
 
 from aiops import Async, Sync
-from aiops.server.memory import Memory
-from aiops.server.shard import Shard
+from aiops.server.job.shard import Shard
+from aiops.server.store.memory import Memory
 from tests.simulation import audit
 from tests.simulation.clients import COLUMNS, HEIGHT, ROWS_PER_BLOCK, SHARDS, Saver, Trainer
 from tests.simulation.network import TIMEOUT
@@ -31,8 +31,8 @@ _HUNG_AFTER = 30 * TIMEOUT
 def simulate(seed, trace=lambda *_: None):
     """Raises if a promise is broken, and else returns a count of what happened."""
     with (
-        mock.patch("aiops.placement.BLOCK_BYTES", ROWS_PER_BLOCK * COLUMNS * 4),
-        mock.patch("aiops.server.job.TURN_BYTES", 1),  # Anything may come between two blocks.
+        mock.patch("aiops.protocol.placement.BLOCK_BYTES", ROWS_PER_BLOCK * COLUMNS * 4),
+        mock.patch("aiops.server.job.job.TURN_BYTES", 1),  # Anything may come between two blocks.
         mock.patch.object(logging.getLogger("aiops.server"), "disabled", True),
     ):
         world = World(seed, trace)

@@ -1,0 +1,78 @@
+"""An asyncio-native parameter server. What this module exports is the public interface."""
+
+from aiops.client import BlockingClient, Client, StepResult, connect, connect_blocking
+from aiops.errors import (
+    AccessDenied,
+    BadCheckpoint,
+    ClientClosed,
+    ConnectionLost,
+    Dropped,
+    Error,
+    InvalidArgument,
+    InvalidType,
+    JobDeleted,
+    JobExists,
+    JobNotFound,
+    LimitExceeded,
+    Mismatch,
+    NonFinite,
+    ProtocolError,
+    ServerUnavailable,
+    StepsLost,
+    StorageError,
+    Timeout,
+    UnknownName,
+)
+from aiops.launch.executor import ParallelExecutor
+from aiops.optim import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
+from aiops.optim.optimizers import FTRL, RowwiseAdagrad
+from aiops.protocol.modes import Async, DiLoCo, Geo, Sync
+from aiops.protocol.rows import SelectedRows
+from aiops.protocol.tables import Normal, Uniform, Zeros
+from aiops.version import __version__
+
+__all__ = [
+    "FTRL",
+    "SGD",
+    "AccessDenied",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Async",
+    "BadCheckpoint",
+    "BlockingClient",
+    "Client",
+    "ClientClosed",
+    "ConnectionLost",
+    "DiLoCo",
+    "Dropped",
+    "Error",
+    "Geo",
+    "InvalidArgument",
+    "InvalidType",
+    "JobDeleted",
+    "JobExists",
+    "JobNotFound",
+    "LimitExceeded",
+    "Mismatch",
+    "NonFinite",
+    "Normal",
+    "Optimizer",
+    "ParallelExecutor",
+    "ProtocolError",
+    "RMSprop",
+    "RowwiseAdagrad",
+    "SelectedRows",
+    "ServerUnavailable",
+    "StepResult",
+    "StepsLost",
+    "StorageError",
+    "Sync",
+    "Timeout",
+    "Uniform",
+    "UnknownName",
+    "Zeros",
+    "__version__",
+    "connect",
+    "connect_blocking",
+]

@@ -1,0 +1,125 @@
+"""The client without `await`. It needs no event loop, and does not mind a running one."""
+
+from __future__ import annotations
+
+import functools
+import ssl
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from aiops.client.client import Client
+from aiops.client.connecting import open_client
+from aiops.client.settings import resolve
+from aiops.client.waiting import ThreadMonitor, run_blocking
+from aiops.protocol.modes import Mode, Sync
+from wire import Array
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[Client, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[BlockingClient, P], T]:
+    @functools.wraps(method)
+    def call(self: BlockingClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return run_blocking(method(self._client, *args, **kwargs))
+
+    return call
+
+
+class BlockingClient:
+    """Has the methods of `aiops.Client`. Get one from `aiops.connect_blocking()`."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    @property
+    def rank(self) -> int | None:
+        return self._client.rank
+
+    @property
+    def world_size(self) -> int | None:
+        return self._client.world_size
+
+    @property
+    def step_count(self) -> int:
+        return self._client.step_count
+
+    @property
+    def mode(self) -> Mode:
+        return self._client.mode
+
+    @property
+    def lowest_rank(self) -> int:
+        return self._client.lowest_rank
+
+    register = _blocking(Client.register)
+    unregister = _blocking(Client.unregister)
+    assign = _blocking(Client.assign)
+    names = _blocking(Client.names)
+    send_grad = _blocking(Client.send_grad)
+    discard_grads = _blocking(Client.discard_grads)
+    step = _blocking(Client.step)
+    pull = _blocking(Client.pull)
+    pull_rows = _blocking(Client.pull_rows)
+    pull_many = _blocking(Client.pull_many)
+    create_table = _blocking(Client.create_table)
+    prefetch_rows = _blocking(Client.prefetch_rows)
+    assign_rows = _blocking(Client.assign_rows)
+    delete_rows = _blocking(Client.delete_rows)
+    count_rows = _blocking(Client.count_rows)
+    set_hyperparameters = _blocking(Client.set_hyperparameters)
+    flush = _blocking(Client.flush)
+    save = _blocking(Client.save)
+    load = _blocking(Client.load)
+    all_reduce = _blocking(Client.all_reduce)
+    broadcast = _blocking(Client.broadcast)
+    barrier = _blocking(Client.barrier)
+    stats = _blocking(Client.stats)
+    delete_job = _blocking(Client.delete_job)
+    close = _blocking(Client.close)
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Array:
+        return self._client.empty(shape, dtype)
+
+    def on_load(self, callback: Callable[[], object]) -> None:
+        self._client.on_load(callback)
+
+    def scan_rows(self, name: str) -> Iterator[tuple[Array, Array]]:
+        """A table's ids and rows, in chunks. A row that exists all the while comes once."""
+        chunks = self._client.scan_rows(name)
+
+        async def following() -> tuple[Array, Array] | None:
+            return await anext(chunks, None)
+
+        while (chunk := run_blocking(following())) is not None:
+            yield chunk
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        run_blocking(self._client.__aexit__(kind))
+
+
+def connect_blocking(
+    servers: str | Sequence[str] | None = None,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    mode: Mode = Sync(),
+    job: str = "default",
+    exists: bool | None = None,
+    readonly: bool = False,
+    timeout: float = 300,
+    token: str | None = None,
+    transport: str = "auto",
+    compression: str | None = None,
+    dispatcher: str = "balanced",
+    tls: ssl.SSLContext | None = None,
+    min_trainers: int = 1,
+    allow_lost_steps: bool = False,
+) -> BlockingClient:
+    """Like `aiops.connect()`, for code without `await`."""
+    return BlockingClient(run_blocking(open_client(resolve(**locals()), ThreadMonitor())))

@@ -1,0 +1,257 @@
+"""The client's connection to one shard: numbers requests, and routes what comes back."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias, cast
+
+from aiops import errors
+from aiops.client.waiting import Monitor
+from aiops.device import DeviceSpan, Flat, Uploader
+from aiops.dialing.dialer import Dialer
+from aiops.protocol import UNSOLICITED
+from wire import Array, Ledger, Message, ThreadedConnection, WireError
+from wire.frames import Descriptor
+from wire.tls import Stream
+
+_ABANDON_SECONDS = 5.0
+
+
+class Sink(Protocol):
+    """Where a request's tensors go. Called on the receiving thread. If the connection breaks
+    within a message, `destinations()` is asked again for it before it has `landed()`."""
+
+    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]: ...
+
+    def landed(self, message: Message) -> None: ...
+
+
+class Call:
+    """Requests that are awaited together, on any number of channels."""
+
+    def __init__(self) -> None:
+        self.pending: set[tuple[Channel, int]] = set()
+        self.answers: dict[Channel, Message] = {}  # Each channel's last.
+        self.news: list[tuple[Channel, Message]] = []
+        self.error: errors.Error | None = None
+        self.abandoned = False
+
+    def settled(self) -> bool:
+        return not self.pending or self.error is not None
+
+
+_Request: TypeAlias = tuple[Call, Sink | None, Message]
+
+
+class Channel:
+    """Any thread may send. Each message is handled once, however often the connection breaks."""
+
+    def __init__(
+        self, route: Dialer, stream: Stream, monitor: Monitor, replicas: Mapping[int, Sink]
+    ) -> None:
+        self.route = route
+        self.address = route.address
+        self.connection = ThreadedConnection(
+            stream, self, f"aiops {self.address}", Ledger(), route.sharing
+        )
+        self.slots = None if route.sharing is None else route.sharing.slots
+        self.failure: errors.Error | None = None
+        self.answers_quickly = False
+        self._answered = False
+        self._uploader: Uploader | None = None
+        self._uploader_lock = threading.Lock()
+        self._monitor = monitor
+        self._replicas = replicas
+        self._numbers = itertools.count(2)  # The handshake has used 1.
+        self._requests: dict[int, _Request] = {}  # Those not yet answered.
+        self._sink: Sink | None = None  # That of the message being received.
+        self._landing: Call | None = None
+        self._landing_ended = threading.Condition()
+
+    def message(
+        self, op: str, fields: dict[str, Any], tensors: Sequence[Flat] = (), tag: object = None
+    ) -> Message:
+        """For `send()`, which replaces a tensor on a GPU by its copy on the host."""
+        return Message(op, next(self._numbers), fields, cast("Sequence[Array]", tensors), tag)
+
+    def send(
+        self,
+        messages: Sequence[Message],
+        *,
+        urgent: bool = False,
+        counted: bool = True,
+        may_linger: bool = False,
+    ) -> None:
+        """Never blocks. The messages are alike: each has one tensor on a GPU, or none has any."""
+        tensors = messages[0].tensors if messages else ()
+        if not tensors or not isinstance(tensors[0], DeviceSpan):
+            self.connection.send(messages, urgent=urgent, counted=counted, may_linger=may_linger)
+            return
+        with self._uploader_lock:
+            if self.failure is not None:
+                return
+            self._uploader = self._uploader or Uploader(
+                f"aiops {self.address}",
+                self._gpu_failed,
+                self.route.memory.allocate if self.shares_memory else None,
+            )
+        for message in messages:
+            staged = functools.partial(self._send_staged, message, urgent)
+            self._uploader.submit(
+                cast(DeviceSpan, message.tensors[0]), message.tag, staged, message.priority
+            )
+
+    def withdraw(self, unwanted: Callable[[object], bool]) -> None:
+        """Takes back the messages with such a tag that have not begun to leave."""
+        if self._uploader is not None:
+            self._uploader.withdraw(unwanted)
+        self.connection.withdraw(lambda message: unwanted(message.tag))
+
+    @property
+    def shares_memory(self) -> bool:
+        return self.route.sharing is not None and self.route.sharing.active
+
+    @property
+    def queued_bytes(self) -> int:
+        staging = 0 if self._uploader is None else self._uploader.queued_bytes
+        return staging + self.connection.queued_bytes
+
+    def close(self, error: errors.Error) -> None:
+        self.fail(error)
+        with self._uploader_lock:
+            if self._uploader is not None:
+                self._uploader.close()
+        if self.route.sharing is not None:
+            self.route.sharing.close()
+        self.connection.close(self.message("goodbye", {}))
+        if self.route.sharing is not None:
+            self.route.sharing.free_slots()
+
+    def request(
+        self,
+        call: Call,
+        op: str,
+        fields: dict[str, Any],
+        tensors: Sequence[Flat] = (),
+        *,
+        sink: Sink | None = None,
+        urgent: bool = True,
+    ) -> None:
+        message = self.message(op, fields, tensors, call)
+        call.pending.add((self, message.request))
+        self._requests[message.request] = call, sink, message
+        if self.failure is not None:
+            call.error = call.error or self.failure
+        self.send((message,), urgent=urgent)
+
+    def abandon(self, call: Call) -> None:
+        """For a call marked as abandoned. On return, nothing more is written to its arrays."""
+        self.withdraw(lambda tag: tag is call)
+        for number, (owner, _, _) in self._requests.copy().items():
+            if owner is call:
+                self._requests.pop(number, None)
+        with self._landing_ended:
+            self._landing_ended.wait_for(lambda: self._landing is not call, _ABANDON_SECONDS)
+
+    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array] | None:
+        if message.request == UNSOLICITED:
+            self._sink = self._replicas.get(message.get("param", int))
+        else:
+            # Marked before it is checked, so `abandon()` either sees the mark or is seen.
+            self._landing, self._sink, _ = self._requests.get(message.request, (None, None, None))
+            if self.abandons_message():
+                return None
+            if self._landing is not None and self._sink is None:
+                raise WireError(f"unexpected tensors in {message.op!r}")
+        return None if self._sink is None else self._sink.destinations(message, wanted)
+
+    def abandons_message(self) -> bool:
+        if self._landing is None or not self._landing.abandoned:
+            return False
+        self._end_landing()
+        return True
+
+    def deliver(self, message: Message) -> None:
+        if message.tensors and self._sink is not None:
+            self._sink.landed(message)
+            self._end_landing()
+            if message.places and self.slots is not None:
+                self.slots.give_back(message.places[0][0])
+            if message.op != "ok":
+                return
+        if message.request == UNSOLICITED:
+            if message.op == "error":
+                raise self._error_in(message)
+            return
+        call, _, _ = self._requests.get(message.request, (None, None, None))
+        if call is None:
+            return
+        if message.op == "error":
+            call.error = call.error or self._error_in(message)
+        if message.op == "ok" or message.op == "error":
+            self._answered = True
+            call.answers[self] = message
+            self._requests.pop(message.request, None)
+            call.pending.discard((self, message.request))
+        else:
+            call.news.append((self, message))
+        self._monitor.notify()
+
+    def will_poll(self) -> bool:
+        answered, self._answered = self._answered, False
+        return answered and self.answers_quickly and not self._requests
+
+    def frame_sent(self) -> None:
+        self._monitor.notify()
+
+    def reconnect(self, error: OSError | None, received: int) -> tuple[Stream, int]:
+        self._end_landing()
+        return self.route.resume(error, received)
+
+    def disconnected(self, error: BaseException | None) -> None:
+        self.fail(self._explain(error))
+        self._end_landing()
+
+    def fail(self, error: errors.Error) -> None:
+        self.failure = self.failure or error
+        for call, _, _ in self._requests.copy().values():
+            call.error = call.error or self.failure
+        self._monitor.notify()
+
+    def _send_staged(
+        self, message: Message, urgent: bool, copy: Array, release: Callable[[], None]
+    ) -> None:
+        message.tensors, message.release = (copy,), release
+        message.lendable = False  # Pinned pages must never be replaced.
+        self.connection.send((message,), urgent=urgent)
+        self._monitor.notify()
+
+    def _gpu_failed(self, error: Exception) -> None:
+        self.fail(errors.Error(f"a copy from the GPU failed: {error}"))
+
+    def _end_landing(self) -> None:
+        call, self._landing, self._sink = self._landing, None, None
+        if call is not None and call.abandoned:
+            with self._landing_ended:
+                self._landing_ended.notify_all()
+
+    def _error_in(self, message: Message) -> errors.Error:
+        error = errors.from_code(message.get("code", str), message.get("message", str))
+        if type(error) in (errors.ConnectionLost, errors.ProtocolError):
+            return type(error)(f"{self.address}: {error}")
+        return error
+
+    def _explain(self, error: BaseException | None) -> errors.Error:
+        if isinstance(error, errors.Error):
+            return error
+        if error is not None and not isinstance(error, Exception):
+            return errors.ConnectionLost(f"{type(error).__name__} broke off a read")
+        cause = "it closed the connection" if error is None else str(error)
+        if error is None or isinstance(error, OSError):
+            return errors.ConnectionLost(f"lost the server at {self.address}: {cause}")
+        failure = errors.ProtocolError(f"bad answer from the server at {self.address}: {cause}")
+        failure.__cause__ = error
+        return failure

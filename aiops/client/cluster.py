@@ -1,0 +1,208 @@
+"""A client's connections to all shards of its job, and the deadline on every wait for them."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from aiops.client.channel import Call, Channel, Sink
+from aiops.client.settings import Settings
+from aiops.client.waiting import Condition, Monitor
+from aiops.device import Staging
+from aiops.errors import ClientClosed, ConnectionLost, Timeout
+from aiops.heap import keep_freed_buffers
+from aiops.protocol import POLL_SECONDS
+from aiops.protocol.modes import Sync
+from aiops.protocol.placement import Placement
+from aiops.spawn import ServerProcess
+from wire import Message
+
+# A wait for other trainers is timed by the server, which can name them. Give it time to do so.
+_GRACE_SECONDS = 1.0
+
+_open_clusters: weakref.WeakSet[Cluster] = weakref.WeakSet()
+
+
+class Cluster:
+    def __init__(self, settings: Settings, monitor: Monitor) -> None:
+        keep_freed_buffers()
+        self.settings = settings
+        self.monitor = monitor
+        self.channels: list[Channel] = []  # By rising server id, so the first is the arbiter.
+        self.replicas: dict[int, Sink] = {}
+        self.staging = Staging()
+        self.polls = isinstance(settings.mode, Sync)
+        self.embedded: ServerProcess | None = None
+        self.ended = threading.Event()
+        self._why_closed: str | None = None
+        _open_clusters.add(self)
+
+    @property
+    def arbiter(self) -> Channel:
+        return self.channels[0]
+
+    @property
+    def closed(self) -> bool:
+        return self._why_closed is not None
+
+    def check(self) -> None:
+        """Raises unless the client can be used."""
+        if self._why_closed is not None:
+            raise ClientClosed(f"this client is closed ({self._why_closed}); connect again")
+        for channel in self.channels:
+            if channel.failure is not None:
+                self.abort(str(channel.failure))
+                raise channel.failure
+
+    async def ask(
+        self, channel: Channel, op: str, fields: dict[str, Any], doing: str, *, peers: bool = False
+    ) -> Message:
+        return (await self.ask_each([channel], op, fields, doing, peers=peers))[channel]
+
+    async def ask_each(
+        self,
+        channels: Iterable[Channel],
+        op: str,
+        fields: dict[str, Any],
+        doing: str,
+        *,
+        peers: bool = False,
+    ) -> dict[Channel, Message]:
+        call = Call()
+        for channel in channels:
+            channel.request(call, op, fields)
+        await self.wait(call, doing, peers=peers)
+        return call.answers
+
+    async def wait(
+        self, call: Call, doing: str, *, until: Condition | None = None, peers: bool = False
+    ) -> None:
+        """Waits for all answers, or `until` sooner. `peers` says that other trainers may hold them
+        up. It runs out when a server that owes one has moved no data for `timeout`."""
+        ready: Condition = call.settled if until is None else lambda: call.settled() or until()
+        patience = self.settings.timeout + _GRACE_SECONDS * peers
+        start, left = time.monotonic(), patience
+        try:
+            # Receiving for a GPU may have to wait for it, and a background thread would only
+            # take the GIL from the caller.
+            polls = self.polls and not self.staging.in_use
+            self._poll(ready, start + POLL_SECONDS * polls)
+            while not ready():
+                await self.monitor.wait(ready, left)
+                if not ready():
+                    owing = {channel for channel, _ in call.pending.copy()}
+                    left = self._time_left(owing, start, patience, doing)
+            quick = polls and time.monotonic() - start < POLL_SECONDS
+            for channel in self.channels:
+                channel.answers_quickly = quick
+            if call.error is not None:
+                raise call.error
+        except BaseException as error:
+            self.abandon(call)
+            if isinstance(error, ConnectionLost) or any(error is c.failure for c in self.channels):
+                self.abort(str(error))
+            raise
+
+    async def wait_for_room(self, nbytes: int, limit: int, doing: str) -> None:
+        """Until `nbytes` more fit under `limit` in the queues, or they are empty."""
+
+        def ready() -> bool:
+            queued = self.queued_bytes()
+            return not queued or queued + nbytes <= limit
+
+        def ready_or_failed() -> bool:
+            return ready() or any(channel.failure for channel in self.channels)
+
+        start = time.monotonic()
+        patience = left = self.settings.timeout
+        while not ready():
+            await self.monitor.wait(ready_or_failed, left)
+            self.check()
+            owing = {channel for channel in self.channels if channel.queued_bytes}
+            left = self._time_left(owing, start, patience, doing)
+
+    def queued_bytes(self) -> int:
+        total = 0
+        for channel in self.channels:
+            total += channel.queued_bytes
+        return total
+
+    def abandon(self, call: Call) -> None:
+        call.abandoned = True
+        for channel in self.channels:
+            channel.abandon(call)
+
+    def abort(self, why: str) -> None:
+        """Closes at once. On return, no array of the caller's is read or written any more."""
+        if self._why_closed is not None:
+            return
+        self._why_closed = why
+        self.ended.set()
+        for channel in self.channels:
+            channel.close(ClientClosed(f"this client was closed meanwhile ({why})"))
+        self.monitor.notify()
+        if self.embedded is not None:
+            self.embedded.stop()
+        self.staging.close()
+
+    async def leave(self, seconds: float) -> None:
+        """Says goodbye, so that the job knows before this returns. Never fails."""
+        call = Call()
+        try:
+            for channel in self.channels:
+                channel.withdraw(lambda tag: isinstance(tag, Placement))
+                channel.route.awaits_server = False
+                channel.request(call, "leave", {})
+                channel.connection.resume_receiver()
+            await self.monitor.wait(call.settled, seconds)
+        finally:
+            self.abort("close() was called")
+
+    def forget_in_child(self) -> None:
+        self._why_closed = "it belongs to the process that this one was forked from"
+        for channel in self.channels:
+            channel.connection.forget()
+
+    def _poll(self, ready: Condition, deadline: float) -> None:
+        """After a quick answer the next is likely quick too, and not worth going to sleep for."""
+        try:
+            while time.monotonic() < deadline and not ready():
+                heard = False
+                for channel in self.channels:
+                    before = channel.connection.bytes_received
+                    if not channel.connection.poll():
+                        return
+                    heard |= channel.connection.bytes_received != before
+                if not heard:
+                    os.sched_yield()
+        finally:
+            if not ready():
+                for channel in self.channels:
+                    channel.connection.resume_receiver()
+
+    def _time_left(self, owing: set[Channel], start: float, patience: float, doing: str) -> float:
+        now, left = time.monotonic(), patience
+        for channel in owing:
+            if channel.connection.reconnecting:  # That has a deadline of its own.
+                continue
+            left = min(left, max(start, channel.connection.last_progress) + patience - now)
+            if left <= 0:
+                silent = f"{self.settings.timeout:g} s"
+                raise Timeout(
+                    f"{doing} timed out: nothing came from {channel.address} for {silent}; "
+                    "check that it runs"
+                )
+        return left
+
+
+def _let_go_in_child() -> None:
+    """A forked child that kept the sockets open would hide its parent's death from the job."""
+    for cluster in list(_open_clusters):
+        cluster.forget_in_child()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

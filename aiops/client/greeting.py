@@ -1,0 +1,104 @@
+"""Reaches a client's servers, and learns who they are."""
+
+from __future__ import annotations
+
+import time
+from concurrent.futures import Future
+from typing import TypeAlias
+
+from aiops.client import tracing
+from aiops.client.channel import Channel
+from aiops.client.cluster import Cluster
+from aiops.dialing.dialer import Dialer
+from aiops.errors import ClientClosed, LimitExceeded, ServerUnavailable
+from aiops.protocol import SERVERS_MAX
+from aiops.protocol.addresses import format_address, parse_address
+from wire import Message
+from wire.frames import field, items
+from wire.tls import Stream, socket_of
+
+_HELPER_GRACE_SECONDS = 2.0
+
+_Place: TypeAlias = tuple[str, int]  # A server with several shards, and one of them.
+
+
+async def greet(cluster: Cluster, addresses: list[str]) -> list[Message]:
+    """Opens the cluster's channels, and returns the shards' answers in their order."""
+    await _reach(cluster, addresses)
+    _drop_repeats(cluster)
+    if others := _other_shards(cluster.channels):
+        await _reach_shards(cluster, others)
+        _drop_repeats(cluster)
+    return [channel.route.greeting for channel in cluster.channels]
+
+
+def _drop_repeats(cluster: Cluster) -> None:
+    by_id: dict[str, Channel] = {}
+    for channel in cluster.channels:
+        if by_id.setdefault(channel.route.greeting.get("server", str), channel) is not channel:
+            channel.close(ClientClosed("two addresses of one server count once"))
+    cluster.channels = [by_id[id] for id in sorted(by_id)]
+
+
+def _place_of(channel: Channel) -> _Place | None:
+    if channel.route.greeting.fields.get("group") is None:
+        return None
+    group = channel.route.greeting.get("group", dict)
+    return field(group, "id", str), field(group, "index", int)
+
+
+def _other_shards(channels: list[Channel]) -> dict[_Place, str]:
+    """The addresses of those that were not named. A server may not know its own host's name."""
+    named, others = set(map(_place_of, channels)), {}
+    for channel in channels:
+        if (place := _place_of(channel)) is not None:
+            host, _ = parse_address(channel.address)
+            ports = items(channel.route.greeting.fields["group"], "ports", int)
+            for index, port in enumerate(ports):
+                if (place[0], index) not in named:
+                    others[place[0], index] = format_address(host, port)
+    if (count := len(channels) + len(others)) > SERVERS_MAX:
+        raise LimitExceeded(f"these servers have {count} shards: the limit is {SERVERS_MAX}")
+    return others
+
+
+async def _reach_shards(cluster: Cluster, others: dict[_Place, str]) -> None:
+    hint = "open the ports of all shards, or if they are forwarded to others, name each in servers"
+    try:
+        await _reach(cluster, list(dict.fromkeys(others.values())))
+    except ServerUnavailable as error:
+        fault = str(error).partition("; ")[0]
+        raise ServerUnavailable(f"a server with --shards answered, but {fault}; {hint}") from None
+    for place in others.keys() - map(_place_of, cluster.channels):
+        raise ServerUnavailable(f"another server answers for the shard at {others[place]}; {hint}")
+
+
+async def _reach(cluster: Cluster, addresses: list[str]) -> None:
+    """Each channel starts as soon as its server is reached, so that its heartbeats do."""
+    settings = cluster.settings
+    kind = tracing.TracedChannel if tracing.is_on() else Channel
+    routes = [Dialer(address, settings, cluster.ended) for address in addresses]
+    dials = {route: cluster.monitor.start(route.open) for route in routes}
+
+    def reached() -> list[Dialer]:
+        return [route for route, attempt in dials.copy().items() if attempt.done()]
+
+    deadline = time.monotonic() + settings.timeout + _HELPER_GRACE_SECONDS
+    try:
+        while dials:
+            if (left := deadline - time.monotonic()) <= 0:
+                missing = ", ".join(route.address for route in dials)
+                raise ServerUnavailable(f"no server at {missing} after {settings.timeout:g} s")
+            await cluster.monitor.wait(reached, left)
+            for route in reached():
+                channel = kind(route, dials.pop(route).result(), cluster.monitor, cluster.replicas)
+                cluster.channels.append(channel)
+                channel.connection.start()
+    finally:
+        for attempt in dials.values():
+            attempt.add_done_callback(_close_stream)
+
+
+def _close_stream(attempt: Future[Stream]) -> None:
+    if attempt.exception() is None:
+        socket_of(attempt.result()).close()

@@ -1,0 +1,81 @@
+"""Gets a client into its job."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from typing import Any
+
+from aiops.client import greeting, hosting
+from aiops.client.cluster import Cluster
+from aiops.client.modes.stepper import Start
+from aiops.errors import StepsLost, job_exists, no_such_job, other_servers, steps_lost
+from aiops.protocol import modes
+from wire.frames import field, items
+
+log = logging.getLogger("aiops.client")
+
+
+async def join(cluster: Cluster) -> Start:
+    """The caller aborts the cluster if this fails."""
+    addresses = cluster.settings.servers or await hosting.start_servers(cluster)
+    greetings = await greeting.greet(cluster, addresses)
+    servers = [each.get("server", str) for each in greetings]
+    jobs = [each.fields.get("job") for each in greetings]
+    # Checked on all of them first, so that a refusal leaves no trace on any.
+    for job in filter(None, jobs):
+        if (theirs := items(job, "servers", str)) != servers:
+            raise other_servers(cluster.settings.job, len(theirs), len(servers))
+    _require_no_loss(cluster, jobs)
+    if cluster.settings.readonly:
+        return await _observe(cluster, servers, jobs[0])
+    return await _enter(cluster, servers)
+
+
+def _require_no_loss(cluster: Cluster, jobs: list[dict[str, Any] | None]) -> None:
+    """A crashed shard may not know of the last step that the others have taken."""
+    latest = max((field(job, "step", int) for job in jobs if job), default=0)
+    for channel, job in zip(cluster.channels, jobs, strict=True):
+        if not job or job.get("crash") is None:
+            continue
+        crash, name = field(job, "crash", dict), cluster.settings.job
+        restored, changed = field(crash, "restored", int), field(crash, "changed", bool)
+        if changed or latest > restored:
+            loss = f"{channel.address}: {steps_lost(name, restored, latest, changed)}"
+            if not cluster.settings.allow_lost_steps:
+                raise StepsLost(loss)
+            log.warning("%s; going on", loss.rpartition(". To")[0])
+
+
+async def _observe(cluster: Cluster, servers: list[str], job: dict[str, Any] | None) -> Start:
+    settings = cluster.settings
+    if settings.exists is not None and settings.exists != (job is not None):
+        raise no_such_job(settings.job) if settings.exists else job_exists(settings.job)
+    await cluster.ask_each(cluster.channels, "observe", {"servers": servers}, "connect()")
+    return Start(0, 0 if job is None else field(job, "step", int))
+
+
+async def _enter(cluster: Cluster, servers: list[str]) -> Start:
+    settings = cluster.settings
+    wish = {
+        "servers": servers,
+        "rank": settings.rank,
+        "world_size": settings.world_size,
+        "min_trainers": settings.min_trainers,
+        "mode": modes.to_fields(settings.mode),
+        "exists": settings.exists,
+    }
+    answer = await cluster.ask(cluster.arbiter, "join", wish, "connect()", peers=True)
+    ticket = answer.get("ticket", dict)
+    others = cluster.channels[1:]
+    await cluster.ask_each(others, "join", {**wish, "ticket": ticket}, "connect()", peers=True)
+    cluster.settings = dataclasses.replace(settings, rank=field(ticket, "rank", int))
+    step = field(ticket, "clock", int)
+    if answer.get("existed", bool):
+        log.log(
+            logging.INFO if settings.exists or answer.fields.get("others") else logging.WARNING,
+            "job %r is on the servers already: continuing at step %d, with its weights",
+            settings.job,
+            step,
+        )
+    return Start(field(ticket, "step", int), step)

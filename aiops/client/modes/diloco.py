@@ -1,0 +1,46 @@
+"""DiLoCo: trains locally, and now and then sends its progress through a Sync round."""
+
+from __future__ import annotations
+
+from aiops.client.cluster import Cluster
+from aiops.client.gradients import Gradient
+from aiops.client.modes.buffering import Held
+from aiops.client.modes.local import LocalStepper
+from aiops.client.modes.stepper import Start
+from aiops.client.modes.sync import SyncRounds
+from aiops.client.parameters import Parameters
+from aiops.client.transfers import Transfers
+
+
+class DiLoCoSteps(LocalStepper):
+    def __init__(
+        self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
+    ) -> None:
+        super().__init__(cluster, parameters, transfers, start)
+        self._rounds = SyncRounds(cluster, parameters, transfers, start)
+        self.uplink = self._rounds.uplink
+
+    async def _finish_step(self, held: Held, scale: float) -> bool:
+        await self._train(held, scale)
+        if due := self._exchange_is_due:
+            await self._meet()
+        return due
+
+    async def _flush(self) -> None:
+        with self._closing_on_failure("flush()"):
+            await self._meet()
+
+    async def _meet(self) -> None:
+        for placement, local in self._model.items():
+            delta, fine = await local.regress(None)
+            if not fine:
+                self._faults.rejected.add(placement.id)
+            if delta.any():  # As in Sync, what nobody has trained is left alone.
+                await self._rounds.send(Gradient(placement, delta.ravel(), None))
+        self._rounds.leaving = self.leaving
+        outcome = await self._rounds.run(False, 1.0, self.step_count)
+        self._faults.add(outcome.faults)
+        self._trainers, self.lowest_rank = outcome.trainers, self._rounds.lowest_rank
+        self._exchanged_at = self.step_count
+        for placement, local in self._model.items():
+            await local.restart(self._parameters.replica(placement.spec.name))

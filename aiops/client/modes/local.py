@@ -1,0 +1,177 @@
+"""Training on this side, between the exchanges of Geo and DiLoCo."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from aiops.client.cluster import Cluster
+from aiops.client.gradients import Gradient
+from aiops.client.modes.buffering import BufferingStepper, Held
+from aiops.client.modes.merging import Merged
+from aiops.client.modes.stepper import Changes, Start
+from aiops.client.parameters import Parameters, Replica
+from aiops.client.transfers import Transfers
+from aiops.device import HostDestination
+from aiops.kernels import arithmetic, rules
+from aiops.kernels.state import OptimizerState
+from aiops.optim import optimizers
+from aiops.protocol.modes import DiLoCo, Geo
+from aiops.protocol.placement import Placement
+from aiops.protocol.rows import RowSet
+from aiops.protocol.spec import TRAINABLE_DTYPES, sum_dtype
+from wire import Array
+
+
+class LocalParameter:
+    """`weights` and `base` are matrices on the host, in the dtype of sums. Where the replica is
+    such an array, `weights` is the replica. Else `load()` and `store()` keep the two alike."""
+
+    def __init__(self, replica: Replica, transfers: Transfers) -> None:
+        self.placement = placement = replica.placement
+        self.optimizer = placement.spec.optimizer
+        self.touched: RowSet | None = None  # Kept while it has got nothing but SelectedRows.
+        self._got_dense = False
+        self._transfers = transfers
+        self._dtype = sum_dtype(placement.spec.dtype)
+        self._merged = Merged(placement)
+        self.state = OptimizerState(placement.size, self._dtype, 1)
+        self.base = np.empty((placement.height, placement.width), self._dtype)
+
+    async def restart(self, replica: Replica) -> None:
+        """Takes what the replica holds for the servers' value."""
+        self._destination = destination = replica.destination
+        flat = await self._transfers.read(destination)
+        direct = isinstance(destination, HostDestination) and destination.direct
+        self._is_replica = direct and flat.dtype == self._dtype and flat.flags.aligned
+        self.weights = flat.astype(self._dtype, copy=not self._is_replica).reshape(self.base.shape)
+        self.base[:] = self.weights
+
+    async def load(self, rows: Array | None) -> None:
+        """Takes in the user's edits."""
+        if self._is_replica:
+            return
+        at = slice(None) if rows is None else rows
+        held = (await self._transfers.read(self._destination, rows)).reshape(-1, self.base.shape[1])
+        if held.dtype != self._dtype:  # What has not been edited keeps its precision.
+            held = np.where(held == self._narrowed(at), self.weights[at], held.astype(self._dtype))
+        self.weights[at] = held
+
+    async def store(self, rows: Array | None) -> None:
+        if not self._is_replica:
+            where = slice(0, self.placement.size) if rows is None else rows
+            values = self._narrowed(slice(None) if rows is None else rows).ravel()
+            await self._transfers.write({self._destination: [(where, values)]})
+
+    async def train(self, gradients: list[Gradient], scale: float) -> tuple[bool, bool]:
+        """Says whether some of the gradients were rejected, and whether the update overflowed."""
+        self._merged.clear()
+        rejected = [gradient for gradient in gradients if not self._merged.add(gradient, scale)]
+        if not self._merged:
+            return bool(rejected), False
+        total = self._merged.total()
+        await self.load(total.rows)
+        fine = self._update(total)
+        await self.store(total.rows)
+        if total.rows is None:
+            self._got_dense, self.touched = True, None
+        elif not self._got_dense:
+            if self.touched is None:
+                self.touched = RowSet(self.placement.height)
+            self.touched.add(total.rows)
+        return bool(rejected), not fine
+
+    async def regress(self, rows: Array | None) -> tuple[Array, bool]:
+        """`base - weights`, and whether it was finite. Weights that were not go back to base."""
+        await self.load(rows)
+        at = slice(None) if rows is None else rows
+        delta = difference(self.base[at], self.weights[at])
+        if arithmetic.all_finite(delta.ravel()):
+            return delta, True
+        spoiled = ~np.isfinite(delta)
+        self.weights[at], delta[spoiled] = np.where(spoiled, self.base[at], self.weights[at]), 0
+        await self.store(rows)
+        return delta, False
+
+    def _update(self, gradient: Gradient) -> bool:
+        placement, optimizer, rows = self.placement, self.optimizer, gradient.rows
+        assert optimizer is not None
+        values = gradient.values
+        assert isinstance(values, np.ndarray)
+        arrays = self.weights.ravel(), *self.state.arrays(optimizer)
+        self.state.steps += 1
+        step, dtype = self.state.steps.item(), placement.spec.dtype
+        rule = rules.rule(optimizer, dtype, step, 1.0, sparse=rows is not None)
+        if rows is not None:
+            return arithmetic.update(
+                *rule, values, *arrays, rows * placement.width, placement.width
+            )
+        fine = True
+        for span in map(placement.span, gradient.block_numbers()):
+            start, size = np.array([span.start], np.int64), span.stop - span.start
+            fine &= arithmetic.update(*rule, values[span], *arrays, start, size)
+        return fine
+
+    def _narrowed(self, at: slice | Array) -> Array:
+        with np.errstate(over="ignore"):
+            return self.weights[at].astype(self.placement.spec.dtype, copy=False)
+
+
+class LocalStepper(BufferingStepper):
+    def __init__(
+        self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
+    ) -> None:
+        super().__init__(cluster, parameters, transfers, start)
+        mode = cluster.settings.mode
+        assert isinstance(mode, Geo | DiLoCo)
+        self._every = mode.every
+        self._exchanged_at = start.step
+        # The registered floats. Those without an optimizer are the user's to edit.
+        self._model: dict[Placement, LocalParameter] = {}
+
+    @property
+    def has_unsent_steps(self) -> bool:
+        return super().has_unsent_steps or self.step_count > self._exchanged_at
+
+    def tune(self, changes: Changes) -> None:
+        for placements, values in changes:
+            for local in filter(None, map(self._model.get, placements)):
+                assert local.optimizer is not None
+                local.optimizer = optimizers.tuned(local.optimizer, values)
+
+    def rewind(self, step: int) -> None:
+        super().rewind(step)
+        self._exchanged_at = step
+        for local in self._model.values():  # Their state belongs to weights that are gone.
+            local.state = OptimizerState(local.placement.size, local.base.dtype, 1)
+
+    def forget(self, placement: Placement) -> None:
+        super().forget(placement)
+        self._model.pop(placement, None)
+
+    async def restart(self, replica: Replica) -> None:
+        placement = replica.placement
+        if placement.size and placement.spec.dtype in TRAINABLE_DTYPES:
+            local = self._model.get(placement) or LocalParameter(replica, self._transfers)
+            await local.restart(replica)
+            self._model[placement] = local
+
+    @property
+    def _exchange_is_due(self) -> bool:
+        return self.step_count - self._exchanged_at >= self._every
+
+    async def _train(self, held: Held, scale: float) -> None:
+        for placement, gradients in held.items():
+            rejected, overflowed = await self._model[placement].train(gradients, scale)
+            if rejected:
+                self._faults.rejected.add(placement.id)
+            if overflowed:
+                self._faults.overflowed.add(placement.id)
+
+
+def difference(a: Array, b: Array) -> Array:
+    """Zero wherever the two are alike, as plain state that holds NaN or infinity may be."""
+    with np.errstate(all="ignore"):
+        result: Array = a - b
+    if not arithmetic.all_finite(result.ravel()):
+        result[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
+    return result

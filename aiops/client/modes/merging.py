@@ -1,0 +1,94 @@
+"""Adds up gradients of one parameter on the host."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from aiops.client.gradients import Gradient, widened
+from aiops.client.table_gradients import MergedIds
+from aiops.kernels import arithmetic
+from aiops.kernels.sums import RowSums
+from aiops.protocol.placement import Placement
+from aiops.protocol.spec import sum_dtype
+from aiops.protocol.tables import TablePlacement
+from wire import Array
+
+
+class Merged:
+    """Never larger than a dense gradient and a sparse one, however many are added."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.steps = 0  # For its owner to count.
+        self._dtype = sum_dtype(placement.spec.dtype)
+        self._dense: Array | None = None
+        self._blocks: set[int] = set()  # Those of `_dense` that hold something.
+        self._rows: RowSums | None = None
+        self._has_rows = False
+
+    def __bool__(self) -> bool:
+        return bool(self._blocks) or self._has_rows
+
+    def add(self, gradient: Gradient, scale: float = 1.0) -> bool:
+        """False if blocks with NaN or infinity were left out, so as to spoil no other step."""
+        values = gradient.values
+        assert isinstance(values, np.ndarray)
+        if gradient.rows is not None:
+            return self._add_rows(gradient.rows, widened(values), scale)
+        if self._dense is None:
+            self._dense = np.empty(self.placement.size, self._dtype)
+        fine = True
+        for block in gradient.block_numbers():
+            span = self.placement.span(block)
+            if not arithmetic.all_finite(part := widened(values[span])):
+                fine = False
+            elif block in self._blocks:
+                arithmetic.add_divided(self._dense[span], part, scale)
+            else:
+                with np.errstate(over="ignore"):  # The update refuses what overflows.
+                    np.divide(part, scale, out=self._dense[span])
+                self._blocks.add(block)
+        return fine
+
+    def total(self) -> Gradient:
+        """It is dense if any of its parts was, and borrows from this until `clear()`."""
+        placement, rows = self.placement, self._rows
+        if not self._blocks:
+            assert rows is not None
+            return Gradient(placement, rows.values, rows.rows)
+        assert self._dense is not None
+        everything = range(len(placement.owners))
+        for block in everything:
+            if block not in self._blocks:
+                self._dense[placement.span(block)] = 0
+        if rows is not None and self._has_rows:
+            arithmetic.add_rows_within(self._dense, 0, rows.rows, rows.values, placement.width, 1.0)
+            rows.clear()
+            self._blocks.update(everything)
+        whole = len(self._blocks) == len(everything)
+        return Gradient(placement, self._dense, None, None if whole else sorted(self._blocks))
+
+    def clear(self) -> None:
+        self.steps, self._has_rows = 0, False
+        self._blocks.clear()
+        if self._rows is not None:
+            self._rows.clear()
+
+    def _add_rows(self, rows: Array, values: Array, scale: float) -> bool:
+        placement = self.placement
+        if not (fine := arithmetic.all_finite(values)):
+            matrix, blocks = values.reshape(len(rows), -1), placement.blocks_of_rows(rows)
+            wanted = ~np.isin(blocks, blocks[~np.isfinite(matrix).all(axis=1)])
+            rows, values = rows[wanted], matrix[wanted].ravel()
+        if self._rows is None:
+            self._rows = RowSums(placement.height, placement.width, self._dtype)
+        self._rows.add(rows, values, scale)
+        self._has_rows |= fine or bool(len(rows))
+        return fine
+
+
+Merger = Merged | MergedIds
+
+
+def merger_for(placement: Placement) -> Merger:
+    return MergedIds(placement) if isinstance(placement, TablePlacement) else Merged(placement)

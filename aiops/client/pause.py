@@ -1,0 +1,128 @@
+"""The slow work of `save()` and `load()`: on a thread of its own, with the job held still."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from aiops.client.channel import Call, Channel, Sink
+from aiops.client.cluster import Cluster
+from aiops.client.waiting import run_blocking
+from aiops.errors import Error, Timeout
+from wire import Array
+
+T = TypeVar("T")
+
+_WINDOW_BYTES = 64 << 20  # In flight.
+_REQUEST_BYTES_MIN = 256 << 10  # What a smaller one counts as.
+
+
+class Pause:
+    """No round begins while it lasts, and the trainers that wait meanwhile do not time out."""
+
+    def __init__(self, cluster: Cluster, doing: str) -> None:
+        self.cluster = cluster
+        self.doing = doing
+        self.clock = 0
+        self._round = 0
+        self._renewed_at = 0.0
+        self._cancelled = threading.Event()
+        self._calls: deque[tuple[Call, int]] = deque()
+        self._bytes_in_flight = 0
+
+    async def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        async def held() -> T:
+            try:
+                await self._place()
+                return await work()
+            finally:
+                await self._let_go()
+
+        running = self.cluster.monitor.start(lambda: run_blocking(held()))
+        try:
+            while not running.done():  # Each of its waits has a deadline.
+                await self.cluster.monitor.wait(running.done, self.cluster.settings.timeout)
+        finally:
+            self._cancelled.set()
+        return running.result()
+
+    async def renew(self) -> None:
+        """Call it often. It also ends work that the caller no longer waits for."""
+        cluster = self.cluster
+        if self._cancelled.is_set():
+            raise Error(f"{self.doing} was cancelled")
+        cluster.check()
+        if time.monotonic() - self._renewed_at > cluster.settings.timeout / 4:
+            await self._hold(cluster.channels, {"round": self._round}, require=True)
+
+    async def lift(self) -> None:
+        """Raises unless it has held all the while."""
+        cluster = self.cluster
+        answers = await cluster.ask_each(cluster.channels, "lift", {}, self.doing)
+        if not all(answer.get("held", bool) for answer in answers.values()):
+            raise self._lapsed()
+
+    async def request(
+        self,
+        channel: Channel,
+        op: str,
+        fields: dict[str, Any],
+        nbytes: int,
+        tensors: Sequence[Array] = (),
+        sink: Sink | None = None,
+    ) -> None:
+        """Waits until there is room for one that moves up to `nbytes`, either way."""
+        nbytes = max(nbytes, _REQUEST_BYTES_MIN)
+        await self.settle(max(0, _WINDOW_BYTES - nbytes))
+        await self.renew()
+        self._calls.append((call := Call(), nbytes))
+        self._bytes_in_flight += nbytes
+        channel.request(call, op, fields, tensors, sink=sink, urgent=False)
+
+    async def settle(self, bytes_in_flight: int = 0) -> None:
+        while self._bytes_in_flight > bytes_in_flight:
+            call, nbytes = self._calls.popleft()
+            self._bytes_in_flight -= nbytes
+            await self.cluster.wait(call, self.doing)
+
+    async def _place(self) -> None:
+        arbiter, *others = self.cluster.channels
+        call = await self._hold([arbiter], {"round": None})
+        self._round = call.answers[arbiter].get("round", int)
+        verdict = call.news[0][1].fields if call.news else None
+        answers = [*call.answers.values()]
+        answers += (
+            await self._hold(others, {"round": self._round, "verdict": verdict})
+        ).answers.values()
+        if not all(answer.get("clean", bool) for answer in answers):
+            # An eager round has begun. No shard can get past it before the arbiter lets it end.
+            self._round += 1
+            call = await self._hold([*others, arbiter], {"round": self._round})
+        self.clock = call.answers[arbiter].get("clock", int)
+
+    async def _hold(
+        self, channels: list[Channel], fields: dict[str, Any], require: bool = False
+    ) -> Call:
+        call, self._renewed_at = Call(), time.monotonic()
+        for channel in channels:
+            channel.request(call, "hold", fields)
+        await self.cluster.wait(call, self.doing, peers=True)
+        if require and not all(answer.get("clean", bool) for answer in call.answers.values()):
+            raise self._lapsed()
+        return call
+
+    async def _let_go(self) -> None:
+        while self._calls:
+            self.cluster.abandon(self._calls.pop()[0])
+        with contextlib.suppress(Error):
+            await self.cluster.ask_each(self.cluster.channels, "lift", {}, self.doing)
+
+    def _lapsed(self) -> Timeout:
+        return Timeout(
+            f"the job changed during {self.doing}, which stalled for over "
+            f"{self.cluster.settings.timeout:g} s or met a load(); check the disk, and try again"
+        )

@@ -1,0 +1,83 @@
+"""Compresses an array where it lies, on its library's current stream, in operations that CuPy and
+torch share. The bits are those of `aiops.kernels.codecs`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from aiops.device.libraries import DeviceArray
+from aiops.protocol.compression import (
+    BFLOAT16_MAX,
+    EXPONENT_BITS,
+    FLOAT32_MAX,
+    FLOAT32_TINY,
+    FP16_UNIT,
+    WORD,
+    Layout,
+)
+from wire import DType
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+class Debt:
+    """What int8 has rounded away. A step's share is booked once the step counts."""
+
+    def __init__(self) -> None:
+        self.home: DeviceArray | None = None  # Says which library and device these belong to.
+        self.booked: Any = None
+        self.owed: Any = None
+
+    def move_to(self, array: DeviceArray) -> None:
+        if (type(self.home), self.home and self.home.device) != (type(array), array.device):
+            self.home, self.booked, self.owed = array.empty((0,), array.dtype), None, None
+
+    def settle(self, scale: float) -> None:
+        assert self.home is not None
+        with self.home.current():
+            owed, self.owed = self.owed / scale, None
+            self.booked = owed if self.booked is None else self.booked + owed
+
+    def discard(self) -> None:
+        self.owed = None
+
+
+def encode(
+    layout: Layout, array: DeviceArray, wide: DType, debt: Debt | None, unit: float
+) -> DeviceArray:
+    """`array` is contiguous, and `wide` the dtype that its sums are kept in."""
+    xp, shape = array.library, (layout.groups, layout.group)
+    with array.current():
+        total = values = array.empty(shape, wide).native
+        values.reshape(-1)[: array.size] = array.native.reshape(-1)
+        values.reshape(-1)[array.size :] = 0
+        if debt is not None:
+            debt.move_to(array)
+            if debt.owed is None and debt.booked is not None:
+                total = values + unit * debt.booked
+        x = array.empty(shape, _FLOAT32).native
+        x[...] = xp.clip(total, -FLOAT32_MAX, FLOAT32_MAX) + (values - values)
+        peak = xp.amax(xp.abs(x), 1).reshape(-1, 1)
+        finite = xp.isfinite(peak)
+        x = xp.where(finite, x, xp.zeros_like(peak))
+        peak = xp.where(finite, peak, xp.ones_like(peak))
+        result = array.empty((layout.groups, layout.group_words), WORD)
+        words = result.native
+        if layout.codec == "int8":
+            scale = xp.clip(peak / xp.full_like(peak, 127), FLOAT32_TINY, None)
+            words.view(xp.int8)[:, 4:] = codes = xp.round(x / scale)
+            if debt is not None:
+                owed = values - xp.clip(codes * scale, -FLOAT32_MAX, FLOAT32_MAX)
+                owed = xp.where(finite, owed, xp.zeros_like(owed))
+                debt.owed = owed if debt.owed is None else debt.owed + owed
+        elif layout.codec == "fp16":
+            power = (peak.view(xp.int32) & EXPONENT_BITS).view(xp.float32)
+            scale = xp.clip(power * FP16_UNIT, FLOAT32_TINY, None)
+            words.view(xp.float16)[:, 2:] = x / scale
+        else:
+            scale, bits = xp.ones_like(peak), xp.clip(x, -BFLOAT16_MAX, BFLOAT16_MAX).view(xp.int32)
+            words.view(xp.int16)[:, 2:] = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        words.view(xp.float32)[:, :1] = xp.where(finite, scale, xp.full_like(scale, np.nan))
+    return result

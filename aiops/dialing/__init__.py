@@ -1,0 +1,1 @@
+"""Opens a session with a server, and resumes it after its connection breaks."""

@@ -1,0 +1,244 @@
+"""Reaches one server: at first to open a session, and after each break to resume it."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import itertools
+import logging
+import secrets
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from aiops import errors, protocol
+from aiops.client.settings import Settings
+from aiops.dialing.handshake import Handshake
+from aiops.protocol.addresses import parse_address
+from wire import Message, WireError
+from wire.frames import items
+from wire.ledger import SILENCE_SECONDS
+from wire.sharing import Sharing
+from wire.tls import Stream, socket_of
+
+log = logging.getLogger("aiops.client")
+
+_CONNECT_SECONDS = 10.0
+_RECONNECT_SECONDS = 1.5  # Short, or TCP's own back-off would outlast the server's grace.
+_PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.01, 0.5
+_QUIET_SECONDS = 3.0
+_HANG_UPS_MAX = 5  # Before a session exists, more than this are no accident.
+
+
+class Dialer:
+    def __init__(self, address: str, settings: Settings, given_up: threading.Event) -> None:
+        self.address = address
+        self.greeting: Message  # The server's answer to `hello`.
+        # Whether to go on trying where nothing listens. A client's own server never returns.
+        self.awaits_server = bool(settings.servers)
+        self.memory = settings.memory
+        self.sharing: Sharing | None = None
+        self._settings = settings
+        self._given_up = given_up
+        self._tls = settings.tls if settings.servers else None
+        self._session = ""
+        self._attempts = itertools.count(1)
+        self._advanced_at = self._resumed_at = 0.0
+        self._counts: tuple[int, int] | None = None
+        self._pause = 0.0
+
+    def open(self) -> Stream:
+        """Waits for the server to come up."""
+        timeout, start, warned = self._settings.timeout, time.monotonic(), False
+        hang_ups: list[OSError] = []
+        reason: Exception | None = None
+        for left in self._tries(start + timeout):
+            if time.monotonic() - start > _QUIET_SECONDS and not warned:
+                warned = True
+                log.warning(
+                    "waiting up to %g s for a server at %s (%s)", timeout, self.address, reason
+                )
+            try:
+                sock = _connect(self.address, min(_CONNECT_SECONDS, left))
+            except OSError as error:  # An unknown name too: a cluster's DNS may learn of it late.
+                reason = error
+                continue
+            except UnicodeError:
+                raise errors.InvalidArgument(f"{self.address!r} has no valid host name") from None
+            try:
+                return self._greet(sock, start + timeout - time.monotonic())
+            except errors.ServerUnavailable as error:
+                reason = error
+            except errors.Error:
+                raise
+            except ssl.SSLError as error:
+                raise errors.AccessDenied(
+                    f"TLS with {self.address} failed ({error}); check that the server has "
+                    "--tls-cert, and that each side trusts the other's certificate"
+                ) from None
+            except TimeoutError:
+                if not hang_ups:
+                    raise errors.Timeout(
+                        f"connect() timed out: nothing came from {self.address} for {timeout:g} "
+                        "s; is it an aiops server?"
+                    ) from None
+            except OSError as error:
+                hang_ups.append(reason := error)
+                if len(hang_ups) > _HANG_UPS_MAX:
+                    break
+        if hang_ups:
+            raise self._not_aiops(hang_ups[-1])
+        raise errors.ServerUnavailable(
+            f"no server at {self.address} after {timeout:g} s ({reason}); start one with "
+            "`aiops server`, or correct the address"
+        )
+
+    def resume(self, cause: OSError | None, received: int) -> tuple[Stream, int]:
+        """Returns a new stream, and how many messages the server has handled."""
+        timeout, start = self._settings.timeout, time.monotonic()
+        reason = cause or ConnectionAbortedError("it closed the connection")
+        log.warning("lost the server at %s (%s); trying for %g s", self.address, reason, timeout)
+        for left in self._tries(start + timeout):
+            try:
+                stream, handled = self._ask_to_resume(received, left)
+            except errors.ServerUnavailable as error:
+                reason = error
+            except errors.Error:
+                raise
+            except OSError as error:
+                reason = error
+                if isinstance(error, ConnectionRefusedError) and not self.awaits_server:
+                    raise errors.ConnectionLost(
+                        f"lost the server at {self.address}: its process has ended"
+                    ) from None
+            else:
+                if self._seconds_in_vain((received, handled)) > timeout:
+                    socket_of(stream).close()
+                    reason = ConnectionAbortedError("each connection broke before it was of use")
+                    break
+                log.warning("%s is back after %.1f s", self.address, time.monotonic() - start)
+                return stream, handled
+        raise errors.ConnectionLost(
+            f"lost the server at {self.address}, and could not get it back within {timeout:g} s "
+            f"({reason}); check that it runs, and connect again"
+        )
+
+    def _seconds_in_vain(self, counts: tuple[int, int]) -> float:
+        """For how long one connection after another has soon broken, with no message carried."""
+        now = time.monotonic()
+        if counts != self._counts or now - self._resumed_at > 2 * SILENCE_SECONDS:
+            self._advanced_at, self._pause = now, 0.0
+        self._counts, self._resumed_at = counts, now
+        return now - self._advanced_at
+
+    def _greet(self, sock: socket.socket, seconds: float) -> Stream:
+        self._session = secrets.token_hex(16)
+        hello = {
+            "versions": [protocol.VERSION],
+            "features": [protocol.RESUME],
+            "session": self._session,
+            "job": self._settings.job,
+            "timeout": self._settings.timeout,
+        }
+        with self._introduced(sock, seconds) as handshake:
+            self.greeting = self._offering_memory(handshake, sock, "hello", hello)
+            self.greeting.get("incarnation", str)
+            if protocol.RESUME not in items(self.greeting.fields, "features", str):
+                raise WireError("it cannot resume a session, so it needs an upgrade")
+            self._pause = 0.0
+            return handshake.stream
+
+    def _ask_to_resume(self, received: int, left: float) -> tuple[Stream, int]:
+        wish = {
+            "session": self._session,
+            "incarnation": self.greeting.fields["incarnation"],
+            "job": self._settings.job,
+            "attempt": next(self._attempts),
+            "received": received,
+        }
+        sock = _connect(self.address, min(_RECONNECT_SECONDS, left))
+        with self._introduced(sock, min(SILENCE_SECONDS, left)) as handshake:
+            answer = self._offering_memory(handshake, sock, "resume", wish)
+            self.greeting.fields["incarnation"] = answer.get("incarnation", str)
+            return handshake.stream, answer.get("received", int)
+
+    def _offering_memory(
+        self, handshake: Handshake, sock: socket.socket, op: str, fields: dict[str, Any]
+    ) -> Message:
+        settings, (host, port, *_) = self._settings, sock.getsockname()
+        required, why_not = settings.transport == "shm", "the server is on another machine"
+        is_near = host == sock.getpeername()[0] or ipaddress.ip_address(host).is_loopback
+        if op == "hello" and self.sharing is None and settings.transport != "tcp" and is_near:
+            try:
+                self.sharing = settings.memory.for_channel()
+            except (OSError, MemoryError) as error:
+                why_not = f"none could be mapped ({error}), perhaps for ulimit -v or -f"
+        if self.sharing is not None and (segment := settings.memory.segment) is not None:
+            direct = None if required else port
+            fields = {
+                **fields,
+                "memory": {**segment.offer, "area": self.sharing.area, "port": direct},
+            }
+        answer = handshake.ask(op, fields)
+        if self.sharing is not None:
+            self.sharing.active = answer.fields.get("shared") is True
+            why_not = str(answer.fields.get("why_not"))
+        if op == "hello" and not (self.sharing and self.sharing.active):
+            if required:
+                raise errors.InvalidArgument(
+                    f'transport="shm" needs memory shared with every server, but {why_not}; '
+                    'use transport="auto"'
+                )
+            if is_near and settings.transport == "auto":
+                log.info("no memory is shared with %s, so TCP is used: %s", self.address, why_not)
+        return answer
+
+    @contextlib.contextmanager
+    def _introduced(self, sock: socket.socket, seconds: float) -> Iterator[Handshake]:
+        """Closes the socket unless all goes well."""
+        try:
+            handshake = Handshake(sock, seconds, self._given_up)
+            if self._tls is not None:
+                handshake.encrypt(self._tls, parse_address(self.address)[0])
+            if token := (self._settings.token or "").strip():
+                handshake.prove(token, self._session)
+            yield handshake
+        except BaseException as error:
+            sock.close()
+            if isinstance(error, WireError):
+                raise self._not_aiops(error) from None
+            if isinstance(error, errors.Error):
+                raise type(error)(f"{self.address}: {error}") from None
+            raise
+
+    def _tries(self, deadline: float) -> Iterator[float]:
+        """Backs off between them, and gives each the time that is left."""
+        last = False
+        while not last:
+            left = deadline - time.monotonic()
+            if self._given_up.wait(min(self._pause, max(left, 0))):
+                raise errors.ClientClosed(f"gave up connecting to {self.address}")
+            last = left <= self._pause
+            self._pause = min(max(2 * self._pause, _PAUSE_SECONDS_MIN), _PAUSE_SECONDS_MAX)
+            yield max(deadline - time.monotonic(), 0.05)
+
+    def _not_aiops(self, cause: Exception) -> errors.ProtocolError:
+        return errors.ProtocolError(
+            f"the handshake of {self.address} is not that of an aiops server ({cause}); "
+            "check the port"
+        )
+
+
+def _connect(address: str, seconds: float) -> socket.socket:
+    sock = socket.create_connection(parse_address(address), seconds)
+    try:
+        # On loopback the kernel may pick the very port that is being tried as our own.
+        if sock.getsockname() == sock.getpeername():
+            raise ConnectionRefusedError("nothing listens there")
+    except OSError:
+        sock.close()
+        raise
+    return sock

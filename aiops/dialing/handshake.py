@@ -1,0 +1,95 @@
+"""The first words on a new socket, said one at a time: TLS, the token, and then a session."""
+
+from __future__ import annotations
+
+import secrets
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from aiops import errors
+from aiops.protocol.access import NONCE_BYTES, TOKEN_VARIABLE, Challenge
+from wire import Message, Outbox, WireError, frames
+from wire.tls import Stream, TlsStream
+
+T = TypeVar("T")
+
+_SLICE_SECONDS = 0.2  # A wait looks this often at whether it is still wanted.
+_ANSWER_BYTES_MAX = 256 << 10
+
+
+class Handshake:
+    """Raises `OSError` for a connection that fails, and `errors.Error` for a refusal."""
+
+    def __init__(self, sock: socket.socket, seconds: float, given_up: threading.Event) -> None:
+        sock.settimeout(_SLICE_SECONDS)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.stream: Stream = sock
+        self._socket = sock
+        self._deadline = time.monotonic() + seconds
+        self._given_up = given_up
+
+    def encrypt(self, context: ssl.SSLContext, host: str) -> None:
+        self.stream = tls = TlsStream(self._socket, context, host)
+        while not tls.shake_hands():
+            tls.feed(self._patiently(lambda: self._socket.recv(1 << 16)))
+
+    def prove(self, token: str, session: str) -> None:
+        nonce = secrets.token_bytes(NONCE_BYTES)
+        answer = self.ask("challenge", {"nonce": nonce, "session": session})
+        challenge = Challenge(nonce, answer.get("nonce", bytes), session)
+        answer = self.ask("prove", {"proof": challenge.proof(token, "client")})
+        if not challenge.is_met(answer.get("proof", bytes), token, "server"):
+            raise errors.AccessDenied(
+                f"the server could not prove the token; check its address and {TOKEN_VARIABLE}"
+            )
+
+    def ask(self, op: str, fields: dict[str, Any]) -> Message:
+        outbox = Outbox()
+        outbox.put(Message(op, 1, fields))
+        frame = outbox.next_frame()
+        assert frame is not None
+        while not frame.advance(self._patiently(lambda: self.stream.sendmsg(frame.views))):
+            pass
+        answer = self._read_message()
+        if answer.op == "error":
+            raise errors.from_code(answer.get("code", str), answer.get("message", str))
+        return answer
+
+    def _read_message(self) -> Message:
+        """Reads not a byte beyond it: what follows is the session's."""
+        _, header_bytes, _ = frames.unpack_prefix(self._read(frames.PREFIX.size, is_prefix=True))
+        if header_bytes > _ANSWER_BYTES_MAX:
+            raise WireError(f"an answer of {header_bytes} bytes: the limit is {_ANSWER_BYTES_MAX}")
+        _, messages = frames.unpack_header(self._read(header_bytes), 0)
+        if len(messages) != 1:
+            raise WireError(f"{len(messages)} answers to one request")
+        return messages[0][0]
+
+    def _read(self, nbytes: int, is_prefix: bool = False) -> memoryview:
+        buffer, filled = memoryview(bytearray(nbytes)), 0
+
+        def read() -> int:
+            return self.stream.recv_into(buffer[filled:])
+
+        while filled < nbytes:
+            filled += self._patiently(read)
+            if is_prefix:
+                frames.check_magic(bytes(buffer[:filled]))
+        return buffer
+
+    def _patiently(self, transfer: Callable[[], T]) -> T:
+        late = False
+        while not late and not self._given_up.is_set():
+            late = time.monotonic() > self._deadline  # One more try: this thread may have paused.
+            try:
+                result = transfer()
+            except TimeoutError:
+                continue
+            if not result:
+                raise ConnectionAbortedError("it closed the connection")
+            return result
+        raise TimeoutError("it does not answer")

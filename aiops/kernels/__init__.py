@@ -1,0 +1,1 @@
+"""All code that numba compiles, and the update rules. Importing a module here loads numba."""

@@ -1,0 +1,103 @@
+"""What kernels in several files share. numba's cache watches only a kernel's own file and, through
+`compiler`, this one: a kernel must take no function or constant from anywhere else."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from aiops.kernels.compiler import inlined
+from wire import Array
+
+ROWS_AHEAD = 32
+LINE_BYTES = 64
+_CACHE_LINE_ELEMENTS = 16
+_PREFETCH_ELEMENTS_MAX = 256
+
+# A table's ids fall into a fixed number of partitions, and each shard owns a run of them.
+PARTITION_BITS = 12
+PARTITIONS = 1 << PARTITION_BITS
+
+u64 = np.uint64
+
+
+def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    """Into the second-level cache, which can wait for more lines at once than the first."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        i32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(prefetch, [address, i32(0), i32(2), i32(1)])
+
+    return types.void(array, types.int64), generate
+
+
+def _stream_line(typing_context: Any, target: Any, source: Any, index: Any) -> Any:
+    """Copies a cache line past the caches, to a target that is aligned to one."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), LINE_BYTES // 8)
+        starts = [
+            context.make_array(kind)(context, builder, array).data
+            for kind, array in zip(signature.args[:2], args, strict=False)
+        ]
+        to, at = (builder.bitcast(builder.gep(s, [args[2]]), line.as_pointer()) for s in starts)
+        store = builder.store(builder.load(at, align=1), to, align=LINE_BYTES)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(target, source, types.int64), generate
+
+
+def _fence(typing_context: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+def _bitcast(source: Any, target: Any) -> Any:
+    def typer(typing_context: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.bitcast(args[0], context.get_value_type(target))
+
+        return target(source), generate
+
+    return intrinsic(typer)
+
+
+prefetch = intrinsic(_prefetch)
+stream_line = intrinsic(_stream_line)
+fence = intrinsic(_fence)
+bits_of = _bitcast(types.float32, types.uint32)
+float_of = _bitcast(types.uint32, types.float32)
+
+
+@inlined
+def prefetch_row(array: Array, start: int, width: int) -> None:
+    if len(array):
+        count = min(width, _PREFETCH_ELEMENTS_MAX)
+        for offset in range(0, count, _CACHE_LINE_ELEMENTS):
+            prefetch(array, start + offset)
+        prefetch(array, start + count - 1)  # Rows do not begin where cache lines do.
+
+
+@inlined
+def mix(value: Any) -> Any:
+    """SplitMix64's permutation of 64 bits. Saved tables depend on it."""
+    x = u64(value) + u64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> u64(30))) * u64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> u64(27))) * u64(0x94D049BB133111EB)
+    return x ^ (x >> u64(31))
+
+
+@inlined
+def partition_of(key: int) -> Any:
+    return np.int64(mix(key) >> u64(64 - PARTITION_BITS))

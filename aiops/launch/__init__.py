@@ -1,0 +1,1 @@
+"""Starts servers and trainers: on this machine, under torchrun, or on Ray."""

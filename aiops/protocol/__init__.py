@@ -1,0 +1,61 @@
+"""What client and server agree on above the framing. docs/protocol.md has the messages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from wire.frames import field, items
+
+VERSION = 1
+RESUME = "resume"  # The one optional feature, which a server names only to those who do.
+DEFAULT_PORT = 7164
+READY_LINE = "aiops server listening on "
+
+# Messages that answer no request carry this number: fresh weights, and a session's last error.
+UNSOLICITED = 0
+
+PARAMETERS_MAX = 32768
+SERVERS_MAX = 1024
+WORLD_SIZE_MAX = 65536
+DIMENSIONS_MAX = 32
+TIMEOUT_SECONDS_MAX = 1e8
+
+CHUNK_BYTES = 512 << 10  # Rows and collectives travel in pieces of about this size.
+COLLECTIVES_MAX = 16  # In progress at once, per trainer.
+COLLECTIVE_WINDOW = 4  # Chunks of one collective that a trainer may have waiting on one server.
+
+# Where messages follow each other faster than this, both sides poll for the next one that long.
+POLL_SECONDS = 500e-6
+
+
+def rows_per_chunk(row_bytes: int) -> int:
+    return max(1, CHUNK_BYTES // max(row_bytes, 16))  # An id takes 8 bytes besides.
+
+
+@dataclass(slots=True)
+class Verdict:
+    """The arbiter's decision on one round. Trainers carry it to the other shards."""
+
+    step: int
+    members: list[int]
+    skip: bool
+    # Each is {"params": [id, ...], "values": {hyperparameter: value}}.
+    tuning: list[dict[str, Any]]
+
+    def to_fields(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "members": self.members,
+            "skip": self.skip,
+            "tuning": self.tuning,
+        }
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Verdict:
+        return cls(
+            field(fields, "step", int),
+            items(fields, "members", int),
+            field(fields, "skip", bool),
+            items(fields, "tuning", dict),
+        )

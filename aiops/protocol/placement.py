@@ -1,0 +1,159 @@
+"""Cuts parameters into blocks, and decides which shard holds each."""
+
+from __future__ import annotations
+
+import bisect
+import hashlib
+import heapq
+import math
+from typing import Any
+
+import numpy as np
+
+from aiops.errors import InvalidArgument
+from aiops.protocol.spec import Spec
+from wire import Array, WireError
+from wire.frames import field
+
+BLOCK_BYTES = 1 << 20  # The least, unless the parameter is smaller.
+_BLOCK_BYTES_WANTED = 2 << 20  # Each block costs time.
+BLOCK_BYTES_MAX = 4 << 20
+DISPATCHERS = ("balanced", "round_robin", "hash")
+_OWNER = np.dtype("<u2")
+
+
+def grid(spec: Spec) -> tuple[int, int]:
+    """The height and width of the matrix that is cut into blocks. Where the parameter has no
+    rows, or they do not fit a block, each element counts as a row."""
+    return (spec.shape[0], math.prod(spec.shape[1:])) if _has_rows(spec) else (_size(spec), 1)
+
+
+def _size(spec: Spec) -> int:
+    return math.prod(spec.shape)
+
+
+def _has_rows(spec: Spec) -> bool:
+    return bool(spec.shape) and math.prod(spec.shape[1:]) * spec.dtype.itemsize <= BLOCK_BYTES_MAX
+
+
+def count_blocks(spec: Spec) -> int:
+    """Independent of the number of servers, so that no result depends on it."""
+    if not spec.nbytes:
+        return 0
+    height, width = grid(spec)
+    row_bytes = width * spec.dtype.itemsize
+    most = max(1, height // -(-BLOCK_BYTES // row_bytes))
+    fewest = -(-height // max(1, _BLOCK_BYTES_WANTED // row_bytes))
+    return min(most, fewest + -fewest % 4)  # Fours spread evenly over 2 or 4 shards.
+
+
+def _row_bounds(height: int, blocks: int) -> list[int]:
+    return [height * block // max(blocks, 1) for block in range(blocks + 1)]
+
+
+class Placement:
+    """A parameter's number in its job, its blocks and their owners."""
+
+    def __init__(self, id: int, spec: Spec, owners: Array) -> None:
+        self.id = id
+        self.spec = spec
+        self.optimizer = spec.optimizer
+        self.owners = owners
+        self.shards: list[int] = owners.tolist()
+        self.nbytes = spec.nbytes
+        self.size = _size(spec)
+        self.height, self.width = grid(spec)
+        self.row_bounds = _row_bounds(self.height, len(owners))
+        self.bounds = [row * self.width for row in self.row_bounds]
+        self.blocks_by_shard: dict[int, list[int]] = {}
+        for block, shard in enumerate(self.shards):
+            self.blocks_by_shard.setdefault(shard, []).append(block)
+
+    def span(self, block: int) -> slice:
+        """Where the block lies in the flattened parameter."""
+        if not 0 <= block < len(self.owners):
+            raise WireError(f"{self.spec.name!r} has no block {block}")
+        return slice(self.bounds[block], self.bounds[block + 1])
+
+    def block_at(self, element: int) -> int:
+        return bisect.bisect(self.bounds, element) - 1
+
+    def blocks_of_rows(self, rows: Array) -> Array:
+        blocks: Array = ((rows + 1) * len(self.owners) - 1) // self.height
+        return blocks
+
+    def split_rows(self, rows: Array) -> dict[int, Array | None]:
+        """For each shard with a block, the positions in `rows` that it owns. None means all."""
+        if len(self.blocks_by_shard) <= 1:
+            return dict.fromkeys(self.blocks_by_shard)
+        owners = self.owners[self.blocks_of_rows(rows)]
+        return {shard: np.flatnonzero(owners == shard) for shard in self.blocks_by_shard}
+
+    @property
+    def has_rows(self) -> bool:
+        return _has_rows(self.spec)
+
+    def require_rows(self) -> None:
+        if not self.has_rows:
+            raise InvalidArgument(
+                f"{self.spec.name!r} has shape {self.spec.shape}, and only a parameter with rows "
+                f"of at most {BLOCK_BYTES_MAX} bytes can be used by row; use the whole array"
+            )
+
+    def to_fields(self) -> dict[str, Any]:
+        return {"param": self.id, "owners": self.owners.tobytes(), **self.spec.to_fields()}
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any], shards: int) -> Placement:
+        spec, packed = Spec.from_fields(fields), field(fields, "owners", bytes)
+        owners = np.frombuffer(packed, _OWNER, len(packed) // _OWNER.itemsize)
+        height, width = grid(spec)
+        largest = -(-height // max(len(owners), 1)) * width * spec.dtype.itemsize
+        blocks_fit = (0 < len(owners) <= height) if spec.nbytes else not len(owners)
+        if not blocks_fit or largest > BLOCK_BYTES_MAX or owners.max(initial=0) >= shards:
+            raise WireError(f"the owners of {spec.name!r} do not fit its shape and the servers")
+        return cls(field(fields, "param", int), spec, owners)
+
+
+class Dispatcher:
+    """Assigns the blocks of one job's parameters to its shards."""
+
+    def __init__(self, shards: int) -> None:
+        self._bytes = [0] * shards
+        self._blocks_placed = 0
+
+    def place(self, id: int, spec: Spec, policy: str) -> Placement:
+        blocks, shards = count_blocks(spec), len(self._bytes)
+        if policy == "balanced":
+            owners = self._least_loaded(spec, blocks)
+        else:
+            first = self._blocks_placed if policy == "round_robin" else _stable_hash(spec.name)
+            owners = [(first + block) % shards for block in range(blocks)]
+        placement = Placement(id, spec, np.array(owners, _OWNER))
+        self._count(placement, +1)
+        return placement
+
+    def reinstate(self, placement: Placement) -> None:
+        self._count(placement, +1)
+
+    def forget(self, placement: Placement) -> None:
+        self._count(placement, -1)
+
+    def _least_loaded(self, spec: Spec, blocks: int) -> list[int]:
+        loads = sorted((nbytes, shard) for shard, nbytes in enumerate(self._bytes))
+        owners = []
+        for _ in range(blocks):
+            nbytes, shard = loads[0]
+            heapq.heapreplace(loads, (nbytes + spec.nbytes // blocks, shard))
+            owners.append(shard)
+        return owners
+
+    def _count(self, placement: Placement, sign: int) -> None:
+        self._blocks_placed += sign * len(placement.owners)
+        for block, shard in enumerate(placement.shards):
+            elements = placement.bounds[block + 1] - placement.bounds[block]
+            self._bytes[shard] += sign * elements * placement.spec.dtype.itemsize
+
+
+def _stable_hash(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little")

@@ -1,0 +1,214 @@
+"""What a table is: its name, width, optimizer, first values and limits; and the ids it takes."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from aiops import checks
+from aiops.errors import InvalidArgument, InvalidType, Mismatch
+from aiops.optim import Optimizer, optimizers
+from aiops.protocol import PARAMETERS_MAX
+from aiops.protocol.placement import Placement
+from aiops.protocol.spec import FLOAT32, Spec
+from wire import Array, WireError
+from wire.frames import field
+
+DIM_MAX = 1 << 16
+TABLE_IDS = range(PARAMETERS_MAX, PARAMETERS_MAX + 4096)  # Those of parameters come before.
+_MAGNITUDE_MAX = 1e30  # Leaves room below float32's limit for any draw.
+
+
+@dataclass(frozen=True)
+class Normal:
+    """First values from a normal distribution."""
+
+    std: float = 0.01
+    mean: float = 0.0
+
+    def __post_init__(self) -> None:
+        std = checks.number("std of Normal", self.std, below=_MAGNITUDE_MAX)
+        object.__setattr__(self, "std", std)
+        object.__setattr__(self, "mean", _signed("mean of Normal", self.mean))
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """First values spread evenly from `low` to `high`."""
+
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "low", _signed("low of Uniform", self.low))
+        object.__setattr__(self, "high", _signed("high of Uniform", self.high))
+        if self.low > self.high:
+            raise InvalidArgument(
+                f"low of Uniform must be at most high, got {self.low} and {self.high}; swap them"
+            )
+
+
+@dataclass(frozen=True)
+class Zeros:
+    """First values of zero."""
+
+
+Init = Normal | Uniform | Zeros
+_INITS: dict[str, type[Init]] = {"Normal": Normal, "Uniform": Uniform, "Zeros": Zeros}
+_RANGES = {
+    "dim": (1, DIM_MAX),
+    "seed": (0, 2**64 - 1),
+    "min_count": (1, 2**31 - 1),
+    "ttl_steps": (1, 2**32),
+    "max_rows": (1, 2**63 - 1),
+    "max_candidates": (1, 2**32),
+}
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """Rows of `dim` float32 values. Without an optimizer they can only be assigned.
+
+    An id gets a row once it has occurred `min_count` times in gradients. About `max_candidates`
+    ids are counted at a time, at 12 bytes each; beyond that, those seen longest ago start over.
+    A row goes after `ttl_steps` of the table's steps without an update, and those updated longest
+    ago go when a server has more than its share of `max_rows`.
+    """
+
+    name: str
+    dim: int
+    optimizer: Optimizer | None = None
+    init: Init = dataclasses.field(default_factory=Normal)
+    seed: int = 0
+    min_count: int = 1
+    ttl_steps: int | None = None
+    max_rows: int | None = None
+    max_candidates: int = 1 << 20
+
+    def __post_init__(self) -> None:
+        checks.name("a table's name", self.name)
+        if self.optimizer is not None and not isinstance(self.optimizer, Optimizer):
+            raise InvalidType(
+                f"the optimizer of table {self.name!r} must be one of aiops, such as "
+                f"aiops.Adagrad(lr=0.05), or None; got {self.optimizer!r}"
+            )
+        if type(self.init) not in _INITS.values():
+            raise InvalidType(
+                f"init of table {self.name!r} must be aiops.Normal(std), aiops.Uniform(low, high) "
+                f"or aiops.Zeros(), got {type(self.init).__name__}; assign rows to give them "
+                "values of your own"
+            )
+        for key, (lowest, highest) in _RANGES.items():
+            value = getattr(self, key)
+            if value is not None or key not in ("ttl_steps", "max_rows"):
+                value = checks.integer(f"{key} of table {self.name!r}", value, lowest, highest)
+                object.__setattr__(self, key, value)
+
+    def require_same(self, other: TableSpec) -> None:
+        """Raises unless `other` matches this, the first creation."""
+        for aspect in ("optimizer", "init", *_RANGES):
+            first, second = getattr(self, aspect), getattr(other, aspect)
+            if first != second:
+                raise Mismatch(
+                    f"table {self.name!r} was created with {aspect} {first}, got {second}; create "
+                    "it the same way everywhere, or use another name or job"
+                )
+
+    def to_fields(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "optimizer": self.optimizer and optimizers.to_fields(self.optimizer),
+            "init": {"kind": type(self.init).__name__, "settings": dict(vars(self.init))},
+        }
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> TableSpec:
+        optimizer = None
+        if fields.get("optimizer") is not None:
+            optimizer = optimizers.from_fields(field(fields, "optimizer", dict))
+        described = field(fields, "init", dict)
+        kind = _INITS[checks.choice("a table's init", described.get("kind"), _INITS)]
+        try:
+            init = kind(**field(described, "settings", dict))
+        except TypeError as error:
+            raise WireError(f"bad settings for {kind.__name__}: {error}") from None
+        sizes: dict[str, Any] = {key: fields.get(key) for key in _RANGES}
+        return cls(field(fields, "name", str), optimizer=optimizer, init=init, **sizes)
+
+
+class TablePlacement(Placement):
+    """A table has one block on every shard, whose rows come and go."""
+
+    def __init__(self, id: int, table: TableSpec, shards: int) -> None:
+        super().__init__(
+            id, Spec(table.name, (shards, table.dim), FLOAT32, None), np.arange(shards)
+        )
+        self.table, self.optimizer = table, table.optimizer
+
+
+def table_ids(name: str, ids: Any) -> Array:
+    """A private int64 copy of host ids, in their shape. Those from 2**63 on keep their bits."""
+    try:
+        array = np.asarray(ids)
+    except ValueError:
+        raise InvalidArgument(
+            f"ids of table {name!r} have lists of unequal lengths; join them into one"
+        ) from None
+    if array.dtype.kind in "iu":
+        return array.astype(np.int64, order="C")
+    if not array.size:
+        return np.empty(array.shape, np.int64)
+    if array.dtype.kind == "O" or isinstance(ids, list | tuple):
+        items = np.array(ids, object).reshape(-1)  # NumPy makes floats of [-1, 2**63].
+        if all(type(item) is int or isinstance(item, np.integer) for item in items):
+            what = f"an id of table {name!r}"
+            bits = [checks.integer(what, item, -(2**63), 2**64 - 1) % 2**64 for item in items]
+            return np.array(bits, np.uint64).view(np.int64).reshape(array.shape)
+    raise InvalidType(
+        f"ids of table {name!r} must be integers, got dtype {array.dtype}; keep them as int64 "
+        "from the start, as floats round large ids, and hash text to 64 bits"
+    )
+
+
+def flat_rows(values: Array, count: int, dim: int) -> Array:
+    """`count` float32 rows as the kernels take them. It copies only what they could not read."""
+    if values.dtype != np.float32:
+        raise InvalidType(f"a table's rows must be float32, got {values.dtype}; convert them")
+    if values.size != count * dim or (values.ndim > 1 and values.shape[-1] != dim):
+        raise Mismatch(f"{count} ids need {count} rows of {dim} values, got shape {values.shape}")
+    return _plain(values)
+
+
+def flat_integers(values: Array, count: int | None = None) -> Array:
+    """Likewise for int64 ids, or for the `count` numbers that go with them."""
+    if values.dtype != np.int64:
+        raise InvalidType(f"a table's ids and counts must be int64, got {values.dtype}")
+    if count is not None and values.size != count:
+        raise Mismatch(f"{count} ids need one number each, got {values.size}")
+    return _plain(values)
+
+
+def flat_target(out: Array | None, count: int, dim: int) -> Array:
+    """Room for `count` rows: `out`, if it is given."""
+    if out is None:
+        return np.empty(count * dim, np.float32)
+    if not out.flags.carray:
+        raise InvalidArgument("out must be contiguous and writable; pass np.empty(), or none")
+    return flat_rows(out, count, dim)
+
+
+def _plain(array: Array) -> Array:
+    return (array if array.flags.carray else array.copy()).reshape(-1)
+
+
+def _signed(what: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise InvalidType(f"{what} must be a number, got {type(value).__name__}")
+    number: Any = value
+    if not abs(number) < _MAGNITUDE_MAX:
+        raise InvalidArgument(f"{what} must be within {_MAGNITUDE_MAX:g} of zero, got {value!r}")
+    return float(value)

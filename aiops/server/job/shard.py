@@ -1,0 +1,167 @@
+"""The jobs of one server, and the rules for getting into one."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aiops.errors import Dropped, JobDeleted, Mismatch, job_exists, no_such_job, other_servers
+from aiops.protocol import Verdict
+from aiops.protocol.modes import Mode
+from aiops.server.job.job import Job
+from aiops.server.job.link import Link, Reply
+from aiops.server.job.members import Member
+from aiops.server.store.memory import Memory
+from wire import WireError
+from wire.frames import field
+
+log = logging.getLogger("aiops.server")
+
+
+@dataclass(frozen=True)
+class JoinRequest:
+    """What a trainer says of itself when it joins."""
+
+    job: str
+    servers: list[str]
+    rank: int | None  # None asks for a free one.
+    world_size: int  # 0 where any number may come.
+    min_trainers: int
+    mode: Mode
+    timeout: float
+    exists: bool | None
+
+
+class Shard:
+    def __init__(self, memory: Memory) -> None:
+        self.id = secrets.token_hex(8)
+        self.incarnation = secrets.token_hex(8)
+        self.memory = memory
+        self.jobs: dict[str, Job] = {}
+        self.on_create: Callable[[Job], None] = lambda _: None
+        self.on_delete: Callable[[Job], None] = lambda _: None
+
+    def find(self, name: str, servers: list[str]) -> Job | None:
+        job = self.jobs.get(name)
+        if job is not None and job.servers != servers:
+            raise other_servers(name, len(job.servers), len(servers))
+        return job
+
+    def admit(self, wish: JoinRequest, caller: Reply, now: float) -> tuple[Job, Member]:
+        """On the arbiter: decides on a trainer, and gives it a ticket for the other shards."""
+        job = self.find(wish.job, wish.servers)
+        existed = job is not None and not _is_founder(job, wish.rank)
+        if job is None and wish.exists:
+            raise no_such_job(wish.job)
+        if existed and wish.exists is False:
+            raise job_exists(wish.job)
+        job = job or self._create(wish, secrets.token_hex(8))
+        arbiter, roster = job.arbiter, job.roster
+        assert arbiter is not None
+        if not roster:
+            job.begin_generation(
+                roster.generation + 1, wish.world_size, wish.min_trainers, wish.mode
+            )
+        _require_same_settings(job, wish, running=arbiter.step > arbiter.generation_began_at)
+        rank = _rank_for(job, wish)
+        member = Member(arbiter.next_member_id(), rank, arbiter.step, wish.timeout, caller.link)
+        member.guest, member.clock = wish.rank is None, arbiter.clocks.start_for(rank)
+        company = len(roster) if wish.rank is None else 0
+        ticket = {
+            "uid": job.uid,
+            "member": member.id,
+            "rank": rank,
+            "step": member.first_step,
+            "clock": member.clock,
+            "generation": roster.generation,
+            "world_size": roster.world_size,
+            "verdict": arbiter.last_verdict and arbiter.last_verdict.to_fields(),
+        }
+        job.add(member, caller, {"ticket": ticket, "existed": existed, "others": company}, now)
+        return job, member
+
+    def attach(
+        self, wish: JoinRequest, ticket: dict[str, Any], caller: Reply, now: float
+    ) -> tuple[Job, Member]:
+        """On the other shards: follows the arbiter's ticket."""
+        uid = field(ticket, "uid", str)
+        id, rank, step, clock, generation, world_size = (
+            field(ticket, key, int)
+            for key in ("member", "rank", "step", "clock", "generation", "world_size")
+        )
+        job = self.find(wish.job, wish.servers)
+        if job is not None and job.uid != uid:  # Its deletion did not get this far.
+            self.delete(job)
+        job = self.jobs.get(wish.job) or self._create(wish, uid)
+        if ticket.get("verdict") is not None:
+            # All trainers of that round may have died before any of them brought it here.
+            job.accept(Verdict.from_fields(field(ticket, "verdict", dict)), now)
+        rival = job.roster.of_rank(rank)
+        undecided = job.round.step + (job.round.verdict is not None)
+        if step < undecided or generation < job.roster.generation or (rival and rival.id >= id):
+            raise Dropped(f"job {job.name!r} went on while rank {rank} joined; connect again")
+        if step > undecided and generation == job.roster.generation:
+            raise WireError(f"a ticket for step {step}, but this server is at step {undecided}")
+        if generation > job.roster.generation:
+            job.begin_generation(generation, world_size, wish.min_trainers, wish.mode)
+            if step > undecided:
+                job.skip_to(step, clock)
+        member = Member(id, rank, step, wish.timeout, caller.link, clock=clock)
+        job.add(member, caller, {}, now)
+        return job, member
+
+    def delete(self, job: Job, asker: Link | None = None) -> None:
+        self.on_delete(job)
+        del self.jobs[job.name]
+        job.delete(JobDeleted(f"job {job.name!r} was deleted by another client"), but=asker)
+        log.info("job %r deleted", job.name)
+
+    def _create(self, wish: JoinRequest, uid: str) -> Job:
+        shard = wish.servers.index(self.id)
+        self.on_create(job := Job(wish.job, uid, wish.servers, shard, self.memory))
+        self.jobs[wish.job] = job
+        log.info("job %r created, as part %d of %d", wish.job, shard + 1, len(wish.servers))
+        return job
+
+
+def _is_founder(job: Job, rank: int | None) -> bool:
+    """Trainers that start together all find the job new, whichever of them comes first."""
+    roster = job.roster
+    awaited = not roster.formed if rank is None else roster.awaits(rank)
+    return roster.generation == 1 and bool(roster) and awaited
+
+
+def _rank_for(job: Job, wish: JoinRequest) -> int:
+    if wish.rank is None:
+        return job.roster.free_rank(0 if wish.world_size else job.roster.world_size)
+    if (holder := job.roster.of_rank(wish.rank)) is not None and holder.guest:
+        raise Mismatch(
+            f"job {job.name!r} has given rank {wish.rank} to a trainer that named none; leave out "
+            "rank= and RANK here too, or start the trainers with ranks first"
+        )
+    return wish.rank
+
+
+def _require_same_settings(job: Job, wish: JoinRequest, running: bool) -> None:
+    if wish.mode != job.mode:
+        raise Mismatch(
+            f"the trainers of job {job.name!r} use {job.mode}, got {wish.mode}; "
+            "give all of them the same mode, or use another job name"
+        )
+    if wish.min_trainers != job.roster.min_trainers:
+        raise Mismatch(
+            f"the trainers of job {job.name!r} use min_trainers={job.roster.min_trainers}, got "
+            f"{wish.min_trainers}; give all of them the same one"
+        )
+    world_size = job.roster.world_size
+    if not (wish.world_size and world_size):
+        return
+    running |= not job.has_rounds and job.roster.formed
+    if wish.world_size < world_size or (wish.world_size > world_size and not running):
+        raise Mismatch(
+            f"the trainers of job {job.name!r} use world_size={world_size}, got "
+            f"{wish.world_size}; give all of them the same one, or use another job name"
+        )

@@ -1,0 +1,1 @@
+"""Combines gradients."""

@@ -1,0 +1,211 @@
+"""Restores a server from its state folder, and keeps the folder up to date."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import logging
+import os
+import signal
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from aiops.checkpoint import manifest
+from aiops.errors import BadCheckpoint, Error, LimitExceeded, StorageError
+from aiops.server.job.job import Job
+from aiops.server.persistence import sessions, snapshots
+from aiops.server.persistence.folder import Progress, StateFolder
+from wire import WireError
+
+if TYPE_CHECKING:
+    from aiops.server.service import Service
+
+log = logging.getLogger("aiops.server")
+
+_SETTLE_SECONDS = 0.5  # New parameters get a snapshot soon: without one, none can continue.
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass
+class _Kept:
+    progress: Progress
+    changes: int | None  # Those in its snapshot, unless that is out of date anyway.
+    due: float
+    contents: tuple[int, ...]
+    turns: int = 0  # Those since its snapshot.
+
+
+class Snapshotter:
+    """A forked child writes each snapshot, from pages that the kernel copies as they change."""
+
+    def __init__(self, service: Service, folder: StateFolder, seconds: float) -> None:
+        self._service, self._folder, self._seconds = service, folder, seconds
+        self._kept: dict[Job, _Kept] = {}
+        self._child: tuple[int, Job, int, int] | None = None
+        self._looked_at = 0.0
+
+    def restore(self) -> None:
+        shard, folder = self._service.shard, self._folder
+        shard.id = folder.id
+        for path in folder.jobs():
+            with _restoring(path, "to give up that job"):
+                job = snapshots.read(path, shard.memory)
+                if folder.of_job(job.name) != path or job.servers[job.shard] != folder.id:
+                    raise BadCheckpoint(f"{str(path)!r} is another job's, or another server's")
+            shard.jobs[job.name] = job
+            self._keep(job)
+        with _restoring(folder.sessions, "and the stop counts as a crash"):
+            stopped = (folder.sessions / manifest.NAME).exists()
+            stopped = stopped and sessions.read(self._service, folder.sessions)
+        for job, kept in self._kept.items():
+            if not stopped:
+                self._recover(job, kept)
+            job.changes += job.round.begun  # Its snapshot is of no one step.
+            kept.progress.write(job.clock, job.changes)
+            kept.progress.sync()
+            log.info("job %r restored at step %d", job.name, job.clock)
+        folder.record_start()
+        folder.remove(folder.sessions)  # They hold for this start alone.
+        shard.on_create, shard.on_delete = self._create, self._delete
+
+    def note(self, job: Job) -> None:
+        """After a job's turn, and before any client hears of it."""
+        if (kept := self._kept.get(job)) is not None:
+            kept.progress.write(job.clock, job.changes)
+            kept.turns += 1
+
+    def tick(self, now: float) -> None:
+        if self._child is not None:
+            self._reap(os.WNOHANG)
+        stale = [job for job, kept in self._kept.items() if kept.changes != job.changes]
+        if now > self._looked_at + _SETTLE_SECONDS:
+            self._looked_at = now
+            for job in stale:
+                if (contents := _contents(job)) != (kept := self._kept[job]).contents:
+                    kept.contents, kept.due = contents, min(kept.due, now + _SETTLE_SECONDS)
+        for job in sorted(stale, key=lambda job: self._kept[job].due):
+            if self._kept[job].due <= now:
+                job.at_boundary(self._fork)
+
+    def stop(self) -> None:
+        """Nothing is handled any more."""
+        self._folder.announce_stop()
+        self._end_child()
+        failure: Error | None = None
+        for job, kept in self._kept.items():
+            job.on_boundary = None
+            while job.work():
+                pass
+            job.changes += job.round.begun  # Without the sessions, that is no step's state.
+            try:
+                # A session may refer to what counts as no change, such as a new draft.
+                if kept.changes != job.changes or kept.turns or job.links:
+                    snapshots.write(job, self._folder.of_job(job.name))
+            except StorageError as error:
+                failure = error
+            kept.progress.write(job.clock, job.changes + job.round.begun)
+        if failure is not None:
+            raise failure
+        sessions.write(self._service, self._folder.sessions)
+
+    def _recover(self, job: Job, kept: _Kept) -> None:
+        reached, changes = kept.progress.read() or (job.clock, job.changes + 1)
+        changes = max(changes, job.changes + self._folder.rebooted)
+        job.recover(reached, changes > job.changes, self._folder.starts)
+        job.changes, kept.changes = changes, None  # No later stop may forget the crash.
+
+    def _keep(self, job: Job) -> None:
+        with self._folder.writing():
+            progress = Progress(self._folder.of_job(job.name))
+        due = time.monotonic() + self._seconds
+        self._kept[job] = _Kept(progress, job.changes, due, _contents(job))
+
+    def _create(self, job: Job) -> None:
+        """An empty snapshot at once, so that no crash can go unnoticed."""
+        self._folder.remove(folder := self._folder.of_job(job.name))
+        try:
+            snapshots.write(job, folder)
+            self._keep(job)
+        except StorageError:
+            self._folder.remove(folder)
+            raise
+        self.note(job)
+
+    def _delete(self, job: Job) -> None:
+        if self._child is not None and self._child[1] is job:
+            self._end_child()
+        self._folder.remove(self._folder.of_job(job.name))
+        del self._kept[job]
+
+    def _fork(self, job: Job) -> None:
+        if self._child is not None or job not in self._kept:
+            return
+        self._kept[job].due, parent = time.monotonic() + self._seconds, os.getpid()
+        try:
+            with warnings.catch_warnings(action="ignore"):  # No other thread holds a lock.
+                pid = os.fork()
+        except OSError as error:
+            log.error("job %r: no snapshot could be started: %s", job.name, error)
+            return
+        if not pid:
+            self._write_in_child(job, parent)
+        self._child = pid, job, job.changes, self._kept[job].turns
+
+    def _write_in_child(self, job: Job, parent: int) -> NoReturn:
+        status = 1
+        try:
+            gc.disable()  # It would close descriptors that have new owners, and touch every page.
+            signal.set_wakeup_fd(-1)
+            os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # Clients must see the server's death.
+            with contextlib.suppress(AttributeError):
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() == parent:
+                snapshots.write(job, self._folder.of_job(job.name))
+                status = 0
+        except Exception as error:
+            log.error("job %r: %s", job.name, error, exc_info=not isinstance(error, Error))
+        finally:
+            os._exit(status)
+
+    def _reap(self, options: int) -> None:
+        assert self._child is not None
+        pid, job, changes, turns = self._child
+        ended, status = os.waitpid(pid, options)
+        if ended:
+            self._child = None
+            if status == 0:
+                self._kept[job].changes = changes
+                self._kept[job].turns -= turns
+                log.debug("job %r: snapshot written", job.name)
+            elif options:
+                log.error("job %r: its snapshot failed, and the one before stands", job.name)
+
+    def _end_child(self) -> None:
+        if self._child is not None:
+            os.kill(self._child[0], signal.SIGKILL)
+            self._reap(0)
+
+
+def _contents(job: Job) -> tuple[int, ...]:
+    """Differs whenever a parameter or table has come, or has got its first or loaded values."""
+    unfilled = sum(bool(parameter.unfilled) for parameter in job.parameters.values())
+    published = len(job.arbiter.directory.names()) if job.arbiter else 0
+    return len(job.parameters), len(job.tables), unfilled, published, job.loading
+
+
+@contextlib.contextmanager
+def _restoring(folder: Path, cost: str) -> Iterator[None]:
+    name = repr(str(folder))
+    try:
+        yield
+    except LimitExceeded as error:
+        raise LimitExceeded(f"{name} needs more --max-memory: {error}") from None
+    except BadCheckpoint as error:
+        raise BadCheckpoint(f"{error}; restore {name}, or remove it {cost}") from None
+    except (LookupError, TypeError, ValueError, WireError) as error:
+        raise BadCheckpoint(f"{name} is no server's state ({error!r}); remove it {cost}") from None

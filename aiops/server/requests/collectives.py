@@ -1,0 +1,48 @@
+"""Barriers, broadcasts and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from aiops import protocol
+from aiops.server.requests.registry import request
+from wire import Array, Message, WireError
+from wire.frames import Descriptor, items
+
+if TYPE_CHECKING:
+    from aiops.server.requests.session import Session
+
+_CALL_CHARACTERS_MAX = 8192
+
+
+def _for_chunk(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
+    session.trainer()
+    dtype, count = wanted[-1]
+    if dtype.itemsize * count > protocol.CHUNK_BYTES:
+        raise WireError(f"a chunk of a collective holds at most {protocol.CHUNK_BYTES} bytes")
+    return (np.empty(count, dtype),)
+
+
+@request()
+def meet(session: Session, message: Message) -> None:
+    member, name, call = session.trainer()[1], message.get("name", str), message.get("call", str)
+    root = None if message.fields.get("root") is None else message.get("root", int)
+    if len(name) + len(call) > _CALL_CHARACTERS_MAX:
+        raise WireError("the description of a collective is too long")
+    session.arbiter().meetings.arrive(member, name, call, root, session.caller(message))
+
+
+@request(_for_chunk)
+def reduce(session: Session, message: Message) -> None:
+    job, member = session.trainer()
+    job.reductions.add(
+        member,
+        (message.get("ticket", int), message.get("chunk", int)),
+        message.get("op", str),
+        items(message.fields, "members", int),
+        message.tensors[0] if message.tensors else None,
+        session.caller(message),
+    )

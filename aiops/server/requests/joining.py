@@ -1,0 +1,136 @@
+"""Getting into a job and out of it, and how it stands."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
+from aiops import checks, protocol
+from aiops.errors import ProtocolError
+from aiops.protocol import modes
+from aiops.protocol.modes import Async
+from aiops.server.job.report import report
+from aiops.server.job.shard import JoinRequest
+from aiops.server.requests.registry import request
+from aiops.version import __version__
+from wire import Message, WireError
+from wire.frames import items
+
+if TYPE_CHECKING:
+    from aiops.server.requests.session import Session
+
+
+@request()
+def hello(session: Session, message: Message) -> None:
+    if session.greeted:
+        raise WireError("a second 'hello'")
+    versions = items(message.fields, "versions", int)
+    if protocol.VERSION not in versions:
+        raise ProtocolError(
+            f"the client speaks protocol versions {versions}, and this server (aiops "
+            f"{__version__}) version {protocol.VERSION}; upgrade the older one"
+        )
+    message.get("session", str)
+    session.job_name = checks.name("the job's name", message.get("job", str))
+    session.timeout = checks.number(
+        "timeout",
+        message.fields.get("timeout"),
+        positive=True,
+        below=protocol.TIMEOUT_SECONDS_MAX,
+    )
+    session.greeted = True
+    job = session.shard.jobs.get(session.job_name)
+    session.caller(message).reply(
+        {
+            "version": protocol.VERSION,
+            "software": __version__,
+            "features": [],
+            "server": session.shard.id,
+            "incarnation": session.shard.incarnation,
+            "group": session.shard_stats().get("group"),
+            "job": job and {"servers": job.servers, "step": job.clock, "crash": job.crash},
+        }
+    )
+
+
+@request()
+def join(session: Session, message: Message) -> None:
+    servers = _servers_of(session, message)
+    limit, mode = protocol.WORLD_SIZE_MAX, modes.from_fields(message.get("mode", dict))
+    optional = isinstance(mode, Async)
+    world_size = checks.integer("world_size", message.get("world_size", int), 1 - optional, limit)
+    rank, exists = message.fields.get("rank"), message.fields.get("exists")
+    if rank is not None or not optional:
+        rank = checks.integer("rank", message.get("rank", int), 0, (world_size or limit) - 1)
+    wish = JoinRequest(
+        session.job_name,
+        servers,
+        rank,
+        world_size,
+        checks.integer("min_trainers", message.fields.get("min_trainers", 1), 1, limit),
+        mode,
+        session.timeout,
+        None if exists is None else checks.flag("exists", exists),
+    )
+    caller = session.caller(message)
+    if servers[0] == session.shard.id:
+        session.job, session.member = session.shard.admit(wish, caller, session.now)
+    else:
+        ticket = message.get("ticket", dict)
+        session.job, session.member = session.shard.attach(wish, ticket, caller, session.now)
+    session.servers = servers
+    session.job.links.add(session.link)
+
+
+@request()
+def observe(session: Session, message: Message) -> None:
+    session.servers = _servers_of(session, message)
+    session.caller(message).reply()
+
+
+@request()
+def leave(session: Session, message: Message) -> None:
+    if session.job is not None and session.member is not None and session.member.present:
+        session.job.roster.finished.add(session.member.rank)
+    session.end(session.now, "left", logging.INFO)
+    session.done = True
+    session.caller(message).reply()
+
+
+@request()
+def delete_job(session: Session, message: Message) -> None:
+    job, _ = session.trainer()
+    session.shard.delete(job, session.link)
+    session.done = True
+    session.caller(message).reply()
+
+
+@request()
+def stats(session: Session, message: Message) -> None:
+    job = session.find_job()
+    parameters = job.parameters.values() if job else ()
+    job_stats = {
+        "step": job.clock if job else 0,
+        "ranks": [member.rank for member in job.roster] if job else [],
+        "blocks": sum(len(parameter.blocks) for parameter in parameters),
+        "weight_bytes": sum(parameter.values.nbytes for parameter in parameters),
+        "stored_bytes": sum(parameter.nbytes for parameter in parameters),
+        "table_bytes": sum(table.nbytes for table in job.tables.values()) if job else 0,
+    }
+    session.caller(message).reply({**job_stats, "server": session.shard_stats()})
+
+
+@request()
+def status(session: Session, message: Message) -> None:
+    session.caller(message).reply(report(session.shard, session.shard_stats()))
+
+
+def _servers_of(session: Session, message: Message) -> list[str]:
+    servers = items(message.fields, "servers", str)
+    if session.servers is not None:
+        raise WireError("a session joins only once")
+    if session.shard.id not in servers or servers != sorted(set(servers)):
+        raise WireError("'servers' must be distinct ids in rising order, with this server's")
+    if len(servers) > protocol.SERVERS_MAX or max(map(len, servers)) > 64:
+        raise WireError(f"a job has at most {protocol.SERVERS_MAX} servers")
+    return servers

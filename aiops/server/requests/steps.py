@@ -1,0 +1,101 @@
+"""The end of a step: in a round, or where pushes are applied as they arrive."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from aiops import checks
+from aiops.errors import InvalidArgument
+from aiops.protocol import Verdict
+from aiops.server.job.job import Job
+from aiops.server.job.members import Member
+from aiops.server.job.rounds import Commit
+from aiops.server.requests.registry import request
+from wire import Message, WireError
+from wire.frames import items
+
+if TYPE_CHECKING:
+    from aiops.server.requests.session import Session
+
+_NO_ENTRY: list[Any] = [None] * 3
+
+
+@request(answered=False, changes=True)
+def tune(session: Session, message: Message) -> None:
+    job, member = session.trainer()
+    job.propose(member, items(message.fields, "params", int), message.get("values", dict))
+
+
+@request()
+def commit(session: Session, message: Message) -> None:
+    job, member = _trainer(session, rounds=True)
+    step, skip = message.get("step", int), message.get("skip", bool)
+    scale = checks.number("scale", message.fields.get("scale"), positive=True)
+    sent = {}
+    for entry in message.get("sent", list):
+        param, dense, sparse = entry if type(entry) is list and len(entry) == 3 else _NO_ENTRY
+        if not type(param) is type(dense) is type(sparse) is int:
+            raise WireError("a commit lists [parameter, dense pushes, sparse pushes]")
+        sent[param] = dense, sparse
+    if step != job.round.step:
+        raise WireError(f"a commit of step {step}, but this server is at {job.round.step}")
+    if job.round.eager and (skip or scale != 1):
+        raise WireError("an eager round cannot be skipped or scaled")
+    if job.arbiter is None:
+        verdict = Verdict.from_fields(message.get("verdict", dict))
+        if verdict.step != step or member.id not in verdict.members:
+            raise WireError("a commit with the verdict of another round")
+        job.accept(verdict, session.now)
+    member.leaving = message.fields.get("leaving") is True
+    clock = _clock(message) if "clock" in message.fields else member.clock + 1
+    job.commit(member, Commit(session.caller(message), scale, sent, clock), skip, session.now)
+
+
+@request(answered=False)
+def clip(session: Session, message: Message) -> None:
+    job, squared = session.trainer()[0], message.get("squared", float)
+    if squared < 0:
+        raise WireError("a squared norm cannot be negative")
+    if message.get("step", int) == job.round.step:  # Else another trainer was quicker.
+        job.round.clip(squared)
+
+
+@request(changes=True)
+def advance(session: Session, message: Message) -> None:
+    job, member = _trainer(session, rounds=False)
+    clock, caller = _clock(message), session.caller(message)
+    job.clock = max(job.clock, clock)
+    if job.arbiter is None:
+        caller.reply(job.arrivals.take_faults(member), urgent=True)
+    else:
+        job.arbiter.clocks.advance(member, clock, caller, job.arrivals.take_faults(member))
+
+
+@request()
+def await_slowest(session: Session, message: Message) -> None:
+    member = _trainer(session, rounds=False)[1]
+    session.arbiter().clocks.wait(member, _clock(message), session.caller(message))
+
+
+@request()
+def refresh(session: Session, message: Message) -> None:
+    job, member = _trainer(session, rounds=False)
+    job.arrivals.refresh(member, items(message.fields, "params", int), session.caller(message))
+
+
+def _trainer(session: Session, rounds: bool) -> tuple[Job, Member]:
+    job, member = session.trainer()
+    if job.has_rounds != rounds:
+        raise WireError(f"this request has no place in {type(job.mode).__name__} mode")
+    if job.loading:
+        raise InvalidArgument(
+            f"a load() into job {job.name!r} has not finished, so its weights are a mixture; "
+            "connect again, and call load() or delete_job()"
+        )
+    return job, member
+
+
+def _clock(message: Message) -> int:
+    if not 0 <= (clock := message.get("clock", int)) < 1 << 62:
+        raise WireError(f"a trainer cannot have taken {clock} steps")
+    return clock

@@ -1,0 +1,138 @@
+"""Embedding tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from aiops import checks, protocol
+from aiops.kernels import codecs
+from aiops.protocol.compression import WORD
+from aiops.protocol.placement import BLOCK_BYTES_MAX
+from aiops.protocol.spec import FLOAT32, INT64
+from aiops.protocol.tables import TABLE_IDS, TableSpec
+from aiops.server.job.updates.base import ROWS
+from aiops.server.job.updates.tables import JobTable, PendingIds
+from aiops.server.requests.pushes import layout_in, pushed
+from aiops.server.requests.registry import request, tensors
+from wire import Array, Message, WireError
+from wire.frames import Descriptor
+
+if TYPE_CHECKING:
+    from aiops.server.requests.session import Session
+
+
+def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
+    """Ids; in a push, their counts; then, in a push or an assignment, their values."""
+    count, width, dtype = wanted[0][1], table_in(session, message).spec.dim, FLOAT32
+    if count * (width * dtype.itemsize + INT64.itemsize) > BLOCK_BYTES_MAX:
+        raise WireError(f"{count} rows in one message: the limit is {BLOCK_BYTES_MAX} bytes")
+    if len(wanted) == 3 and wanted[-1][0] == WORD:
+        width, dtype = layout_in(message, width).row_words, WORD
+    integers = [np.empty(count, INT64) for _ in range(2 if len(wanted) == 3 else 1)]
+    if message.op == "push_ids" and message.shared and wanted[-1] == (dtype, count * width):
+        return [*integers, message.shared[-1]]  # They are added to the server's own at once.
+    return integers if len(wanted) == 1 else [*integers, np.empty(count * width, dtype)]
+
+
+@request(changes=True)
+def declare_table(session: Session, message: Message) -> None:
+    (job, _), spec = session.trainer(), TableSpec.from_fields(message.fields)
+    id = session.arbiter().directory.declare_table(spec, lambda id: job.open_table(id, spec))
+    session.caller(message).reply({"table": id, **spec.to_fields()})
+
+
+@request()
+def open_table(session: Session, message: Message) -> None:
+    job, id = session.find_job(), message.get("table", int)
+    if job is None or id not in TABLE_IDS or (job.arbiter is not None and id not in job.tables):
+        raise WireError("a table is opened under the id that the arbiter gave it")
+    table = job.open_table(id, TableSpec.from_fields(message.fields))
+    if session.member is not None and table.optimizer is not None:
+        gradients = session.trainer()[1].gradients
+        if id not in gradients:
+            gradients[id] = PendingIds(table, job.memory)
+    session.caller(message).reply()
+
+
+@request(_for_rows)
+def pull_ids(session: Session, message: Message) -> None:
+    table, (ids,), caller = table_in(session, message), tensors(message, 1), session.caller(message)
+    job = session.job
+
+    def rows() -> Array | None:
+        deleted = job is None or table.id not in job.tables
+        return None if deleted else table.gather(ids)
+
+    def answer() -> None:
+        caller.reply_in_turn(rows, ids.nbytes)
+
+    if message.fields.get("after") is None:
+        answer()
+    else:
+        job, member = session.trainer()
+        job.after_round(message.get("after", int), member, answer, ids.nbytes)
+
+
+@request(_for_rows, answered=False)
+def push_ids(session: Session, message: Message) -> None:
+    (job, member), (ids, counts, values) = session.trainer(), tensors(message, 3)
+    held, last = member.gradients.get(message.get("table", int)), message.get("last", bool)
+    if not isinstance(held, PendingIds):
+        raise WireError("this session has not opened that table, or it has no optimizer")
+    require_own(held.table, ids)
+    if counts.min(initial=1) < 1:
+        raise WireError("each id of a push has occurred at least once")
+    if values.dtype == WORD:
+        dim = held.table.spec.dim
+        values = codecs.decode(layout_in(message, dim), values, np.empty(len(ids) * dim, FLOAT32))
+    if job.has_rounds:
+        job.round.admit_push(member, held, ROWS)
+    held.add(ids, counts, values, last)
+    member.last_push = session.now
+    if last:
+        pushed(job, member, held, ROWS, message)
+
+
+@request(_for_rows, changes=True)
+def assign_ids(session: Session, message: Message) -> None:
+    session.trainer()
+    table, (ids, values) = table_in(session, message), tensors(message, 2)
+    require_own(table, ids)
+    table.assign(ids, values)
+    session.caller(message).reply()
+
+
+@request(_for_rows, changes=True)
+def delete_ids(session: Session, message: Message) -> None:
+    session.trainer()
+    table, (ids,) = table_in(session, message), tensors(message, 1)
+    session.caller(message).reply({"count": table.delete(ids)})
+
+
+@request()
+def count_ids(session: Session, message: Message) -> None:
+    session.caller(message).reply({"count": table_in(session, message).count()})
+
+
+@request()
+def scan_ids(session: Session, message: Message) -> None:
+    table = table_in(session, message)
+    cursor = checks.integer("cursor", message.get("cursor", int), 0, 1 << 62)
+    chunk, cursor_after = table.scan(cursor, 4 * protocol.rows_per_chunk(4 * table.spec.dim))
+    rows = chunk["ids"], chunk["values"].ravel()
+    session.caller(message).reply({"cursor": cursor_after}, rows)
+
+
+def table_in(session: Session, message: Message) -> JobTable:
+    job, id = session.find_job(), message.get("table", int)
+    if job is None or id not in job.tables:
+        raise WireError(f"table {id} is not open on this server")
+    return job.tables[id]
+
+
+def require_own(table: JobTable, ids: Array) -> None:
+    if not table.owns(ids):
+        raise WireError(f"an id of table {table.name!r} belongs to another server")

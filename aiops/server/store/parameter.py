@@ -1,0 +1,208 @@
+"""The blocks of one parameter that live on this shard, and their optimizer state."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from aiops.kernels import arithmetic, rules
+from aiops.kernels.state import OptimizerState
+from aiops.optim import Optimizer
+from aiops.protocol import rows_per_chunk
+from aiops.protocol.placement import Placement
+from aiops.protocol.spec import sum_dtype
+from wire import Array, Message, WireError
+from wire.pages import aligned_zeros
+
+_BYTE = np.dtype(np.uint8)
+
+
+def bytes_needed(placement: Placement, shard: int, rule: Optimizer | None) -> tuple[int, int]:
+    """For the weights with the state of `rule`, and for one gradient."""
+    spec, bounds = placement.spec, placement.bounds
+    blocks = placement.blocks_by_shard.get(shard, [])
+    elements = sum(bounds[block + 1] - bounds[block] for block in blocks)
+    plain = elements * spec.dtype.itemsize
+    if rule is None:
+        return plain, 0
+    wide = sum_dtype(spec.dtype)
+    arrays = sum(map(bool, rules.slots(rule))) + (wide != spec.dtype)
+    return plain + arrays * elements * wide.itemsize, plain
+
+
+class Parameter:
+    """The blocks lie end to end in one array, so a sparse update is a single kernel call.
+
+    A *block* is numbered within the whole parameter, and an *index* among this shard's blocks.
+    *Local rows* are likewise numbered within this shard's array.
+    """
+
+    def __init__(self, placement: Placement, shard: int) -> None:
+        self.placement = placement
+        self.id = placement.id
+        self.name = placement.spec.name
+        self.dtype = placement.spec.dtype
+        self.sum_dtype = sum_dtype(self.dtype)
+        self.optimizer = placement.spec.optimizer  # As registered, then tuned.
+        self.outer: Optimizer | None = None  # In its place, while trainers train locally.
+        self.width = placement.width
+        self.blocks = placement.blocks_by_shard[shard]
+        self.unfilled = set(range(len(self.blocks)))  # Indices that have had no value yet.
+        self._index_of = {block: index for index, block in enumerate(self.blocks)}
+
+        edges = placement.row_bounds
+        heights = [edges[block + 1] - edges[block] for block in self.blocks]
+        self.first_rows = np.array([0, *itertools.accumulate(heights)], np.int64)
+        self.height = int(self.first_rows[-1])
+        self._row_shifts = np.array([edges[block] for block in self.blocks]) - self.first_rows[:-1]
+        self._indices = np.full(len(placement.owners), -1, np.int64)
+        self._indices[self.blocks] = range(len(self.blocks))
+        self._starts = self.first_rows * self.width
+
+        self.values = aligned_zeros(self.height * self.width, self.dtype)
+        self.block_values = np.split(self.values, self._starts[1:-1])
+        self.master = self.values
+        # Apart, so that a job that changes its mode loses neither.
+        self.own_state, self.outer_state = (
+            OptimizerState(self.values.size, self.sum_dtype, len(self.blocks)) for _ in range(2)
+        )
+        self._state = self.own_state
+
+    @property
+    def rule(self) -> Optimizer | None:
+        """What is done with a push."""
+        return self.outer or self.optimizer
+
+    @property
+    def nbytes(self) -> int:
+        master = 0 if self.master is self.values else self.master.nbytes
+        return self.values.nbytes + master + self.own_state.nbytes + self.outer_state.nbytes
+
+    def prepare(self, outer: Optimizer | None) -> None:
+        """Before the first push of a mode."""
+        self.outer = outer
+        self._state = self.own_state if outer is None else self.outer_state
+        if self.rule is None:
+            return
+        self._state.arrays(self.rule)
+        self.keep_master()
+
+    def keep_master(self) -> None:
+        if self.master is self.values and self.sum_dtype != self.dtype:
+            self.master = rules.widen(self.values, np.empty(self.values.size, self.sum_dtype))
+
+    def index_of(self, block: int) -> int:
+        if block not in self._index_of:
+            raise WireError(f"block {block} of {self.name!r} is not on this server")
+        return self._index_of[block]
+
+    def local_span(self, index: int) -> slice:
+        return slice(self._starts.item(index), self._starts.item(index + 1))
+
+    def local_rows(self, rows: Array) -> Array:
+        """Also the check that keeps the kernels inside their arrays."""
+        if len(rows) and (rows.min() < 0 or rows.max() >= self.placement.height):
+            raise WireError(f"a row id of {self.name!r} is out of range")
+        if self.height == self.placement.height:
+            return rows
+        indices = self._indices[self.placement.blocks_of_rows(rows)]
+        if indices.min(initial=0) < 0:
+            raise WireError(f"a row of {self.name!r} is not on this server")
+        local: Array = rows - self._row_shifts[indices]
+        return local
+
+    def indices_of_rows(self, local_rows: Array) -> Array:
+        return np.searchsorted(self.first_rows, local_rows, side="right") - 1
+
+    def block_message(self, request: int, index: int) -> Message:
+        """Points into the live weights."""
+        fields = {"param": self.id, "block": self.blocks[index]}
+        return Message("values", request, fields, (self.block_values[index],))
+
+    def gather(self, local_rows: Array) -> Array:
+        words, odd_bytes = divmod(self.width * self.dtype.itemsize, 4)
+        if odd_bytes:
+            return self.values.reshape(-1, self.width).take(local_rows, axis=0).reshape(-1)
+        rows = np.empty(len(local_rows) * self.width, self.dtype)
+        arithmetic.gather_rows(self.values.view(np.uint32), local_rows, words, rows.view(np.uint32))
+        return rows
+
+    def row_messages(self, request: int, local_rows: Array) -> Iterator[Message]:
+        """Each chunk is gathered when its turn comes, so a large update is never copied whole."""
+        chunk = rows_per_chunk(self.width * self.dtype.itemsize)
+        for start in range(0, len(local_rows), chunk):
+            local = rows = local_rows[start : start + chunk]
+            if self.height != self.placement.height:
+                rows = local + self._row_shifts[self.indices_of_rows(local)]
+            message = Message("rows", request, {"param": self.id}, (rows, self.gather(local)))
+            message.lendable = True
+            yield message
+
+    def assign(self, index: int, values: Array) -> None:
+        self.unfilled.discard(index)
+        self.block_values[index][:] = values
+        if self.master is not self.values:
+            rules.widen(values, self._master_block(index))
+
+    def update_block(
+        self, optimizer: Optimizer, index: int, grad: Array, divisor: float, copies: Sequence[Array]
+    ) -> bool:
+        """Returns False if some elements would have overflowed, and were left alone. The block's
+        new bytes also go to each of `copies`."""
+        state, steps = self._state.arrays(optimizer), self._state.steps
+        steps[index] = step = steps.item(index) + 1
+        rule = rules.rule(optimizer, self.dtype, step, divisor, sparse=False)
+        start, block = self._starts[index : index + 1], self.block_values[index]
+        if copies and self.master is self.values:
+            both = block.view(_BYTE), copies[0]
+            fine = arithmetic.update_and_stream(*rule, grad, self.master, *state, start, *both)
+            copies = copies[1:]
+        else:
+            fine = arithmetic.update(*rule, grad, self.master, *state, start, grad.size)
+        if self.master is not self.values:
+            rules.narrow(self._master_block(index), block)
+        for copy in copies:
+            arithmetic.stream(block.view(_BYTE), copy)
+        return fine
+
+    def update_rows(
+        self, optimizer: Optimizer, local_rows: Array, grad: Array, divisor: float, sent: Array
+    ) -> bool:
+        """The rows are distinct. The step advances in the blocks marked `sent`, rows or no rows."""
+        state = self._state.arrays(optimizer)
+        self._state.steps += sent
+        fine = True
+        for step, rows, part in self._by_step(local_rows, grad):
+            rule = rules.rule(optimizer, self.dtype, step, divisor, sparse=True)
+            fine &= arithmetic.update(
+                *rule, part, self.master, *state, rows * self.width, self.width
+            )
+        if self.master is not self.values:
+            self._narrow_rows(local_rows)
+        return fine
+
+    def _by_step(self, local_rows: Array, grad: Array) -> Iterator[tuple[int, Array, Array]]:
+        if not len(local_rows):
+            return
+        steps = self._state.steps
+        if steps.min() == steps.max():
+            yield steps.item(0), local_rows, grad
+            return
+        steps = steps[self.indices_of_rows(local_rows)]
+        for step in np.unique(steps).tolist():
+            chosen = steps == step
+            yield step, local_rows[chosen], grad.reshape(-1, self.width)[chosen].reshape(-1)
+
+    def _narrow_rows(self, local_rows: Array) -> None:
+        master, values = (array.reshape(-1, self.width) for array in (self.master, self.values))
+        chunk = rows_per_chunk(self.width * self.sum_dtype.itemsize)
+        for start in range(0, len(local_rows), chunk):
+            rows = local_rows[start : start + chunk]
+            wide = master.take(rows, axis=0).reshape(-1)
+            narrow = rules.narrow(wide, np.empty(wide.size, self.dtype))
+            values[rows] = narrow.reshape(-1, self.width)
+
+    def _master_block(self, index: int) -> Array:
+        return self.master[self.local_span(index)]

@@ -1,0 +1,6 @@
+"""One shard's part of an embedding table, and the gradients that wait for it. No I/O."""
+
+from aiops.server.store.tables.sums import IdSums
+from aiops.server.store.tables.table import Chunk, Table
+
+__all__ = ["Chunk", "IdSums", "Table"]

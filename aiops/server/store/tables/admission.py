@@ -1,0 +1,41 @@
+"""Counts the ids that have no row yet, in a fixed amount of memory."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from aiops.kernels import table_kernels
+from aiops.kernels.primitives import PARTITIONS
+from aiops.kernels.table_kernels import BUCKET
+from aiops.protocol.tables import TableSpec
+from wire import Array
+
+
+class Candidates:
+    """Exact counts in small buckets, where a newcomer displaces the id seen longest ago. So an id
+    can be admitted late, but never early. A bucket belongs to one partition, and sees the same
+    ids in the same order however many shards there are."""
+
+    def __init__(self, spec: TableSpec, shard: int, shards: int) -> None:
+        first, stop = (-(-PARTITIONS * each // shards) for each in (shard, shard + 1))
+        buckets_each = -(-spec.max_candidates // (PARTITIONS * BUCKET))
+        self._settings = first, buckets_each, spec.min_count
+        self.places = max(stop - first, 1) * buckets_each * BUCKET if spec.min_count > 1 else 0
+        self.nbytes = 12 * self.places
+        self._keys, self._seen = np.zeros(0, np.int64), np.zeros(0, np.int32)
+
+    def allocate(self) -> None:
+        self._keys, self._seen = np.zeros(self.places, np.int64), np.zeros(self.places, np.int32)
+
+    def admit(self, ids: Array, counts: Array) -> Array:
+        """Adds the occurrences, and marks the ids that now have enough."""
+        admitted = np.ones(len(ids), bool)
+        if self.places:
+            table_kernels.admit(self._keys, self._seen, *self._settings, ids, counts, admitted)
+        return admitted
+
+    def scan(self, start: int, limit: int) -> tuple[Array, Array, int]:
+        """Ids and counts from which `admit()` rebuilds some buckets, and the next start."""
+        stop = min(start + max(limit - limit % BUCKET, BUCKET), self.places)
+        used = start + np.flatnonzero(self._seen[start:stop])[::-1]
+        return self._keys[used], self._seen[used].astype(np.int64), stop

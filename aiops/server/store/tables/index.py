@@ -1,0 +1,115 @@
+"""Which row each id has, and which rows were updated longest ago."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from aiops.kernels import table_kernels
+from aiops.kernels.routing import SALT
+from aiops.kernels.table_kernels import PAGE_BITS, PAGE_SLOTS
+from aiops.server.store.tables.column import Column
+from wire import Array
+
+ROWS_MAX = 1 << 30  # With more, a page's number would need the bits of a tag that choose its slot.
+_MAP_BYTES_PER_ROW = 15  # Slots of 8 bytes, in pages that are 55% full on average.
+
+
+class Index:
+    """Extendible hashing over pages of linear probing: a full page splits in two, so growth
+    never moves more than one page at a time. A row keeps its number until it is removed.
+
+    A row's *stamp* is zero while it is free. If `ordered`, stamps rise with each `touch()`.
+    """
+
+    def __init__(self, ordered: bool) -> None:
+        self.ordered = ordered
+        self.bytes_per_row = _MAP_BYTES_PER_ROW + (24 if ordered else 16)
+        self.keys, self.stamps = Column(np.int64), Column(np.int64)
+        self._links = Column(np.int32, 2)
+        self._slots, self._fills = Column(np.int64, PAGE_SLOTS), Column(np.int32)
+        self._directory = np.zeros(1, np.int32)
+        self._depths = [0]  # How many of a tag's high bits each page's entries share.
+        self._tally = np.zeros(3, np.int64)
+        self.grow(0)
+
+    def __len__(self) -> int:
+        return int(self._tally[table_kernels.STORED])
+
+    @property
+    def height(self) -> int:
+        """No row from this one on was ever used."""
+        return int(self._tally[table_kernels.HEIGHT])
+
+    def grow(self, rows: int) -> None:
+        self.keys.grow(rows)
+        self.stamps.grow(rows)
+        if self.ordered:
+            self._links.grow(rows + 1)
+        self._grow_pages(4 + 3 * rows // PAGE_SLOTS)  # So that no split has to ask for memory.
+
+    def find(self, ids: Array) -> tuple[Array, int]:
+        """Each id's row or -1, and how many have none."""
+        rows = np.empty_like(ids)
+        return rows, table_kernels.find(*self._map(), ids, rows)
+
+    def insert(self, ids: Array) -> Array:
+        """The rows of ids that had none. There must be room, and `touch()` must follow."""
+        rows, done = np.empty_like(ids), 0
+        while True:
+            count, tag = table_kernels.insert(
+                *self._map(), self._fills.flat, self._tally, ids[done:], rows[done:]
+            )
+            done += count
+            if done == len(ids):
+                break
+            self._split(tag)
+        if not self.ordered:
+            self.stamps.flat[rows] = 1
+        return rows
+
+    def remove(self, rows: Array) -> None:
+        """The rows are distinct and in use."""
+        if self.ordered:
+            table_kernels.restamp(self._links.flat, self.stamps.flat, rows, 0)
+        else:
+            self.stamps.flat[rows] = 0
+        table_kernels.remove(*self._map(), self._fills.flat, self._tally, rows)
+
+    def touch(self, rows: Array, clock: int) -> None:
+        if self.ordered:
+            table_kernels.restamp(self._links.flat, self.stamps.flat, rows, clock)
+
+    def oldest(self, at_least: int, horizon: int, at_most: int) -> Array:
+        rows = np.empty(at_most, np.int64)
+        return rows[
+            : table_kernels.oldest(self._links.flat, self.stamps.flat, at_least, horizon, rows)
+        ]
+
+    def sort(self) -> None:
+        """Puts the rows in the order of stamps that were written from outside."""
+        nodes = np.argsort(self.stamps.flat[: self.height])[self.height - len(self) :] + 1
+        ring = np.concatenate([[0], nodes, [0]])
+        self._links.rows[ring[1:], 0] = ring[:-1]
+        self._links.rows[ring[:-1], 1] = ring[1:]
+
+    def _map(self) -> tuple[Array, Array, Array, int]:
+        return self._slots.flat, self._directory, self.keys.flat, SALT
+
+    def _grow_pages(self, pages: int) -> None:
+        self._slots.grow(pages)
+        self._fills.grow(pages)
+
+    def _split(self, tag: int) -> None:
+        page, sibling = self._directory.item(tag * len(self._directory) >> 32), len(self._depths)
+        depth = self._depths[page] + 1
+        assert depth <= 32 - PAGE_BITS
+        self._grow_pages(sibling + 1)
+        if 1 << depth > len(self._directory):
+            self._directory = self._directory.repeat(2)
+        self._directory.reshape(1 << depth, -1)[tag >> (32 - depth) | 1] = sibling
+        self._depths[page] = depth
+        self._depths.append(depth)
+        slots = self._slots.rows[page]
+        entries = slots[slots != 0]
+        slots[:] = self._fills.flat[page] = 0
+        table_kernels.refile(self._slots.flat, self._directory, self._fills.flat, entries)

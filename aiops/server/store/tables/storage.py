@@ -1,0 +1,144 @@
+"""A table's values and optimizer state on one shard, and the memory that they are charged."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from aiops.errors import LimitExceeded
+from aiops.kernels import routing, rules, table_kernels
+from aiops.optim import Optimizer, RowwiseAdagrad
+from aiops.protocol.tables import Normal, TableSpec, Uniform
+from aiops.server.store.memory import Memory
+from aiops.server.store.tables.column import Column
+from aiops.server.store.tables.index import ROWS_MAX, Index
+from wire import Array
+
+_SLAB_BYTES_MIN, _SLAB_BYTES_MAX = 64 << 10, 8 << 20
+_EMPTY_BYTES = 64 << 10  # The map's first page, and each column's rounding to a page.
+
+
+class Field:
+    """The same `width` numbers, from `offset` on, of each row of a column."""
+
+    def __init__(self, column: Column, offset: int, width: int) -> None:
+        self.column, self._offset, self.width = column, offset, width
+
+    @property
+    def flat(self) -> Array:
+        return self.column.flat[self._offset :]
+
+    @property
+    def rows(self) -> Array:
+        """Index it with brackets: `take()` would first copy all of it."""
+        return self.column.rows[:, self._offset : self._offset + self.width]
+
+
+class Storage:
+    """Room is set aside a slab at a time. It is reused, and given back only by `release()`.
+
+    A row's state lies right behind its values, so that an update waits for one page and not for
+    several. That cannot be where state may be added later, or has another width.
+    """
+
+    def __init__(self, spec: TableSpec, memory: Memory, other_bytes: int) -> None:
+        self._spec, self._memory, self._what = spec, memory, f"table {spec.name!r}"
+        memory.require(_EMPTY_BYTES + other_bytes, self._what)
+        self.index = Index(ordered=spec.ttl_steps is not None or spec.max_rows is not None)
+        optimizer, dim, slots = spec.optimizer, spec.dim, []
+        apart = hasattr(optimizer, "momentum") or isinstance(optimizer, RowwiseAdagrad)
+        if optimizer is not None and not apart:
+            slots = list(filter(None, rules.slots(optimizer)))
+        self._stride = 1 + len(slots)  # From one row to the next, in widths of a field.
+        column = Column(np.float32, self._stride * dim)
+        self.values = Field(column, 0, dim)
+        self.state = {slot: Field(column, i * dim, dim) for i, slot in enumerate(slots, 1)}
+        self.nbytes = self._room = 0
+        self._charge(_EMPTY_BYTES + other_bytes)
+
+    @property
+    def bytes_per_row(self) -> int:
+        floats = self.values.width + sum(field.width for field in self.state.values())
+        return 4 * floats + self.index.bytes_per_row
+
+    def reserve(self, new_rows: int) -> None:
+        needed = len(self.index) + new_rows
+        if needed <= self._room:
+            return
+        if needed > ROWS_MAX:
+            raise LimitExceeded(
+                f"{self._what} needs {needed} rows on one server, and the limit is {ROWS_MAX}; "
+                "add servers, or give it max_rows"
+            )
+        memory, each = self._memory, self.bytes_per_row
+        memory.require((needed - self._room) * each, self._what)
+        slab = min(max(self._room * each // 64, _SLAB_BYTES_MIN), _SLAB_BYTES_MAX)
+        room = max(needed, self._room + min(slab, memory.limit_bytes - memory.used_bytes) // each)
+        self.index.grow(room)
+        for field in (self.values, *self.state.values()):
+            field.column.grow(room)
+        self._charge((room - self._room) * each)
+        self._room = room
+
+    def add_state(self, slot: str) -> None:
+        """Only state that starts at zero may be added once there are rows."""
+        if slot not in self.state:
+            width = 1 if isinstance(self._spec.optimizer, RowwiseAdagrad) else self._spec.dim
+            self._memory.require(4 * width * self._room, f"{slot} of {self._what}")
+            column = Column(np.float32, width)
+            column.grow(self._room)
+            self.state[slot] = Field(column, 0, width)
+            self._charge(4 * width * self._room)
+
+    def create(self, ids: Array) -> Array:
+        """Rows with fresh state for ids that had none. The caller writes their values."""
+        rows = self.index.insert(ids)
+        optimizer = self._spec.optimizer
+        initial = 0.0 if optimizer is None else rules.initial_state(optimizer)
+        for field in self.state.values():
+            table_kernels.first_values(
+                table_kernels.CONSTANT,
+                initial,
+                0.0,
+                0,
+                ids,
+                rows * self._stride,
+                field.width,
+                field.flat,
+            )
+        return rows
+
+    def initialize(self, ids: Array, rows: Array) -> None:
+        self.write_first_values(ids, rows * self._stride, self.values.flat)
+
+    def take(self, rows: Array, target: Array) -> int:
+        """Skips the rows that are negative, and returns their number."""
+        return routing.take_rows(self.values.flat, rows * self._stride, self._spec.dim, target)
+
+    def write_first_values(self, ids: Array, rows: Array, target: Array) -> None:
+        match self._spec.init:
+            case Normal(std, mean):
+                draw = table_kernels.NORMAL, mean, std
+            case Uniform(low, high):
+                draw = table_kernels.UNIFORM, low, high - low
+            case _:
+                draw = table_kernels.CONSTANT, 0.0, 0.0
+        table_kernels.first_values(*draw, self._spec.seed, ids, rows, self._spec.dim, target)
+
+    def update(
+        self, optimizer: Optimizer, step: int, divisor: float, rows: Array, grad: Array
+    ) -> bool:
+        state = [self.state[slot].flat if slot else grad[:0] for slot in rules.slots(optimizer)]
+        values = self.values
+        return rules.update_rows(
+            optimizer, step, divisor, grad, values.flat, state, rows * self._stride, values.width
+        )
+
+    def release(self) -> None:
+        self._charge(-self.nbytes)
+        self.index, dim = Index(self.index.ordered), self._spec.dim
+        self.values = Field(Column(np.float32, dim), 0, dim)
+        self.state, self._room = {}, 0
+
+    def _charge(self, nbytes: int) -> None:
+        self.nbytes += nbytes
+        self._memory.used_bytes += nbytes

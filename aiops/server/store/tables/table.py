@@ -1,0 +1,294 @@
+"""The rows of one embedding table that live on this shard."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from aiops.errors import BadCheckpoint, InvalidArgument, NonFinite
+from aiops.kernels import arithmetic, routing, rules
+from aiops.optim import SGD, Optimizer, optimizers
+from aiops.protocol.tables import TableSpec, flat_integers, flat_rows, flat_target
+from aiops.server.store.memory import Memory
+from aiops.server.store.tables.admission import Candidates
+from aiops.server.store.tables.storage import Storage
+from wire import Array
+from wire.frames import field
+
+# "ids", and arrays with an entry for each of them: so a chunk can be cut or dealt out by id.
+Chunk: TypeAlias = dict[str, Array]
+
+_STAMP_BITS = 30  # A row's stamp is its last step plus one, above its place within that step.
+_STEPS_MAX = 1 << 32
+_EXPIRED_PER_CALL = 16384  # Beyond as many rows as the call itself wrote.
+_CANDIDATES_CURSOR = 1 << 40
+
+
+class Table:
+    """Ids are int64 and rows float32, flat or not. A call that raises has changed nothing.
+
+    Results do not depend on the number of shards, except for which rows `max_rows` drops.
+    """
+
+    def __init__(self, spec: TableSpec, memory: Memory, shard: int = 0, shards: int = 1) -> None:
+        self.spec = spec
+        self.optimizer = spec.optimizer
+        self.step = 0
+        self._shard, self._shards = shard, shards
+        self._share = None if spec.max_rows is None else len(range(shard, spec.max_rows, shards))
+        self._clock = 0
+        self._momentum_steps = 0
+        self._candidates = Candidates(spec, shard, shards)
+        self._storage = Storage(spec, memory, self._candidates.nbytes)
+        self._candidates.allocate()
+        self.reserve(0)
+
+    @property
+    def nbytes(self) -> int:
+        return self._storage.nbytes
+
+    def count(self) -> int:
+        index = self._storage.index
+        if not self._has_expired_rows():
+            return len(index)
+        return int(np.count_nonzero(index.stamps.flat[: index.height] >= self._horizon))
+
+    def owns(self, ids: Array) -> bool:
+        return self._shards == 1 or bool(
+            (routing.shards_of(ids, self._shards) == self._shard).all()
+        )
+
+    def absent(self, ids: Array) -> int:
+        """How many of the ids have no row."""
+        return self._find(flat_integers(ids))[1]
+
+    def reserve(self, new_rows: int, optimizer: Optimizer | None = None) -> None:
+        """Makes room for that many rows beyond those stored now, and for any state that
+        `optimizer` adds, or raises `LimitExceeded`. Calls do not add up."""
+        if optimizer := optimizer or self.optimizer:
+            assert type(optimizer) is type(self.spec.optimizer)  # Its state has that kind's shape.
+            for slot in filter(None, rules.slots(optimizer)):
+                self._storage.add_state(slot)
+        self._make_room(new_rows)
+
+    def gather(self, ids: Array, out: Array | None = None) -> Array:
+        """The rows, end to end. An id without one gives its first value, and does not get one."""
+        ids = flat_integers(ids)
+        target = flat_target(out, len(ids), self.spec.dim)
+        rows, _ = self._find(ids)
+        if self._storage.take(rows, target):
+            absent = np.flatnonzero(rows < 0)
+            self._storage.write_first_values(ids[absent], absent, target)
+        return target
+
+    def update(
+        self,
+        ids: Array,
+        grad: Array,
+        counts: Array | None = None,
+        divisor: float = 1.0,
+        optimizer: Optimizer | None = None,
+    ) -> bool:
+        """One step, with `grad / divisor` for distinct ids that occurred `counts` times. Every
+        shard must take every step, ids or no ids. `optimizer` is this step's, if it was tuned.
+
+        Returns False if some elements would not have been finite, and were left alone.
+        """
+        optimizer = optimizer or self.optimizer
+        if optimizer is None:
+            raise InvalidArgument(
+                f"table {self.spec.name!r} has no optimizer, so it takes no gradient; "
+                "create it with one"
+            )
+        storage, ids = self._storage, flat_integers(ids)
+        grad = flat_rows(grad, len(ids), self.spec.dim)
+        counts = None if counts is None else flat_integers(counts, len(ids))
+        rows, absent = self._find(ids)
+        self.reserve(absent, optimizer)
+        if absent:
+            new = self._without_rows(ids, rows)
+            if self.spec.min_count > 1:
+                seen = np.ones_like(new) if counts is None else counts[new]
+                new = new[self._candidates.admit(ids[new], seen)]
+            rows[new] = created = storage.create(ids[new])
+            storage.initialize(ids[new], created)
+            if len(new) < absent:
+                kept = np.flatnonzero(rows >= 0)
+                rows, grad = rows[kept], grad.reshape(-1, self.spec.dim).take(kept, 0).reshape(-1)
+        self.step = step = self.step + 1
+        if isinstance(optimizer, SGD) and (optimizer.momentum or self._momentum_steps):
+            # As in torch, the first gradient after momentum is switched on is not dampened.
+            self._momentum_steps = step = self._momentum_steps + 1
+        fine = storage.update(optimizer, step, divisor, rows, grad)
+        self._touch(rows)
+        self._evict(len(rows))
+        return fine
+
+    def assign(self, ids: Array, values: Array) -> None:
+        """Sets rows, whatever `min_count` says. Their state stays, and the last repeat wins."""
+        ids = flat_integers(ids)
+        values = self._finite_rows(values, len(ids), self.spec.dim)
+        rows = self._rows_for(ids)
+        self._storage.values.rows[rows] = values
+        self._evict(len(rows))
+
+    def delete(self, ids: Array) -> int:
+        """Returns how many rows there were. An id that comes again starts anew."""
+        rows = _distinct(self._find(flat_integers(ids))[0])
+        self._storage.index.remove(rows)
+        return len(rows)
+
+    def release(self) -> None:
+        """Gives all memory back. The table must not be used again."""
+        self._storage.release()
+
+    def scan(self, cursor: int, limit: int, *, saving: bool = False) -> tuple[Chunk, int | None]:
+        """Copies of up to `limit` "ids" and "values", perhaps none, and the next cursor or None.
+        The first cursor is 0. A row that exists all the while comes exactly once.
+
+        With `saving`, chunks hold all that `restore()` needs, if nothing changes meanwhile: rows
+        also have their state and "stamps", and last come chunks of "ids" and "counts".
+        """
+        if cursor < 0 or limit < 1:
+            raise InvalidArgument(f"a scan cannot take {limit} rows from cursor {cursor}")
+        if saving and cursor >= _CANDIDATES_CURSOR:
+            start = min(cursor - _CANDIDATES_CURSOR, self._candidates.places)
+            ids, counts, stop = self._candidates.scan(start, limit)
+            more = stop < self._candidates.places
+            return {"ids": ids, "counts": counts}, _CANDIDATES_CURSOR + stop if more else None
+        storage, index = self._storage, self._storage.index
+        start, stop = min(cursor, index.height), min(cursor + limit, index.height)
+        rows = start + np.flatnonzero(index.stamps.flat[start:stop] >= self._horizon)
+        chunk = {"ids": index.keys.flat[rows], "values": storage.values.rows[rows]}
+        if saving:
+            chunk |= {slot: column.rows[rows] for slot, column in storage.state.items()}
+            if index.ordered:
+                chunk["stamps"] = index.stamps.flat[rows]
+        if stop < index.height:
+            return chunk, stop
+        return chunk, _CANDIDATES_CURSOR if saving and self._candidates.places else None
+
+    def progress(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the spec and the chunks. It is the same on all shards."""
+        return {
+            "step": self.step,
+            "momentum_steps": self._momentum_steps,
+            "optimizer": self.optimizer and optimizers.to_fields(self.optimizer),
+        }
+
+    def restore(self, chunk: Chunk) -> None:
+        """Gives a new table its part of a saved chunk, with the entries in their saved order.
+        `finish_restore()` follows the last."""
+        storage, dim = self._storage, self.spec.dim
+        if chunk.keys() == {"ids", "counts"}:
+            ids = flat_integers(chunk["ids"])
+            self._candidates.admit(ids, flat_integers(chunk["counts"], len(ids)))
+            return
+        widths = {"values": dim} | {slot: column.width for slot, column in storage.state.items()}
+        if hasattr(self.optimizer, "momentum"):  # It may have been switched on, and off again.
+            widths.pop("momentum_buffer", None)
+            widths |= {"momentum_buffer": dim} if "momentum_buffer" in chunk else {}
+        expected = {"ids", *widths} | ({"stamps"} if storage.index.ordered else set())
+        if chunk.keys() != expected:
+            raise BadCheckpoint(
+                f"table {self.spec.name!r} needs {sorted(expected)}, and got {sorted(chunk)}"
+            )
+        ids = flat_integers(chunk["ids"])
+        arrays = {key: self._finite_rows(chunk[key], len(ids), widths[key]) for key in widths}
+        stamps = flat_integers(chunk["stamps"], len(ids)) if "stamps" in chunk else ids[:0]
+        if len(stamps) and not 0 < stamps.min() <= stamps.max() < (_STEPS_MAX + 2) << _STAMP_BITS:
+            raise BadCheckpoint(f"a row of table {self.spec.name!r} has an impossible stamp")
+        if "momentum_buffer" in arrays:
+            storage.add_state("momentum_buffer")
+        rows = self._rows_for(ids)
+        for key, array in arrays.items():
+            storage.state.get(key, storage.values).rows[rows] = array
+        if len(stamps):
+            storage.index.stamps.flat[rows] = stamps
+
+    def finish_restore(self, progress: dict[str, Any]) -> None:
+        """With `ttl_steps` or `max_rows` this sorts the rows by age, which is not spread out."""
+        steps = field(progress, "step", int), field(progress, "momentum_steps", int)
+        if not 0 <= steps[1] <= steps[0] <= _STEPS_MAX:
+            raise BadCheckpoint(f"table {self.spec.name!r} has an impossible step {steps[0]}")
+        if self.optimizer is not None:
+            saved = optimizers.from_fields(field(progress, "optimizer", dict))
+            optimizer = optimizers.tuned(self.optimizer, optimizers.settings(saved))
+            self.reserve(0, optimizer)
+            self.optimizer = optimizer
+        self.step, self._momentum_steps = steps
+        index = self._storage.index
+        if index.ordered:
+            index.sort()
+            self._clock = int(index.stamps.flat[: index.height].max(initial=0)) + 1
+            self._evict(0)
+
+    @property
+    def _horizon(self) -> int:
+        """Rows stamped before this are free or expired. The expired are absent to every call from
+        that step on, so no result depends on how soon their room is taken back."""
+        if self.spec.ttl_steps is None:
+            return 1
+        return max((self.step - self.spec.ttl_steps + 2) << _STAMP_BITS, 1)
+
+    def _find(self, ids: Array) -> tuple[Array, int]:
+        index = self._storage.index
+        rows, absent = index.find(ids)
+        if self._has_expired_rows():
+            rows[index.stamps.flat[rows] < self._horizon] = -1
+            absent = int(np.count_nonzero(rows < 0))
+        return rows, absent
+
+    def _has_expired_rows(self) -> bool:
+        ttl, index = self.spec.ttl_steps, self._storage.index
+        return ttl is not None and len(index.oldest(0, self._horizon, 1)) > 0
+
+    def _make_room(self, new_rows: int) -> None:
+        """Expired rows go first: on a full server, no later call would get far enough to evict."""
+        if new_rows and self._has_expired_rows():
+            index = self._storage.index
+            index.remove(index.oldest(0, self._horizon, new_rows))
+        self._storage.reserve(new_rows)
+
+    def _without_rows(self, ids: Array, rows: Array) -> Array:
+        """The places of the absent ids, whose expired rows are now gone."""
+        places = np.flatnonzero(rows < 0)
+        if self._has_expired_rows():
+            expired, _ = self._storage.index.find(ids[places])
+            self._storage.index.remove(_distinct(expired))
+        return places
+
+    def _rows_for(self, ids: Array) -> Array:
+        rows, absent = self._find(ids)
+        if absent:
+            self._make_room(absent)
+            new = self._without_rows(ids, rows)
+            rows[new] = self._storage.create(ids[new])
+        self._touch(rows)
+        return rows
+
+    def _touch(self, rows: Array) -> None:
+        self._clock = max(self._clock, (self.step + 1) << _STAMP_BITS)
+        self._storage.index.touch(rows, self._clock)
+        self._clock += len(rows)
+
+    def _evict(self, written: int) -> None:
+        index = self._storage.index
+        if index.ordered:
+            excess = 0 if self._share is None else max(len(index) - self._share, 0)
+            at_most = max(excess, written + _EXPIRED_PER_CALL)
+            index.remove(index.oldest(excess, self._horizon, at_most))
+
+    def _finite_rows(self, values: Array, count: int, width: int) -> Array:
+        values = flat_rows(values, count, width)
+        if not arithmetic.all_finite(values):
+            raise NonFinite(f"rows for table {self.spec.name!r} hold NaN or infinity; none was set")
+        return values.reshape(-1, width)
+
+
+def _distinct(rows: Array) -> Array:
+    """Each row once, and no -1."""
+    rows = np.sort(rows)
+    distinct: Array = rows[np.diff(rows, prepend=-1) > 0]
+    return distinct

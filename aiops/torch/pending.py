@@ -1,0 +1,175 @@
+"""The tables' gradients, from backward until a step commits them.
+
+They wait here and not on the servers, since only the step knows their scale. Little overlap is
+lost, because an embedding's gradient comes last in backward.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import aiops
+from aiops.torch import scaling
+
+Ids: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
+
+_COMMIT = "call aiops.torch.step() once in each step, or step a ServerOptimizer"
+
+
+@dataclass
+class _Held:
+    ids: list[Ids] = field(default_factory=list)
+    values: list[Tensor] = field(default_factory=list)
+    backward_passes: set[int] = field(default_factory=set)
+    local_steps: Counter[int] = field(default_factory=Counter)  # By each optimizer's id().
+    scaled: bool = False
+
+
+class TableGradients:
+    """Those of one client. `others` names tables that a call must leave alone."""
+
+    def __init__(self) -> None:
+        self.beside_local_optimizer = False
+        self.awaiting_update: GradScaler | None = None
+        self._held: dict[str, _Held] = {}
+        self._step_count = 0
+        self._lock = threading.RLock()  # Each GPU's backward runs on a thread of its own.
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    @property
+    def scaled(self) -> bool:
+        """Whether a GradScaler has been seen at work on the same backward pass."""
+        return any(held.scaled for held in self._held.values())
+
+    def add(self, client: aiops.BlockingClient, name: str, ids: Ids, values: Tensor) -> None:
+        with self._lock:
+            if not self._held:
+                self._step_count = client.step_count
+            held = self._held.setdefault(name, _Held())
+            held.ids.append(ids)
+            held.values.append(values)
+            held.backward_passes.add(torch._C._current_graph_task_id())
+
+    def drop(self, name: str) -> None:
+        with self._lock:
+            self._held.pop(name, None)
+
+    def drop_all(self, others: Collection[str] = ()) -> None:
+        with self._lock:
+            self._held = {name: held for name, held in self._held.items() if name in others}
+
+    def overflowed(self, others: Collection[str] = ()) -> bool:
+        parts = [part for held in self._own(others).values() for part in held.values]
+        finite = [part.isfinite().all() for part in parts]  # Queued on a GPU before any wait.
+        return not all(finite)
+
+    def commit(
+        self,
+        client: aiops.BlockingClient,
+        skip: bool,
+        grad_scale: float = 1.0,
+        own_scale: float = 1.0,
+        others: Collection[str] = (),
+    ) -> aiops.StepResult:
+        """Steps the client. `own_scale` divides the tables' gradients alone."""
+        sent, before = [], client.step_count
+        try:
+            for name, held in {} if skip else self._own(others).items():
+                parts = [part.cpu() for part in held.values]
+                values = parts[0] if len(parts) == 1 else torch.cat(parts)
+                values = values if own_scale == 1 else values / own_scale
+                client.send_grad(name, aiops.SelectedRows(np.concatenate(held.ids), values.numpy()))
+                sent.append(name)
+            return client.step(skip=skip, grad_scale=grad_scale)
+        finally:
+            if client.step_count != before:  # Also after NonFinite, which ends the step.
+                self.drop_all(others)
+                self._step_count = client.step_count
+            else:  # It was refused, and another try must not send them twice.
+                for name in sent:
+                    with contextlib.suppress(aiops.Error):
+                        client.discard_grads(name)
+
+    def require_room(self, client: aiops.BlockingClient, name: str, max_accumulation: int) -> None:
+        """Before a lookup that will add to them."""
+        scaler, self.awaiting_update = self.awaiting_update, None
+        if scaler is not None and scaling.owners(scaler) == [id(self)]:
+            raise aiops.InvalidArgument(
+                "aiops.torch.step(scaler) must come before scaler.update(), which changes the "
+                "scale; call them in that order, in every step"
+            )
+        if (held := self._held.get(name)) is None:
+            return
+        if client.step_count != self._step_count:
+            fault = f"client.step() does not see them; in its place, {_COMMIT}"
+        elif max(held.local_steps.values(), default=0) > 1:
+            fault = f"a local optimizer has stepped twice without them; {_COMMIT}"
+        elif len(held.backward_passes) >= max_accumulation:
+            fault = (
+                f"they are those of {len(held.backward_passes)} backward passes; {_COMMIT}, or "
+                f"raise the table's max_accumulation={max_accumulation}"
+            )
+        else:
+            return
+        raise aiops.InvalidArgument(
+            f"the gradients of table {name!r} were never committed: {fault}. To train without "
+            "this table, put it in eval mode"
+        )
+
+    def note_local_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.beside_local_optimizer = True
+        with self._lock:
+            scaled = bool(self._held) and scaling.calling_scaler() is not None
+            for held in self._held.values():
+                held.local_steps[id(optimizer)] += 1
+                held.scaled |= scaled
+
+    def _own(self, others: Collection[str]) -> dict[str, _Held]:
+        return {name: held for name, held in self._held.items() if name not in others}
+
+
+_by_client: weakref.WeakKeyDictionary[aiops.BlockingClient, TableGradients] = (
+    weakref.WeakKeyDictionary()
+)
+_with_tables: list[weakref.ref[aiops.BlockingClient]] = []
+
+
+def of(client: aiops.BlockingClient) -> TableGradients:
+    if (pending := _by_client.get(client)) is None:
+        pending = _by_client[client] = TableGradients()
+        client.on_load(pending.drop_all)  # They are gradients of rows that have been replaced.
+    return pending
+
+
+def note_table(client: aiops.BlockingClient) -> None:
+    _with_tables[:] = [weakref.ref(client)]
+    _watch_optimizers()
+
+
+def client_of_latest_table() -> aiops.BlockingClient | None:
+    return _with_tables[0]() if _with_tables else None
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not getattr(optimizer, "_commits_tables", False):
+            for pending in list(_by_client.values()):
+                pending.note_local_step(optimizer)
+
+    register_optimizer_step_post_hook(after_step)

@@ -1,6 +1,0 @@
-"""One shard's part of an embedding table, and the gradients that wait for it. No I/O."""
-
-from aiops.server.tables.sums import IdSums
-from aiops.server.tables.table import Chunk, Table
-
-__all__ = ["Chunk", "IdSums", "Table"]

@@ -1,0 +1,1 @@
+from tests.device.conftest import simulated_cupy  # noqa: F401

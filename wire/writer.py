@@ -1,0 +1,183 @@
+"""The sending half of a `ThreadedConnection`."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from wire.frames import Message
+from wire.ledger import HEARTBEAT_SECONDS, Ledger
+from wire.loans import Loans
+from wire.outbox import SMALL_BYTES, Frame, Outbox, release
+from wire.sharing import Sharing
+from wire.tls import Stream, socket_of
+
+DONT_WAIT = int(socket.MSG_DONTWAIT)
+_LINGERING_BYTES_MAX = SMALL_BYTES // 2
+_LINGER_SECONDS = 0.005
+
+
+class FrameWriter(ABC):
+    def __init__(self, stream: Stream, ledger: Ledger | None, sharing: Sharing | None) -> None:
+        self.bytes_sent = 0
+        self.last_progress = time.monotonic()  # Heartbeats are none.
+        self._stream = stream
+        self._ledger = ledger or Ledger()
+        self._outbox = Outbox(ledger)
+        self._outbox.sharing = sharing
+        self._loans = Loans(self._ledger)
+        self._lock = threading.Lock()
+        self._work = threading.Condition(self._lock)
+        self._writing = threading.Lock()  # Held while the sending thread uses a socket.
+        self._needed = threading.Event()  # Calls back a receiving thread that stands aside.
+        self._write_failed = False
+        self._begun: Frame | None = None
+        self._sender_busy = False
+        self._sender_polls = False
+        self._sweeps_left = 0  # For what lingers. Waking the sender each time would cost more.
+        self._closed = False
+
+    @property
+    def queued_bytes(self) -> int:
+        return self._outbox.queued_bytes
+
+    def send(
+        self,
+        messages: Sequence[Message],
+        *,
+        urgent: bool = False,
+        counted: bool = True,
+        may_linger: bool = False,
+    ) -> None:
+        """Never blocks. A little data on an idle link leaves at once, without a thread's help,
+        or if it `may_linger`, waits a few milliseconds to share a frame with what comes next."""
+        sent: Sequence[Message] = ()
+        with self._lock:
+            if self._closed:
+                return
+            for message in messages:
+                self._outbox.put(message, urgent=urgent, counted=counted)
+            if self._sender_busy:
+                return
+            if may_linger and self._outbox.queued_bytes <= _LINGERING_BYTES_MAX:
+                if not self._sweeps_left:
+                    self._work.notify()
+                self._sweeps_left = 2
+                return
+            try:
+                if self._outbox.queued_bytes <= SMALL_BYTES:
+                    sent = self._send_without_waiting()
+            except BaseException:  # Such as Ctrl-C: how much of the frame has left is unknown.
+                self._shut_down()
+                raise
+            finally:
+                if self._begun is not None or self._outbox:
+                    self._sender_busy = True
+                    self._work.notify()
+                    self._needed.set()
+        if sent:
+            release(sent)
+
+    def withdraw(self, unwanted: Callable[[Message], bool]) -> None:
+        with self._lock:
+            withdrawn = self._outbox.withdraw(unwanted)
+        release(withdrawn)
+
+    def _shut_down(self) -> None:
+        self._closed = True
+        self._outbox.clear()
+        self._ledger.kept.clear()
+        self._work.notify()
+        self._needed.set()
+        hang_up(self._stream)
+
+    def _send_without_waiting(self) -> Sequence[Message]:
+        """Returns the messages that are spent."""
+        frame = self._outbox.next_frame()
+        if frame is None:
+            return ()
+        if frame.copies:  # Lost messages count for nothing in the queue, so they may be large.
+            self._begun = frame
+            return ()
+        try:
+            nbytes = self._stream.sendmsg(frame.views, (), DONT_WAIT)
+        except OSError:  # Full or broken: either is for the threads to deal with.
+            nbytes = 0
+        self.bytes_sent += nbytes + frame.shared_bytes
+        frame.shared_bytes = 0
+        if frame.advance(nbytes):
+            return frame.spent
+        self._begun = frame
+        return ()
+
+    def _next_frame(self) -> tuple[Frame, Stream] | None:
+        with self._lock:
+            while not self._closed:
+                if not self._write_failed:
+                    frame, self._begun = self._begun or self._outbox.next_frame(), None
+                    self._sender_busy = frame is not None
+                    if frame is not None and not self._outbox.awaits_receipt:
+                        self._sender_polls |= bool(frame.copies)
+                    elif self._sender_polls or self._outbox.awaits_receipt:
+                        self._stop_polling()
+                    if frame is not None:
+                        return frame, self._stream
+                if self._sweeps_left:
+                    self._work.wait(_LINGER_SECONDS)
+                    self._sweeps_left -= 1
+                elif not self._work.wait(HEARTBEAT_SECONDS):
+                    self._ledger.owes_receipt = True
+        return None
+
+    def _send_frames(self) -> None:
+        while (work := self._next_frame()) is not None:
+            self._write(*work)
+            del work  # An idle thread must not keep the last gradient alive.
+            self._frame_sent()
+
+    @abstractmethod
+    def _frame_sent(self) -> None:
+        """On the sending thread, which holds no lock."""
+
+    def _stop_polling(self) -> None:
+        self._sender_polls = False
+        self._needed.set()
+
+    def _write(self, frame: Frame, stream: Stream) -> None:
+        try:
+            with self._writing:
+                if stream is not self._stream:  # The ring has begun anew.
+                    raise ConnectionAbortedError
+                frame.copy_to_segment()
+                self.bytes_sent += frame.shared_bytes
+                while frame.views:
+                    if frame.lendable and isinstance(stream, socket.socket):
+                        nbytes = self._loans.send(stream, frame)
+                    else:
+                        nbytes = stream.sendmsg(frame.views)
+                    self.bytes_sent += nbytes
+                    frame.advance(nbytes)
+            if not frame.bare:
+                self.last_progress = time.monotonic()
+        except OSError:  # The receiver acts on it, after it has read the peer's last words.
+            with self._lock:
+                self._write_failed = stream is self._stream
+        release(frame.spent)
+
+    def _take_receipt(self, count: int) -> None:
+        if self._ledger.kept or count != self._ledger.sent:
+            with self._lock:
+                confirmed = self._ledger.confirm(count)
+                if self._outbox.awaits_receipt:
+                    self._work.notify()
+            self._loans.forget_confirmed()
+            release(confirmed)
+
+
+def hang_up(stream: Stream) -> None:
+    with contextlib.suppress(OSError):
+        socket_of(stream).shutdown(socket.SHUT_RDWR)
