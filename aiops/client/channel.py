@@ -50,14 +50,14 @@ class Channel:
     """Any thread may send. Each message is handled once, however often the connection breaks."""
 
     def __init__(
-        self, route: Dialer, stream: Stream, monitor: Monitor, replicas: Mapping[int, Sink]
+        self, dialer: Dialer, stream: Stream, monitor: Monitor, replicas: Mapping[int, Sink]
     ) -> None:
-        self.route = route
-        self.address = route.address
+        self.dialer = dialer
+        self.address = dialer.address
         self.connection = ThreadedConnection(
-            stream, self, f"aiops {self.address}", Ledger(), route.sharing
+            stream, self, f"aiops {self.address}", Ledger(), dialer.sharing
         )
-        self.slots = None if route.sharing is None else route.sharing.slots
+        self.slots = None if dialer.sharing is None else dialer.sharing.slots
         self.failure: errors.Error | None = None
         self.answers_quickly = False
         self._answered = False
@@ -96,7 +96,7 @@ class Channel:
             self._uploader = self._uploader or Uploader(
                 f"aiops {self.address}",
                 self._gpu_failed,
-                self.route.memory.allocate if self.shares_memory else None,
+                self.dialer.memory.allocate if self.shares_memory else None,
             )
         for message in messages:
             staged = functools.partial(self._send_staged, message, urgent)
@@ -112,7 +112,7 @@ class Channel:
 
     @property
     def shares_memory(self) -> bool:
-        return self.route.sharing is not None and self.route.sharing.active
+        return self.dialer.sharing is not None and self.dialer.sharing.active
 
     @property
     def queued_bytes(self) -> int:
@@ -124,11 +124,11 @@ class Channel:
         with self._uploader_lock:
             if self._uploader is not None:
                 self._uploader.close()
-        if self.route.sharing is not None:
-            self.route.sharing.close()
+        if self.dialer.sharing is not None:
+            self.dialer.sharing.close()
         self.connection.close(self.message("goodbye", {}))
-        if self.route.sharing is not None:
-            self.route.sharing.free_slots()
+        if self.dialer.sharing is not None:
+            self.dialer.sharing.free_slots()
 
     def request(
         self,
@@ -209,7 +209,7 @@ class Channel:
 
     def reconnect(self, error: OSError | None, received: int) -> tuple[Stream, int]:
         self._end_landing()
-        return self.route.resume(error, received)
+        return self.dialer.resume(error, received)
 
     def disconnected(self, error: BaseException | None) -> None:
         self.fail(self._explain(error))

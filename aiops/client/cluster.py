@@ -155,7 +155,7 @@ class Cluster:
         try:
             for channel in self.channels:
                 channel.withdraw(lambda tag: isinstance(tag, Placement))
-                channel.route.awaits_server = False
+                channel.dialer.awaits_server = False
                 channel.request(call, "leave", {})
                 channel.connection.resume_receiver()
             await self.monitor.wait(call.settled, seconds)

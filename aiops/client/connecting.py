@@ -9,7 +9,9 @@ from typing import Any
 from aiops.client import joining, modes, tracing
 from aiops.client.client import Client
 from aiops.client.cluster import Cluster
+from aiops.client.recovery import Recovery
 from aiops.client.settings import Settings, resolve
+from aiops.client.state import ClientState
 from aiops.client.waiting import LoopMonitor, Monitor
 from aiops.errors import ProtocolError
 from aiops.protocol.modes import Mode, Sync
@@ -22,7 +24,8 @@ async def open_client(settings: Settings, monitor: Monitor) -> Client:
         stepper = await modes.load(settings, monitor)  # First, so that no round waits for it.
         if tracing.is_on():
             stepper = tracing.traced(stepper)
-        return Client(cluster, stepper, await joining.join(cluster), settings)
+        state = ClientState(cluster, stepper, await joining.join(cluster))
+        return Client(state, Recovery(state, settings))
     except BaseException as error:
         cluster.abort("connect() failed")
         if isinstance(error, WireError):

@@ -29,21 +29,21 @@ async def greet(cluster: Cluster, addresses: list[str]) -> list[Message]:
     if others := _other_shards(cluster.channels):
         await _reach_shards(cluster, others)
         _drop_repeats(cluster)
-    return [channel.route.greeting for channel in cluster.channels]
+    return [channel.dialer.greeting for channel in cluster.channels]
 
 
 def _drop_repeats(cluster: Cluster) -> None:
     by_id: dict[str, Channel] = {}
     for channel in cluster.channels:
-        if by_id.setdefault(channel.route.greeting.get("server", str), channel) is not channel:
+        if by_id.setdefault(channel.dialer.greeting.get("server", str), channel) is not channel:
             channel.close(ClientClosed("two addresses of one server count once"))
     cluster.channels = [by_id[id] for id in sorted(by_id)]
 
 
 def _place_of(channel: Channel) -> _Place | None:
-    if channel.route.greeting.fields.get("group") is None:
+    if channel.dialer.greeting.fields.get("group") is None:
         return None
-    group = channel.route.greeting.get("group", dict)
+    group = channel.dialer.greeting.get("group", dict)
     return field(group, "id", str), field(group, "index", int)
 
 
@@ -53,7 +53,7 @@ def _other_shards(channels: list[Channel]) -> dict[_Place, str]:
     for channel in channels:
         if (place := _place_of(channel)) is not None:
             host, _ = parse_address(channel.address)
-            ports = items(channel.route.greeting.fields["group"], "ports", int)
+            ports = items(channel.dialer.greeting.fields["group"], "ports", int)
             for index, port in enumerate(ports):
                 if (place[0], index) not in named:
                     others[place[0], index] = format_address(host, port)
@@ -77,21 +77,23 @@ async def _reach(cluster: Cluster, addresses: list[str]) -> None:
     """Each channel starts as soon as its server is reached, so that its heartbeats do."""
     settings = cluster.settings
     kind = tracing.TracedChannel if tracing.is_on() else Channel
-    routes = [Dialer(address, settings, cluster.ended) for address in addresses]
-    dials = {route: cluster.monitor.start(route.open) for route in routes}
+    dialers = [Dialer(address, settings.dial_options(), cluster.ended) for address in addresses]
+    dials = {dialer: cluster.monitor.start(dialer.open) for dialer in dialers}
 
     def reached() -> list[Dialer]:
-        return [route for route, attempt in dials.copy().items() if attempt.done()]
+        return [dialer for dialer, attempt in dials.copy().items() if attempt.done()]
 
     deadline = time.monotonic() + settings.timeout + _HELPER_GRACE_SECONDS
     try:
         while dials:
             if (left := deadline - time.monotonic()) <= 0:
-                missing = ", ".join(route.address for route in dials)
+                missing = ", ".join(dialer.address for dialer in dials)
                 raise ServerUnavailable(f"no server at {missing} after {settings.timeout:g} s")
             await cluster.monitor.wait(reached, left)
-            for route in reached():
-                channel = kind(route, dials.pop(route).result(), cluster.monitor, cluster.replicas)
+            for dialer in reached():
+                channel = kind(
+                    dialer, dials.pop(dialer).result(), cluster.monitor, cluster.replicas
+                )
                 cluster.channels.append(channel)
                 channel.connection.start()
     finally:

@@ -2,47 +2,59 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+import dataclasses
+import threading
 
+from aiops.client import joining
 from aiops.client.cluster import Cluster
 from aiops.client.parameters import Parameters
-from aiops.errors import ClientClosed, ConnectionLost, StepsLost, UnknownName
+from aiops.client.settings import Settings
+from aiops.client.state import ClientState
+from aiops.errors import StepsLost, UnknownName
 from aiops.protocol.tables import TablePlacement
 
-if TYPE_CHECKING:
-    from aiops.client.core import ClientCore
 
-C = TypeVar("C", bound="ClientCore")
-P = ParamSpec("P")
-T = TypeVar("T")
+class Recovery:
+    """Connects again with the original settings. Of calls that fail together, only one does so."""
+
+    def __init__(self, state: ClientState, asked: Settings) -> None:
+        self._state = state
+        self._asked = asked
+        self._lock = threading.Lock()
+
+    async def rejoin(self, failed: Cluster) -> bool:
+        """Says whether the client is back in its job, after a crash that has closed `failed`."""
+        state = self._state
+        crash, monitor = _crash_seen_by(failed), failed.monitor
+        if crash is None or not state.settings.allow_lost_steps or state.has_left:
+            return False
+        while not self._lock.acquire(blocking=False):  # Its waits have deadlines.
+            await monitor.wait(lambda: not self._lock.locked(), state.settings.timeout)
+        cluster = failed
+        try:
+            if state.cluster is failed:
+                failed.abort(str(crash))
+                cluster = Cluster(dataclasses.replace(self._asked, exists=True), monitor)
+                start, old = await joining.join(cluster), state.parameters
+                state.step_is_void = state.rank is not None
+                state.attach(cluster, type(state.stepper), start)
+                await _bind_again(old, state.parameters)
+        except BaseException as error:
+            state.has_left = True
+            cluster.abort(f"it could not go on after a crash: {error}")
+            raise
+        finally:
+            self._lock.release()
+            monitor.notify()
+        return True
 
 
-def recovering(
-    method: Callable[Concatenate[C, P], Coroutine[Any, Any, T]],
-) -> Callable[Concatenate[C, P], Coroutine[Any, Any, T]]:
-    """For a call that can simply be made again."""
-
-    @functools.wraps(method)
-    async def call(self: C, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        while True:
-            cluster = self._cluster
-            try:
-                return await method(self, *args, **kwargs)
-            except (ConnectionLost, ClientClosed):
-                if not await self._recover(cluster):
-                    raise
-
-    return call
-
-
-def crash_seen_by(cluster: Cluster) -> StepsLost | None:
+def _crash_seen_by(cluster: Cluster) -> StepsLost | None:
     failures = (channel.failure for channel in cluster.channels)
     return next((each for each in failures if isinstance(each, StepsLost)), None)
 
 
-async def bind_again(old: Parameters, new: Parameters) -> None:
+async def _bind_again(old: Parameters, new: Parameters) -> None:
     """Leaves the arrays alone, since a backward pass may be reading them."""
     for placement in old.own():
         if isinstance(placement, TablePlacement):

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from aiops import checks, protocol
 from aiops.client import environment
-from aiops.client.memory import SharedMemory
+from aiops.dialing.dialer import DialOptions
+from aiops.dialing.memory import SharedMemory
 from aiops.errors import InvalidArgument, InvalidType, LimitExceeded
 from aiops.protocol.addresses import format_address, parse_address
 from aiops.protocol.compression import CODE_BYTES
@@ -36,6 +37,19 @@ class Settings:
     tls: ssl.SSLContext | None
     min_trainers: int
     allow_lost_steps: bool
+
+    def dial_options(self) -> DialOptions:
+        """The part of the settings that a `Dialer` needs."""
+        named = bool(self.servers)  # A server that the client starts has no TLS, and no restart.
+        return DialOptions(
+            job=self.job,
+            timeout=self.timeout,
+            token=self.token,
+            tls=self.tls if named else None,
+            transport=self.transport,
+            memory=self.memory,
+            awaits_server=named,
+        )
 
 
 def resolve(

@@ -12,11 +12,12 @@ import ssl
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiops import errors, protocol
-from aiops.client.settings import Settings
 from aiops.dialing.handshake import Handshake
+from aiops.dialing.memory import SharedMemory
 from aiops.protocol.addresses import parse_address
 from wire import Message, WireError
 from wire.frames import items
@@ -33,17 +34,28 @@ _QUIET_SECONDS = 3.0
 _HANG_UPS_MAX = 5  # Before a session exists, more than this are no accident.
 
 
+@dataclass(frozen=True)
+class DialOptions:
+    """How to reach a job's servers. Most fields are the arguments of `connect()` of that name."""
+
+    job: str
+    timeout: float
+    token: str | None = field(repr=False)
+    tls: ssl.SSLContext | None
+    transport: str
+    memory: SharedMemory
+    awaits_server: bool  # Whether a lost server may restart, so that a closed port is tried again.
+
+
 class Dialer:
-    def __init__(self, address: str, settings: Settings, given_up: threading.Event) -> None:
+    def __init__(self, address: str, options: DialOptions, given_up: threading.Event) -> None:
         self.address = address
         self.greeting: Message  # The server's answer to `hello`.
-        # Whether to go on trying where nothing listens. A client's own server never returns.
-        self.awaits_server = bool(settings.servers)
-        self.memory = settings.memory
+        self.awaits_server = options.awaits_server
+        self.memory = options.memory
         self.sharing: Sharing | None = None
-        self._settings = settings
+        self._options = options
         self._given_up = given_up
-        self._tls = settings.tls if settings.servers else None
         self._session = ""
         self._attempts = itertools.count(1)
         self._advanced_at = self._resumed_at = 0.0
@@ -52,7 +64,7 @@ class Dialer:
 
     def open(self) -> Stream:
         """Waits for the server to come up."""
-        timeout, start, warned = self._settings.timeout, time.monotonic(), False
+        timeout, start, warned = self._options.timeout, time.monotonic(), False
         hang_ups: list[OSError] = []
         reason: Exception | None = None
         for left in self._tries(start + timeout):
@@ -98,7 +110,7 @@ class Dialer:
 
     def resume(self, cause: OSError | None, received: int) -> tuple[Stream, int]:
         """Returns a new stream, and how many messages the server has handled."""
-        timeout, start = self._settings.timeout, time.monotonic()
+        timeout, start = self._options.timeout, time.monotonic()
         reason = cause or ConnectionAbortedError("it closed the connection")
         log.warning("lost the server at %s (%s); trying for %g s", self.address, reason, timeout)
         for left in self._tries(start + timeout):
@@ -140,8 +152,8 @@ class Dialer:
             "versions": [protocol.VERSION],
             "features": [protocol.RESUME],
             "session": self._session,
-            "job": self._settings.job,
-            "timeout": self._settings.timeout,
+            "job": self._options.job,
+            "timeout": self._options.timeout,
         }
         with self._introduced(sock, seconds) as handshake:
             self.greeting = self._offering_memory(handshake, sock, "hello", hello)
@@ -155,7 +167,7 @@ class Dialer:
         wish = {
             "session": self._session,
             "incarnation": self.greeting.fields["incarnation"],
-            "job": self._settings.job,
+            "job": self._options.job,
             "attempt": next(self._attempts),
             "received": received,
         }
@@ -168,15 +180,15 @@ class Dialer:
     def _offering_memory(
         self, handshake: Handshake, sock: socket.socket, op: str, fields: dict[str, Any]
     ) -> Message:
-        settings, (host, port, *_) = self._settings, sock.getsockname()
-        required, why_not = settings.transport == "shm", "the server is on another machine"
+        options, (host, port, *_) = self._options, sock.getsockname()
+        required, why_not = options.transport == "shm", "the server is on another machine"
         is_near = host == sock.getpeername()[0] or ipaddress.ip_address(host).is_loopback
-        if op == "hello" and self.sharing is None and settings.transport != "tcp" and is_near:
+        if op == "hello" and self.sharing is None and options.transport != "tcp" and is_near:
             try:
-                self.sharing = settings.memory.for_channel()
+                self.sharing = options.memory.for_channel()
             except (OSError, MemoryError) as error:
                 why_not = f"none could be mapped ({error}), perhaps for ulimit -v or -f"
-        if self.sharing is not None and (segment := settings.memory.segment) is not None:
+        if self.sharing is not None and (segment := options.memory.segment) is not None:
             direct = None if required else port
             fields = {
                 **fields,
@@ -192,7 +204,7 @@ class Dialer:
                     f'transport="shm" needs memory shared with every server, but {why_not}; '
                     'use transport="auto"'
                 )
-            if is_near and settings.transport == "auto":
+            if is_near and options.transport == "auto":
                 log.info("no memory is shared with %s, so TCP is used: %s", self.address, why_not)
         return answer
 
@@ -201,9 +213,9 @@ class Dialer:
         """Closes the socket unless all goes well."""
         try:
             handshake = Handshake(sock, seconds, self._given_up)
-            if self._tls is not None:
-                handshake.encrypt(self._tls, parse_address(self.address)[0])
-            if token := (self._settings.token or "").strip():
+            if self._options.tls is not None:
+                handshake.encrypt(self._options.tls, parse_address(self.address)[0])
+            if token := (self._options.token or "").strip():
                 handshake.prove(token, self._session)
             yield handshake
         except BaseException as error:

@@ -61,7 +61,7 @@ def _sample(settings: Settings, address: str, seconds: float, names: _Names) -> 
     try:
         run_blocking(greeting.greet(cluster, [address]))
         for channel in list(cluster.channels):
-            known = names.setdefault(channel.route.greeting.get("server", str), {})
+            known = names.setdefault(channel.dialer.greeting.get("server", str), {})
             known[address] = channel.address
             if next(iter(known.copy())) != address:  # A second asker would count as a client.
                 channel.close(ClientClosed("two addresses of one server count once"))
@@ -72,7 +72,7 @@ def _sample(settings: Settings, address: str, seconds: float, names: _Names) -> 
     finally:
         cluster.abort("it has its answer")
     return {
-        channel.route.greeting.get("server", str): _Sample(
+        channel.dialer.greeting.get("server", str): _Sample(
             channel.address, before[channel].fields, answer.fields
         )
         for channel, answer in after.items()

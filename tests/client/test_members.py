@@ -268,7 +268,7 @@ async def test_a_change_that_lost_does_not_linger_on_a_slow_shard(connect, serve
         arbiter.send("commit", **commit)
         step = asyncio.create_task(client.step())
         verdict = (await asyncio.to_thread(arbiter.receive))[1]
-        await eventually(lambda: len(client._cluster.channels[1]._requests))
+        await eventually(lambda: len(client._state.cluster.channels[1]._requests))
         await client.stats()  # Behind its commit, so the other shard has the verdict now.
         other.send("tune", **tune)
         other.send("commit", **commit, verdict=verdict)

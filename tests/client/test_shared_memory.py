@@ -114,7 +114,7 @@ async def test_what_a_cancelled_step_takes_back_counts_as_not_sent(connect, own_
     client = await connect(at=own_server.address)
     reader = await connect(at=own_server.address, readonly=True)
     await client.register("w", np.full(10_000, 1000.0), aiops.SGD(lr=1, weight_decay=0.5))
-    connection = client._cluster.arbiter.connection
+    connection = client._state.cluster.arbiter.connection
     os.kill(own_server.pid, signal.SIGSTOP)
     try:
         for size in sizes:
@@ -135,7 +135,7 @@ async def test_what_a_cancelled_step_takes_back_counts_as_not_sent(connect, own_
 async def test_a_step_cancelled_in_the_middle_of_a_copy_leaves_no_zeros(connect):
     client, copying = await connect(1), threading.Event()
     await client.register("w", w := np.full(SHAPE, 5.0), aiops.SGD(lr=1))
-    replica, channel = client._parameters.replica("w"), client._cluster.arbiter
+    replica, channel = client._state.parameters.replica("w"), client._state.cluster.arbiter
     destinations = replica.destinations
 
     def late_destinations(*args):
@@ -145,7 +145,7 @@ async def test_a_step_cancelled_in_the_middle_of_a_copy_leaves_no_zeros(connect)
             channel.connection._needed.wait(1)
         return destinations(*args)
 
-    replica.destinations, client._cluster.polls = late_destinations, False
+    replica.destinations, client._state.cluster.polls = late_destinations, False
     await client.send_grad("w", np.ones(SHAPE))
     stepping = asyncio.ensure_future(client.step())
     assert await asyncio.to_thread(copying.wait, 30)

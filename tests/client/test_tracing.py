@@ -89,8 +89,8 @@ async def test_tables_are_recorded(connect, trace):
 
 async def test_without_the_variable_nothing_is_wrapped(connect):
     client = await connect()
-    assert {type(channel) for channel in client._cluster.channels} == {Channel}
-    assert type(client._stepper).__name__ == "SyncRounds"
+    assert {type(channel) for channel in client._state.cluster.channels} == {Channel}
+    assert type(client._state.stepper).__name__ == "SyncRounds"
 
 
 async def test_it_is_whole_after_a_kill_and_a_live_one_is_left_alone(connect, servers, job, trace):

@@ -66,7 +66,7 @@ async def test_pinned_memory_is_bounded_reused_and_sent_uncopied(
     first = len(cp.pinned_blocks)
     with Proxy(servers[0]) as proxy:
         client, weights = await registered(cp, connect, at=proxy.address)
-        connection = client._cluster.arbiter.connection
+        connection = client._state.cluster.arbiter.connection
         send = connection.send
         monkeypatch.setattr(
             connection, "send", lambda batch, **k: (sent.extend(batch), send(batch, **k))
@@ -206,7 +206,7 @@ async def test_no_copy_lands_after_what_is_queued_once_the_client_is_closed(
     await client.register("w", weights, SGD)
     monkeypatch.setattr(simulated_cupy, "COPY_DELAY_SECONDS", 0.3)
     await client.send_grad("w", START[:1])
-    copies = client._parameters.staged["w"].last_copies
+    copies = client._state.parameters.staged["w"].last_copies
     await eventually(lambda: copies)
     (copy,) = copies.values()
     await client.close()

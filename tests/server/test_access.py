@@ -43,7 +43,7 @@ async def test_the_token_lets_a_client_in_and_never_travels(connect, special, mo
         async with await connect(at=proxy.address) as client:
             proxy.cut()
             assert await trains(client)
-            assert special.token not in repr(client._cluster.settings)
+            assert special.token not in repr(client._state.cluster.settings)
     assert seen.count(b"prove") == 2
     assert special.token.encode() not in seen
 

@@ -140,7 +140,7 @@ async def test_a_gradient_overwritten_after_a_cancelled_step_is_applied_as_it_wa
     await client.register("w", np.zeros(40_000, "f4"), aiops.SGD(lr=1))
     await client.send_grad("w", grad := np.ones(40_000, "f4"))
     await client.step()  # The socket's buffers have now grown to hold it.
-    connection = client._cluster.arbiter.connection
+    connection = client._state.cluster.arbiter.connection
     os.kill(own_server.pid, signal.SIGSTOP)
     try:
         await client.send_grad("w", grad)

@@ -23,7 +23,7 @@ async def overflow_beside_the_next_step(connect, proxy):
     await client.step()
     await client.send_grad("w", np.ones(3))
     proxy.up.allow()
-    while not client._stepper._exchange.sent:  # Any public call would be a "later" one.
+    while not client._state.stepper._exchange.sent:  # Any public call would be a "later" one.
         await asyncio.sleep(0.001)
     return client, w
 
@@ -67,14 +67,14 @@ async def test_a_cancelled_flush_loses_no_step(connect, servers, mode):
 async def test_a_value_assigned_beside_a_step_reaches_the_array(connect, mode):
     client = await connect(mode=mode)
     await client.register("w", w := np.zeros(3), aiops.SGD(lr=1))
-    upload = client._parameters.assign
+    upload = client._state.parameters.assign
 
     async def upload_and_step(name, value):
         await upload(name, value)
         await client.step()  # As another task may, before assign() has its turn again.
-        await client._stepper._exchange.wait_until_fetched()
+        await client._state.stepper._exchange.wait_until_fetched()
 
-    client._parameters.assign = upload_and_step
+    client._state.parameters.assign = upload_and_step
     await client.assign("w", np.full(3, 7))
     await client.flush()
     assert list(w) == list(await client.pull("w")) == [7] * 3
@@ -84,7 +84,7 @@ async def test_a_value_assigned_beside_a_step_reaches_the_array(connect, mode):
 async def test_a_closed_client_needs_no_lock_that_a_fork_may_have_left_taken(connect, mode):
     client = await connect(mode=mode)
     await client.close()
-    lock, loop = client._stepper._exchange._lock, asyncio.get_running_loop()
+    lock, loop = client._state.stepper._exchange._lock, asyncio.get_running_loop()
     with lock:
         closing = loop.run_in_executor(None, asyncio.run, client.close())
         done, _ = await asyncio.wait([closing], timeout=5)

@@ -37,7 +37,7 @@ async def test_async_waits_for_a_trainer_that_failed_but_not_for_one_that_finish
     first, finished, failed = await team(3, **options)
     await finished.close()
     await first.flush()
-    failed._cluster.abort("it stands for a crash")
+    failed._state.cluster.abort("it stands for a crash")
 
     async def is_alone():
         return all(each["ranks"] == [0] for each in (await first.stats())["servers"].values())

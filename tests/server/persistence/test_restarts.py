@@ -207,7 +207,7 @@ async def test_a_trainer_that_hears_late_of_the_arbiters_crash_goes_on_too(conne
         proxy.target = None
         await arbiter.restart(signal.SIGKILL)
         assert not (await clients[0].step()).applied
-        await eventually(lambda: clients[1]._cluster.channels[1].failure)
+        await eventually(lambda: clients[1]._state.cluster.channels[1].failure)
         proxy.target = arbiter.address
         assert not (await clients[1].step()).applied
         assert [each.trainers for each in await step_all(clients)] == [2, 2]
