@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 import aiops
 from aiops.torch.early import Slot
 
-if TYPE_CHECKING:
-    from aiops.torch.replica import BoundModel
-
 
 class Bindings:
     """A tensor can be the replica of one name only, so the latest optimizer takes it over."""
 
     def __init__(self) -> None:
-        self.trainings: weakref.WeakValueDictionary[str, BoundModel] = weakref.WeakValueDictionary()
+        self.owners: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
         self._names_used: set[str] = set()
         self._bound: dict[Tensor, tuple[str, Slot]] = {}
 
@@ -48,7 +44,7 @@ class Bindings:
     def release_unowned(self, client: aiops.BlockingClient) -> None:
         """Lets go of the models of optimizers that no longer exist."""
         for param, (owner, _) in list(self._bound.items()):
-            if owner not in self.trainings:
+            if owner not in self.owners:
                 self._release(client, param)
 
     def _release(self, client: aiops.BlockingClient, param: Tensor) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 import aiops
+from aiops.torch.bound_model import BoundModel
 from aiops.torch.early import Slot
-from aiops.torch.replica import BoundModel
 
 
 class LocalTraining(BoundModel):

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 import aiops
 from aiops.torch import bindings, pending, translate
+from aiops.torch.bound_model import BoundModel
 from aiops.torch.early import EarlySender, Slot, is_eager, log, named, too_late_for_eager
 from aiops.torch.hooks import after_accumulation
 from aiops.torch.lookups import tables_in
-from aiops.torch.replica import BoundModel
 
 
 class Training(BoundModel):
@@ -81,7 +81,8 @@ class Training(BoundModel):
 
     def _others_tables(self) -> set[str]:
         """A table that only another optimizer's model holds is left to that one."""
-        models = [each._model for each in self._bindings.trainings.values() if each is not self]
+        others = (each for each in self._bindings.owners.values() if each is not self)
+        models = [each._model for each in others if isinstance(each, BoundModel)]
         if not (models and self._tables):
             return set()
         return set().union(*map(tables_in, models)) - tables_in(self._model)
@@ -154,6 +155,6 @@ class Training(BoundModel):
 
 def take_back_early_gradients(client: aiops.BlockingClient, but: Training | None = None) -> None:
     """A step commits all that the client has sent."""
-    for training in bindings.of(client).trainings.values():
+    for training in bindings.of(client).owners.values():
         if training is not but and isinstance(training, Training):
             training._sender.take_back(training._trained.values())

@@ -30,7 +30,7 @@ class BoundModel:
         for group, _ in groups:
             self._require_in_model(group)
         self._bindings = bindings.of(client)
-        if is_eager(client) and self._bindings.trainings:
+        if is_eager(client) and self._bindings.owners:
             raise aiops.InvalidArgument(
                 "with eager=True a client can have only one ServerOptimizer, because any backward "
                 "pass would update them all; delete the other, or use eager=False"
@@ -45,7 +45,7 @@ class BoundModel:
         for group, optimizer in groups:
             self._register_group(group, optimizer)
         self._register_the_rest()
-        self._bindings.trainings[self.name] = self
+        self._bindings.owners[self.name] = self
         loaded = weakref.WeakMethod(self._loaded)
         client.on_load(lambda: (method := loaded()) and method())
 
