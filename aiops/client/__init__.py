@@ -1,4 +1,4 @@
-"""The trainer's side: `connect()` and the clients that it gives."""
+"""The trainer's side: `connect()` and the clients that it returns."""
 
 from aiops.client.blocking import BlockingClient, connect_blocking
 from aiops.client.client import Client

@@ -87,7 +87,7 @@ class BlockingClient:
         self._client.on_load(callback)
 
     def scan_rows(self, name: str) -> Iterator[tuple[Array, Array]]:
-        """A table's ids and rows, in chunks. A row that exists all the while comes once."""
+        """Yields a table's ids and rows in chunks. A row that exists throughout comes once."""
         chunks = self._client.scan_rows(name)
 
         async def following() -> tuple[Array, Array] | None:

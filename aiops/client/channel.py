@@ -1,4 +1,4 @@
-"""The client's connection to one shard: numbers requests, and routes what comes back."""
+"""The client's connection to one shard: numbers requests, and matches answers to them."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ _ABANDON_SECONDS = 5.0
 
 
 class Sink(Protocol):
-    """Where a request's tensors go. Called on the receiving thread. If the connection breaks
-    within a message, `destinations()` is asked again for it before it has `landed()`."""
+    """Provides the arrays that an answer's tensors are received into. It is called on the receiving
+    thread. If the connection breaks within a message, `destinations()` is called again for it."""
 
-    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]: ...
+    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
+        """Returns an array for each tensor of a message whose header has arrived."""
 
-    def landed(self, message: Message) -> None: ...
+    def landed(self, message: Message) -> None:
+        """Is called once those arrays are filled."""
 
 
 class Call:
@@ -34,8 +36,8 @@ class Call:
 
     def __init__(self) -> None:
         self.pending: set[tuple[Channel, int]] = set()
-        self.answers: dict[Channel, Message] = {}  # Each channel's last.
-        self.news: list[tuple[Channel, Message]] = []
+        self.answers: dict[Channel, Message] = {}  # Each channel's latest final answer.
+        self.interim: list[tuple[Channel, Message]] = []  # Answers before a final one.
         self.error: errors.Error | None = None
         self.abandoned = False
 
@@ -47,7 +49,8 @@ _Request: TypeAlias = tuple[Call, Sink | None, Message]
 
 
 class Channel:
-    """Any thread may send. Each message is handled once, however often the connection breaks."""
+    """The connection to one shard. Any thread may send, and each message is handled once, however
+    often the connection breaks."""
 
     def __init__(
         self, dialer: Dialer, stream: Stream, monitor: Monitor, replicas: Mapping[int, Sink]
@@ -67,14 +70,14 @@ class Channel:
         self._replicas = replicas
         self._numbers = itertools.count(2)  # The handshake has used 1.
         self._requests: dict[int, _Request] = {}  # Those not yet answered.
-        self._sink: Sink | None = None  # That of the message being received.
-        self._landing: Call | None = None
+        self._sink: Sink | None = None  # The sink of the message being received.
+        self._landing: Call | None = None  # The call whose arrays are being written.
         self._landing_ended = threading.Condition()
 
     def message(
         self, op: str, fields: dict[str, Any], tensors: Sequence[Flat] = (), tag: object = None
     ) -> Message:
-        """For `send()`, which replaces a tensor on a GPU by its copy on the host."""
+        """Makes a message with the next request number. Its tensor may still be on a GPU."""
         return Message(op, next(self._numbers), fields, cast("Sequence[Array]", tensors), tag)
 
     def send(
@@ -85,7 +88,8 @@ class Channel:
         counted: bool = True,
         may_linger: bool = False,
     ) -> None:
-        """Never blocks. The messages are alike: each has one tensor on a GPU, or none has any."""
+        """Queues messages without blocking. Either each has one tensor on a GPU, which is first
+        copied to the host, or none has any."""
         tensors = messages[0].tensors if messages else ()
         if not tensors or not isinstance(tensors[0], DeviceSpan):
             self.connection.send(messages, urgent=urgent, counted=counted, may_linger=may_linger)
@@ -105,7 +109,7 @@ class Channel:
             )
 
     def withdraw(self, unwanted: Callable[[object], bool]) -> None:
-        """Takes back the messages with such a tag that have not begun to leave."""
+        """Takes back the messages with an `unwanted` tag that have not begun to leave."""
         if self._uploader is not None:
             self._uploader.withdraw(unwanted)
         self.connection.withdraw(lambda message: unwanted(message.tag))
@@ -140,6 +144,7 @@ class Channel:
         sink: Sink | None = None,
         urgent: bool = True,
     ) -> None:
+        """Sends a request as part of `call`. The tensors of its answers go to `sink`."""
         message = self.message(op, fields, tensors, call)
         call.pending.add((self, message.request))
         self._requests[message.request] = call, sink, message
@@ -148,7 +153,8 @@ class Channel:
         self.send((message,), urgent=urgent)
 
     def abandon(self, call: Call) -> None:
-        """For a call marked as abandoned. On return, nothing more is written to its arrays."""
+        """Forgets an abandoned call's requests. On return, nothing more is written to its
+        arrays."""
         self.withdraw(lambda tag: tag is call)
         for number, (owner, _, _) in self._requests.copy().items():
             if owner is call:
@@ -197,7 +203,7 @@ class Channel:
             self._requests.pop(message.request, None)
             call.pending.discard((self, message.request))
         else:
-            call.news.append((self, message))
+            call.interim.append((self, message))
         self._monitor.notify()
 
     def will_poll(self) -> bool:

@@ -1,4 +1,4 @@
-"""The asyncio client. It guards each call, and leaves the work to the modules beside it."""
+"""The asyncio client. It checks each call, and leaves the work to the modules beside it."""
 
 from __future__ import annotations
 
@@ -67,12 +67,13 @@ class Client:
 
     @property
     def rank(self) -> int | None:
-        """None for a readonly client. An Async trainer that named none is given a free one."""
+        """This trainer's rank, or None if readonly. In Async the servers give one if none was
+        named."""
         return self._state.rank
 
     @property
     def world_size(self) -> int | None:
-        """As given to `connect()`. None for a readonly client, or if Async was given none."""
+        """The world size given to `connect()`. None if readonly, or if Async was given none."""
         return self._state.world_size
 
     @property
@@ -86,8 +87,8 @@ class Client:
 
     @property
     def lowest_rank(self) -> int:
-        """That of the trainers in this client's last step, or 0 before any: the one to do what
-        only one should, even after rank 0 has left."""
+        """The lowest rank that took part in this client's last step, or 0 before any. Use it to
+        pick one trainer for a task, even after rank 0 has left."""
         return self._state.stepper.lowest_rank
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Array:
@@ -125,7 +126,7 @@ class Client:
                 await state.parameters.register(name, array, optimizer)
 
     async def unregister(self, name: str) -> None:
-        """Lets go of the replica, and of what has not been sent of it. The parameter stays."""
+        """Forgets the replica, and its unsent gradients. The parameter stays on the servers."""
         state = self._state
         state.require_idle_trainer("unregister()")
         placement = state.parameters.replica(name).placement
@@ -169,7 +170,7 @@ class Client:
         limit = max(QUEUE_BYTES_MIN, state.parameters.registered_bytes * 9 // 8)
         if state.cluster.queued_bytes() + gradient.values.nbytes > limit:
             await state.cluster.wait_for_room(gradient.values.nbytes, limit, "send_grad()")
-        if state.stepping or state.cluster.closed:  # Either may have come about meanwhile.
+        if state.stepping or state.cluster.closed:  # Either may have changed in the waits.
             state.require_idle_trainer("send_grad()")
         if not state.step_is_void:
             await state.stepper.send(gradient)
@@ -231,7 +232,7 @@ class Client:
 
     @_recovering
     async def pull_many(self, ids: Mapping[str, Any]) -> dict[str, Any]:
-        """`pull_rows()` for each name. Tables share one round trip."""
+        """Does `pull_rows()` for each name in `ids`. Tables share one round trip."""
         state = self._state
         state.check()
         if not isinstance(ids, Mapping):
@@ -255,8 +256,8 @@ class Client:
         max_rows: int | None = None,
         max_candidates: int = TableSpec.max_candidates,
     ) -> None:
-        """A table of float32 rows, keyed by any 64-bit id, that lives on the servers alone. Every
-        trainer that trains it calls this, with the same arguments."""
+        """Creates a table of float32 rows, keyed by any 64-bit id, that lives on the servers alone.
+        Every trainer that trains it calls this, with the same arguments."""
         state = self._state
         state.require_idle_trainer("create_table()")
         state.require_mode_for_tables()
@@ -281,26 +282,27 @@ class Client:
         state = self._state
         state.require_trainer("assign_rows()")
         tables, table = await state.table(name)
-        await state.stepper.drain(table)
+        await state.stepper.before_overwrite(table)
         await tables.assign(table, ids, values)
 
     @_recovering
     async def delete_rows(self, name: str, ids: Any) -> int:
-        """Returns how many there were. An id that comes again starts anew."""
+        """Deletes rows of a table, and returns how many existed. An id that recurs starts anew."""
         state = self._state
         state.require_trainer("delete_rows()")
         tables, table = await state.table(name)
-        await state.stepper.drain(table)
+        await state.stepper.before_overwrite(table)
         return await tables.delete(table, ids)
 
     @_recovering
     async def count_rows(self, name: str) -> int:
+        """Returns how many rows a table has."""
         state = self._state
         tables, table = await state.table(name)
         return await tables.count(table)
 
     async def scan_rows(self, name: str) -> AsyncIterator[tuple[Array, Array]]:
-        """A table's ids and rows, in chunks. A row that exists all the while comes once."""
+        """Yields a table's ids and rows in chunks. A row that exists throughout comes once."""
         state = self._state
         tables, table = await state.table(name)
         async for chunk in tables.scan(table):
@@ -315,7 +317,7 @@ class Client:
         state = self._state
         state.require_idle_trainer("set_hyperparameters()")
         if name is None:
-            placements = state.parameters.own()
+            placements = state.parameters.in_use()
         else:
             names = name if isinstance(name, list) else [name]
             placements = [await state.parameters.find(each) for each in names]
@@ -328,8 +330,8 @@ class Client:
 
     @_recovering
     async def flush(self) -> None:
-        """Sends what the mode holds of finished steps, waits until it is applied, and refreshes
-        the registered arrays. It commits no unfinished step."""
+        """Sends the finished steps that the mode has buffered, waits until they are applied, and
+        refreshes the registered arrays. It commits no unfinished step."""
         state = self._state
         state.check()
         if self.rank is not None:
@@ -342,7 +344,7 @@ class Client:
                 else:
                     await state.stepper.flush()
             if state.tables is not None:
-                state.tables.outdate()
+                state.tables.drop_fetched()
 
     @_recovering
     async def save(self, path: str | os.PathLike[str]) -> None:
@@ -359,7 +361,7 @@ class Client:
         if state.stepper.is_mid_update:
             raise InvalidArgument("with eager=True, call save() before a step's first send_grad()")
         with state.writing("save()"):
-            await state.stepper.settle()
+            await state.stepper.wait_until_idle()
             await saving.save(state.cluster, state.parameters, path)
 
     @_recovering
@@ -373,7 +375,7 @@ class Client:
         if state.writing_arrays or state.stepper.is_mid_update:
             raise InvalidArgument("load() during another call, or within an eager step")
         with state.writing("load()"):
-            await state.stepper.settle()
+            await state.stepper.wait_until_idle()
             step = await loading.load(state.cluster, state.parameters, state.collectives, path)
             state.tuned.clear()
             await state.start_over(step, "load()")
@@ -402,7 +404,7 @@ class Client:
         state.require_trainer("barrier()")
         await state.collectives.barrier()
         if state.tables is not None:  # Another trainer may have assigned rows before it.
-            state.tables.outdate()
+            state.tables.drop_fetched()
 
     @_recovering
     async def stats(self) -> dict[str, Any]:

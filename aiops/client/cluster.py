@@ -28,6 +28,8 @@ _open_clusters: weakref.WeakSet[Cluster] = weakref.WeakSet()
 
 
 class Cluster:
+    """The channels to all shards of a job. If one fails for good, all are closed."""
+
     def __init__(self, settings: Settings, monitor: Monitor) -> None:
         keep_freed_buffers()
         self.settings = settings
@@ -72,6 +74,7 @@ class Cluster:
         *,
         peers: bool = False,
     ) -> dict[Channel, Message]:
+        """Sends one request to each channel, and returns their answers."""
         call = Call()
         for channel in channels:
             channel.request(call, op, fields)
@@ -81,21 +84,22 @@ class Cluster:
     async def wait(
         self, call: Call, doing: str, *, until: Condition | None = None, peers: bool = False
     ) -> None:
-        """Waits for all answers, or `until` sooner. `peers` says that other trainers may hold them
-        up. It runs out when a server that owes one has moved no data for `timeout`."""
+        """Waits for all answers to `call`, or for `until` if that is sooner. Times out when a shard
+        that has yet to answer has moved no data for `timeout`. `peers` says that the answers depend
+        on other trainers."""
         ready: Condition = call.settled if until is None else lambda: call.settled() or until()
         patience = self.settings.timeout + _GRACE_SECONDS * peers
         start, left = time.monotonic(), patience
         try:
             # Receiving for a GPU may have to wait for it, and a background thread would only
-            # take the GIL from the caller.
+            # take the GIL from the training thread.
             polls = self.polls and not self.staging.in_use
             self._poll(ready, start + POLL_SECONDS * polls)
             while not ready():
                 await self.monitor.wait(ready, left)
                 if not ready():
-                    owing = {channel for channel, _ in call.pending.copy()}
-                    left = self._time_left(owing, start, patience, doing)
+                    awaited = {channel for channel, _ in call.pending.copy()}
+                    left = self._time_left(awaited, start, patience, doing)
             quick = polls and time.monotonic() - start < POLL_SECONDS
             for channel in self.channels:
                 channel.answers_quickly = quick
@@ -108,7 +112,7 @@ class Cluster:
             raise
 
     async def wait_for_room(self, nbytes: int, limit: int, doing: str) -> None:
-        """Until `nbytes` more fit under `limit` in the queues, or they are empty."""
+        """Waits until `nbytes` more fit under `limit` in the send queues, or they are empty."""
 
         def ready() -> bool:
             queued = self.queued_bytes()
@@ -122,8 +126,8 @@ class Cluster:
         while not ready():
             await self.monitor.wait(ready_or_failed, left)
             self.check()
-            owing = {channel for channel in self.channels if channel.queued_bytes}
-            left = self._time_left(owing, start, patience, doing)
+            awaited = {channel for channel in self.channels if channel.queued_bytes}
+            left = self._time_left(awaited, start, patience, doing)
 
     def queued_bytes(self) -> int:
         total = 0
@@ -137,7 +141,7 @@ class Cluster:
             channel.abandon(call)
 
     def abort(self, why: str) -> None:
-        """Closes at once. On return, no array of the caller's is read or written any more."""
+        """Closes all channels at once. On return, none of the user's arrays is read or written."""
         if self._why_closed is not None:
             return
         self._why_closed = why
@@ -150,7 +154,8 @@ class Cluster:
         self.staging.close()
 
     async def leave(self, seconds: float) -> None:
-        """Says goodbye, so that the job knows before this returns. Never fails."""
+        """Tells the shards that this client leaves, waits up to `seconds`, and closes. Never
+        fails."""
         call = Call()
         try:
             for channel in self.channels:
@@ -168,7 +173,8 @@ class Cluster:
             channel.connection.forget()
 
     def _poll(self, ready: Condition, deadline: float) -> None:
-        """After a quick answer the next is likely quick too, and not worth going to sleep for."""
+        """Reads the sockets on this thread until `deadline`, which is faster than being woken when
+        answers come quickly."""
         try:
             while time.monotonic() < deadline and not ready():
                 heard = False
@@ -184,10 +190,10 @@ class Cluster:
                 for channel in self.channels:
                     channel.connection.resume_receiver()
 
-    def _time_left(self, owing: set[Channel], start: float, patience: float, doing: str) -> float:
+    def _time_left(self, awaited: set[Channel], start: float, patience: float, doing: str) -> float:
         now, left = time.monotonic(), patience
-        for channel in owing:
-            if channel.connection.reconnecting:  # That has a deadline of its own.
+        for channel in awaited:
+            if channel.connection.reconnecting:  # Reconnecting has its own deadline.
                 continue
             left = min(left, max(start, channel.connection.last_progress) + patience - now)
             if left <= 0:
@@ -199,10 +205,10 @@ class Cluster:
         return left
 
 
-def _let_go_in_child() -> None:
-    """A forked child that kept the sockets open would hide its parent's death from the job."""
+def _close_in_child() -> None:
+    """Closes a forked child's copies of the sockets, which would hide the parent's death."""
     for cluster in list(_open_clusters):
         cluster.forget_in_child()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_close_in_child)

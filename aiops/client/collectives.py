@@ -32,6 +32,9 @@ class _ChunkSink:
 
 
 class Collectives:
+    """Runs each collective in two parts: the trainers meet at the arbiter, and then exchange the
+    data in chunks that are spread over the shards."""
+
     def __init__(self, cluster: Cluster, transfers: Transfers) -> None:
         self._transfers = transfers
         self._cluster = cluster
@@ -41,7 +44,7 @@ class Collectives:
         await self._run(_BARRIER, "barrier()")
 
     async def elect(self, doing: str, root: int | None) -> int:
-        """A barrier that returns `root`, or for None the lowest rank present."""
+        """Waits for all trainers, and returns `root`, or for None the lowest rank present."""
         if self._cluster.settings.dry:
             return 0
         meeting = await self._meet({"name": doing, "call": doing, "root": root}, doing)
@@ -114,7 +117,7 @@ class Collectives:
         contributes = op != "broadcast" or meeting.get("root", int) == cluster.settings.rank
 
         def has_room(channel: Channel) -> bool:
-            return sum(owing is channel for owing, _ in call.pending.copy()) < COLLECTIVE_WINDOW
+            return sum(awaited is channel for awaited, _ in call.pending.copy()) < COLLECTIVE_WINDOW
 
         try:
             flat = self._transfers.contents(data)

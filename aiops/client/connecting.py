@@ -1,4 +1,4 @@
-"""`connect()`."""
+"""`connect()`, which joins a job and returns the asyncio client."""
 
 from __future__ import annotations
 

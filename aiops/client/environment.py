@@ -17,18 +17,18 @@ def world_size() -> int | None:
 
 
 def can_host(world_size: int | None) -> bool:
-    """Whether so many trainers can start servers of their own, and find them."""
+    """Says whether a job of this size can start servers of its own, and find them."""
     return world_size == 1 or is_torchrun_job(world_size)
 
 
 def is_torchrun_job(world_size: int | None) -> bool:
-    """Whether torchrun started this process, as one of so many trainers."""
+    """Says whether torchrun started this process, in a job of this size."""
     return "TORCHELASTIC_RUN_ID" in os.environ and world_size == _integer("WORLD_SIZE")
 
 
 def _placed_by_srun() -> bool:
-    """An sbatch script has SLURM_PROCID and SLURM_NTASKS too, but it is in no step of srun's. A
-    launcher that srun started has the last word."""
+    """Says whether the rank comes from srun. It does not in a bare sbatch script, which also has
+    SLURM_PROCID, nor under a launcher that srun started and that sets WORLD_SIZE."""
     return _integer("WORLD_SIZE") is None and _integer("SLURM_STEP_NUM_TASKS") is not None
 
 

@@ -1,4 +1,4 @@
-"""What the servers, or this side, have left out of a step."""
+"""Collects the parts of a step that were not applied, and turns them into an error."""
 
 from __future__ import annotations
 
@@ -12,6 +12,9 @@ from wire.frames import items
 
 @dataclass(slots=True)
 class Faults:
+    """The gradients that were rejected as non-finite, the updates that overflowed, and a server's
+    reason for refusing a table's gradient."""
+
     rejected: set[int] = field(default_factory=set)  # Ids of parameters and tables.
     overflowed: set[int] = field(default_factory=set)
     refusal: str | None = None
@@ -33,17 +36,17 @@ class Faults:
         self.refusal = self.refusal or other.refusal
 
     def error(self, when: str, names_of: Callable[[Collection[int]], list[str]]) -> Error:
-        told = []
+        parts = []
         for ids, fault in (
             (self.rejected, "the gradient of {} holds NaN or infinity, and that part is left out"),
             (self.overflowed, "the update of {} overflowed, and those elements are unchanged"),
         ):
             if ids:
-                told.append(fault.format(", ".join(map(repr, names_of(ids)))))
+                parts.append(fault.format(", ".join(map(repr, names_of(ids)))))
         if self.refusal is not None:
-            told.append(f"a server left out a table's gradient: {self.refusal}")
-            return LimitExceeded(f"{when}, {'; '.join(told)}. The rest is applied")
+            parts.append(f"a server left out a table's gradient: {self.refusal}")
+            return LimitExceeded(f"{when}, {'; '.join(parts)}. The rest is applied")
         return NonFinite(
-            f"{when}, {'; '.join(told)}. The rest is applied. "
+            f"{when}, {'; '.join(parts)}. The rest is applied. "
             "Lower the learning rate, or pass skip=True for such steps"
         )

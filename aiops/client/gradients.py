@@ -23,10 +23,12 @@ from wire import Array, Message
 
 @dataclass(slots=True)
 class Gradient:
+    """One parameter's checked gradient: flat values, with row ids if it is sparse."""
+
     placement: Placement
-    values: Flat  # Borrowed from the caller, unless it had to be copied.
+    values: Flat  # The user's own array, unless it had to be copied.
     rows: Array | None
-    blocks: list[int] | None = None  # Of a dense one: those that count, if not all.
+    blocks: list[int] | None = None  # The blocks of a dense gradient to use. None means all.
     layout: Layout | None = None  # If the values are compressed.
 
     @property
@@ -37,7 +39,8 @@ class Gradient:
         return range(len(self.placement.owners)) if self.blocks is None else self.blocks
 
     def messages(self, channels: list[Channel]) -> dict[Channel, list[Message]]:
-        """Tagged with the placement. Every shard with a block gets some, with rows or without."""
+        """Cuts it into messages, tagged with the placement. Every shard with a block gets at least
+        one, even if none of the rows are its own."""
         placement, values, layout = self.placement, self.values, self.layout
         fields: dict[str, Any] = {"param": placement.id}
         if layout is not None:
@@ -65,13 +68,14 @@ class Gradient:
 
 
 def widened(values: Array) -> Array:
-    """As the kernels take them: in the dtype of sums, aligned, and not marked read-only."""
+    """Returns values as the kernels need them: in the dtype of sums, aligned and writable."""
     return np.require(values, sum_dtype(values.dtype), ("A", "W"))
 
 
 async def checked(
     parameters: Parameters, transfers: Transfers, name: str, grad: Any, copy: bool
 ) -> Gradient:
+    """Checks the arguments of `send_grad()`, and makes a `Gradient` of them."""
     placement = parameters.replica(name).placement
     spec, what = placement.spec, f"the gradient of {name!r}"
     if spec.optimizer is None:

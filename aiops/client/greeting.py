@@ -48,7 +48,8 @@ def _place_of(channel: Channel) -> _Place | None:
 
 
 def _other_shards(channels: list[Channel]) -> dict[_Place, str]:
-    """The addresses of those that were not named. A server may not know its own host's name."""
+    """Returns the addresses of the reached servers' other shards. They get the host that the user
+    named, since a server may not know its own."""
     named, others = set(map(_place_of, channels)), {}
     for channel in channels:
         if (place := _place_of(channel)) is not None:
@@ -74,7 +75,8 @@ async def _reach_shards(cluster: Cluster, others: dict[_Place, str]) -> None:
 
 
 async def _reach(cluster: Cluster, addresses: list[str]) -> None:
-    """Each channel starts as soon as its server is reached, so that its heartbeats do."""
+    """Dials all addresses at once. Each channel starts as soon as its server answers, so that it
+    sends heartbeats while the others are awaited."""
     settings = cluster.settings
     kind = tracing.TracedChannel if tracing.is_on() else Channel
     dialers = [Dialer(address, settings.dial_options(), cluster.ended) for address in addresses]

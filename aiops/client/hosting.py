@@ -18,7 +18,7 @@ _HELPER_GRACE_SECONDS = 1.0
 
 
 async def start_servers(cluster: Cluster) -> list[str]:
-    """Returns their addresses, and puts their token into the cluster's settings."""
+    """Starts the servers, returns their addresses, and puts their token into the settings."""
     settings = cluster.settings
     if environment.is_torchrun_job(settings.world_size):
         from aiops.launch.torchrun import find_servers

@@ -17,7 +17,7 @@ log = logging.getLogger("aiops.client")
 
 
 async def join(cluster: Cluster) -> Start:
-    """The caller aborts the cluster if this fails."""
+    """Connects to the servers and joins the job. If it fails, the cluster must be aborted."""
     addresses = cluster.settings.servers or await hosting.start_servers(cluster)
     greetings = await greeting.greet(cluster, addresses)
     servers = [each.get("server", str) for each in greetings]
@@ -33,7 +33,8 @@ async def join(cluster: Cluster) -> Start:
 
 
 def _require_no_loss(cluster: Cluster, jobs: list[dict[str, Any] | None]) -> None:
-    """A crashed shard may not know of the last step that the others have taken."""
+    """Raises `StepsLost` if a crash has lost steps, unless that is allowed. The shards are
+    compared, since a crashed one may not know of the last step that the others took."""
     latest = max((field(job, "step", int) for job in jobs if job), default=0)
     for channel, job in zip(cluster.channels, jobs, strict=True):
         if not job or job.get("crash") is None:
@@ -57,7 +58,7 @@ async def _observe(cluster: Cluster, servers: list[str], job: dict[str, Any] | N
 
 async def _enter(cluster: Cluster, servers: list[str]) -> Start:
     settings = cluster.settings
-    wish = {
+    request = {
         "servers": servers,
         "rank": settings.rank,
         "world_size": settings.world_size,
@@ -65,10 +66,10 @@ async def _enter(cluster: Cluster, servers: list[str]) -> Start:
         "mode": modes.to_fields(settings.mode),
         "exists": settings.exists,
     }
-    answer = await cluster.ask(cluster.arbiter, "join", wish, "connect()", peers=True)
+    answer = await cluster.ask(cluster.arbiter, "join", request, "connect()", peers=True)
     ticket = answer.get("ticket", dict)
     others = cluster.channels[1:]
-    await cluster.ask_each(others, "join", {**wish, "ticket": ticket}, "connect()", peers=True)
+    await cluster.ask_each(others, "join", {**request, "ticket": ticket}, "connect()", peers=True)
     cluster.settings = dataclasses.replace(settings, rank=field(ticket, "rank", int))
     step = field(ticket, "clock", int)
     if answer.get("existed", bool):

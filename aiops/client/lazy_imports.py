@@ -1,4 +1,4 @@
-"""Loads modules that bring compiled kernels. That takes seconds, which a loop must not wait."""
+"""Imports modules with compiled kernels on a thread, since that would stall a loop for seconds."""
 
 from __future__ import annotations
 

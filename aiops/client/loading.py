@@ -33,45 +33,46 @@ _OUTCOME_BYTES = 64 << 10  # Room for any error's message, escaped.
 async def load(
     cluster: Cluster, parameters: Parameters, collectives: Collectives, path: PathLike
 ) -> int:
-    """One trainer reads, and tells the others how it went. Returns the checkpoint's step."""
+    """Loads a checkpoint, and returns its step. One trainer reads it, and broadcasts the
+    outcome."""
     root = await collectives.elect(
         "load()", None if isinstance(cluster.settings.mode, Async) else 0
     )
     outcome, failure = np.zeros(_OUTCOME_BYTES, np.uint8), None
     if cluster.settings.rank == root:
-        hold = Pause(cluster, "load()")
+        pause = Pause(cluster, "load()")
         try:
-            told = {"step": await hold.run(lambda: _Loader(hold, parameters).load(path))}
+            report = {"step": await pause.run(lambda: _Loader(pause, parameters).load(path))}
         except Error as error:
             if cluster.closed:
                 raise
-            failure, told = error, errors.to_fields(error)
-        text = json.dumps(told, ensure_ascii=False).encode(errors="replace")
+            failure, report = error, errors.to_fields(error)
+        text = json.dumps(report, ensure_ascii=False).encode(errors="replace")
         outcome[: len(text)] = np.frombuffer(text, np.uint8)
     await collectives.broadcast("the outcome of load()", outcome, root)
-    told = json.loads(outcome.tobytes().rstrip(b"\0"))
-    if "step" not in told:
-        raise failure or errors.from_code(str(told["code"]), str(told["message"]))
-    return int(told["step"])
+    report = json.loads(outcome.tobytes().rstrip(b"\0"))
+    if "step" not in report:
+        raise failure or errors.from_code(str(report["code"]), str(report["message"]))
+    return int(report["step"])
 
 
 class _Loader:
-    def __init__(self, hold: Pause, parameters: Parameters) -> None:
-        self._hold, self._cluster, self._parameters = hold, hold.cluster, parameters
+    def __init__(self, pause: Pause, parameters: Parameters) -> None:
+        self._pause, self._cluster, self._parameters = pause, pause.cluster, parameters
 
     async def load(self, path: PathLike) -> int:
         with Reader(path) as reader:
-            step, specs = _described(reader)
+            step, specs = _step_and_specs(reader)
             await self._require_fit(reader, specs)
             for _ in reader.parts():  # Every byte is checked before anything changes.
-                await self._hold.renew()
+                await self._pause.renew()
             drafts: list[Placement] = []
             try:
-                placed = {spec.name: await self._place(spec, drafts) for spec in specs}
+                placed = {spec.name: await self._declare(spec, drafts) for spec in specs}
                 await self._tell_all("begin_load", {})
                 await self._upload(reader, placed)
                 while drafts:
-                    await self._parameters.publish(drafts.pop(0), self._hold.doing)
+                    await self._parameters.publish(drafts.pop(0), self._pause.doing)
             finally:
                 for draft in drafts:
                     self._parameters.retract(draft)
@@ -99,12 +100,12 @@ class _Loader:
                 *(str(reader.folder), next(iter(present)), len(present) - 1),
             )
 
-    async def _place(self, spec: Spec | TableSpec, drafts: list[Placement]) -> Placement:
-        await self._hold.renew()
+    async def _declare(self, spec: Spec | TableSpec, drafts: list[Placement]) -> Placement:
+        await self._pause.renew()
         if isinstance(spec, TableSpec):
             await self._parameters.create_table(spec)
             return await self._parameters.find(spec.name)
-        placement, is_draft = await self._parameters.declare(spec, self._hold.doing, bind=False)
+        placement, is_draft = await self._parameters.declare(spec, self._pause.doing, bind=False)
         if is_draft:
             drafts.append(placement)
         return placement
@@ -114,7 +115,7 @@ class _Loader:
         for table in tables:
             await self._tell_all("clear_table", {"table": table.id})
         progress = {}
-        for part in reader.parts(_is_ours):
+        for part in reader.parts(_is_server_state):
             placement = placed[part.entry.name]
             if not isinstance(placement, TablePlacement):
                 for block, piece in _by_block(placement, part):
@@ -126,14 +127,14 @@ class _Loader:
                         block=block,
                     )
             elif "ids" in part.rows:
-                await self._deal_out(placement, part)
+                await self._send_rows(placement, part)
             else:
                 progress[placement] = part.meta
-        await self._hold.settle()
+        await self._pause.wait_for_requests()
         for table, meta in progress.items():
             await self._tell_all("finish_table", {"table": table.id, "progress": meta})
 
-    async def _deal_out(self, table: TablePlacement, part: Part) -> None:
+    async def _send_rows(self, table: TablePlacement, part: Part) -> None:
         routing = await lazy_imports.load(self._cluster.monitor, "aiops.kernels.routing")
         owners = routing.shards_of(part.rows["ids"], len(table.shards))
         for shard in table.shards:
@@ -143,17 +144,17 @@ class _Loader:
     async def _send(self, shard: int, op: str, piece: Piece, **where: int) -> None:
         for fields, tensors in piece.messages():
             channel, nbytes = self._cluster.channels[shard], sum(each.nbytes for each in tensors)
-            await self._hold.request(channel, op, fields | where, nbytes, tensors)
+            await self._pause.request(channel, op, fields | where, nbytes, tensors)
 
     async def _tell_all(self, op: str, fields: dict[str, object]) -> None:
-        await self._cluster.ask_each(self._cluster.channels, op, fields, self._hold.doing)
+        await self._cluster.ask_each(self._cluster.channels, op, fields, self._pause.doing)
 
 
-def _is_ours(entry: Entry) -> bool:
+def _is_server_state(entry: Entry) -> bool:
     return entry.kind in (PARAMETER, TABLE)
 
 
-def _described(reader: Reader) -> tuple[int, list[Spec | TableSpec]]:
+def _step_and_specs(reader: Reader) -> tuple[int, list[Spec | TableSpec]]:
     folder = repr(str(reader.folder))
     if not is_whole(reader.shard):
         raise BadCheckpoint(
@@ -164,11 +165,11 @@ def _described(reader: Reader) -> tuple[int, list[Spec | TableSpec]]:
         step = checks.integer("its step", reader.meta.get("step", 0), 0, 1 << 62)
         specs = [
             entry.parameter if entry.kind == PARAMETER else TableSpec.from_fields(entry.spec)
-            for entry in filter(_is_ours, reader.entries)
+            for entry in filter(_is_server_state, reader.entries)
         ]
     except (Error, WireError) as error:
         raise BadCheckpoint(f"{folder} is not a job's checkpoint: {error}") from None
-    names = [entry.name for entry in filter(_is_ours, reader.entries)]
+    names = [entry.name for entry in filter(_is_server_state, reader.entries)]
     if names != list({spec.name: None for spec in specs}):
         raise BadCheckpoint(f"{folder} is not a job's checkpoint: its names contradict each other")
     return step, specs

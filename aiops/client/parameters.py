@@ -74,12 +74,15 @@ class _RowsSink:
 
 
 class Parameters:
+    """Knows where each parameter and table lies on the servers, and which local arrays are
+    registered as replicas."""
+
     def __init__(self, cluster: Cluster, transfers: Transfers) -> None:
         self._transfers = transfers
         self.registered: dict[str, Replica] = {}
         self.registered_bytes = 0
-        self.staged: dict[str, Destination] = {}  # Those that `Destination.finish()` completes.
-        self.shared: dict[str, list[int]] = {}  # Those in shared memory, as [id, offset].
+        self.staged: dict[str, Destination] = {}  # Replicas that are filled through a copy.
+        self.shared: dict[str, list[int]] = {}  # Replicas in shared memory, as [id, offset].
         self._cluster = cluster
         self._known: dict[str, Placement] = {}
         # The addresses that registered arrays cover: sorted starts and stops, alternating.
@@ -102,6 +105,7 @@ class Parameters:
         return self._covers(start, start + flat.nbytes)
 
     async def find(self, name: str) -> Placement:
+        """Returns a parameter's or table's placement, and asks the arbiter the first time."""
         if checks.name("a parameter's name", name) not in self._known:
             cluster = self._cluster
             answer = await cluster.ask(cluster.arbiter, "lookup", {"name": name}, "a look-up")
@@ -122,8 +126,8 @@ class Parameters:
         known = self._known.get(name) if isinstance(name, str) else None
         return known if isinstance(known, TablePlacement) else None
 
-    def own(self) -> list[Placement]:
-        """The registered parameters, and the tables that this client has used."""
+    def in_use(self) -> list[Placement]:
+        """Returns the registered parameters, and the tables that this client has used."""
         return [
             placement
             for name, placement in self._known.items()
@@ -134,7 +138,7 @@ class Parameters:
         call = Call()
         self._cluster.arbiter.request(call, "names", {})
         await self._cluster.wait(call, "names()")
-        return [name for _, part in call.news for name in items(part.fields, "names", str)]
+        return [name for _, part in call.interim for name in items(part.fields, "names", str)]
 
     async def register(self, name: str, array: object, optimizer: Optimizer | None) -> None:
         cluster, doing = self._cluster, f"register({name!r})"
@@ -164,7 +168,7 @@ class Parameters:
         self._remember(name, replica)
 
     async def rebind(self, old: Replica) -> None:
-        """Takes over a replica of an earlier connection, as it is."""
+        """Registers a replica of an earlier connection again, without changing its array."""
         spec, array = old.placement.spec, old.destination.array
         native = array if isinstance(array, np.ndarray) else array.native
         destination = self._transfers.destination(f"the array of {spec.name!r}", native)
@@ -172,11 +176,12 @@ class Parameters:
         self._remember(spec.name, Replica(placement, destination))
 
     async def declare(self, spec: Spec, doing: str, *, bind: bool = True) -> tuple[Placement, bool]:
-        """Also says whether it is a draft, which this client has to fill and publish. A draft is
-        bound in any case."""
+        """Declares a parameter, and returns its placement and whether it is a draft: a new one,
+        which this client has to fill and publish. With `bind`, and for any draft, its shards are
+        told."""
         cluster = self._cluster
-        wish = {**spec.to_fields(), "dispatcher": cluster.settings.dispatcher}
-        answer = await cluster.ask(cluster.arbiter, "declare", wish, doing, peers=True)
+        request = {**spec.to_fields(), "dispatcher": cluster.settings.dispatcher}
+        answer = await cluster.ask(cluster.arbiter, "declare", request, doing, peers=True)
         is_draft = answer.get("draft", bool)
         # One object for each name, because this step's gradients are filed under it.
         placement = self._known.get(spec.name) or Placement.from_fields(
@@ -200,7 +205,7 @@ class Parameters:
             channel.send([channel.message("retract", {"param": draft.id})], urgent=True)
 
     def unregister(self, name: str) -> None:
-        """Values that the servers still send for it are skipped."""
+        """Forgets a replica. Values that the servers still send for it are skipped."""
         placement = self.registered.pop(name).placement
         del self._cluster.replicas[placement.id]
         self.staged.pop(name, None)
@@ -267,7 +272,7 @@ class Parameters:
             await self._cluster.wait(call, doing)
 
     async def _open_table(self, answer: Message) -> Placement:
-        """Everybody does, so it does not matter how far the table's creator came."""
+        """Opens a table on every shard. Each client does, in case its creator died half-way."""
         cluster, spec = self._cluster, TableSpec.from_fields(answer.fields)
         await cluster.ask_each(
             cluster.channels, "open_table", answer.fields, f"opening {spec.name!r}"
@@ -322,7 +327,8 @@ class Parameters:
 
 
 def row_chunks(placement: Placement, rows: Array, dtype: DType) -> list[tuple[int, slice | Array]]:
-    """Shards, each with positions in `rows` that fill one message. Every owner is in it."""
+    """Returns pairs of a shard and the positions in `rows` that fill one message to it. Every shard
+    with a block has at least one."""
     size, chunks = rows_per_chunk(placement.width * dtype.itemsize), []
     for shard, positions in placement.split_rows(rows).items():
         count = len(rows if positions is None else positions)
@@ -335,7 +341,7 @@ def row_chunks(placement: Placement, rows: Array, dtype: DType) -> list[tuple[in
 def result_for(
     transfers: Transfers, what: str, out: object, shape: tuple[int, ...], dtype: DType
 ) -> tuple[object, AnyDestination]:
-    """What a pull returns, which is `out` if one is given, and where its values land."""
+    """Returns a pull's result, which is `out` if given, and the destination that fills it."""
     result = np.empty(shape, dtype) if out is None else out
     destination = transfers.destination(what, result)
     require_shape(what, shape, destination.shape)

@@ -1,4 +1,4 @@
-"""The slow work of `save()` and `load()`: on a thread of its own, with the job held still."""
+"""Pauses the job during `save()` and `load()`, and runs their slow work on a thread of its own."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _REQUEST_BYTES_MIN = 256 << 10  # What a smaller one counts as.
 
 
 class Pause:
-    """No round begins while it lasts, and the trainers that wait meanwhile do not time out."""
+    """Keeps the shards from beginning a round. Trainers that wait meanwhile do not time out."""
 
     def __init__(self, cluster: Cluster, doing: str) -> None:
         self.cluster = cluster
@@ -35,14 +35,16 @@ class Pause:
         self._bytes_in_flight = 0
 
     async def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        async def held() -> T:
+        """Pauses the job, runs `work` on a thread, and lets the job go on however that ends."""
+
+        async def paused_work() -> T:
             try:
-                await self._place()
+                await self._begin()
                 return await work()
             finally:
-                await self._let_go()
+                await self._clean_up()
 
-        running = self.cluster.monitor.start(lambda: run_blocking(held()))
+        running = self.cluster.monitor.start(lambda: run_blocking(paused_work()))
         try:
             while not running.done():  # Each of its waits has a deadline.
                 await self.cluster.monitor.wait(running.done, self.cluster.settings.timeout)
@@ -51,16 +53,17 @@ class Pause:
         return running.result()
 
     async def renew(self) -> None:
-        """Call it often. It also ends work that the caller no longer waits for."""
+        """Extends the pause, which lapses unless this is called often. Raises if `run()` was
+        cancelled."""
         cluster = self.cluster
         if self._cancelled.is_set():
             raise Error(f"{self.doing} was cancelled")
         cluster.check()
         if time.monotonic() - self._renewed_at > cluster.settings.timeout / 4:
-            await self._hold(cluster.channels, {"round": self._round}, require=True)
+            await self._request_pause(cluster.channels, {"round": self._round}, require=True)
 
-    async def lift(self) -> None:
-        """Raises unless it has held all the while."""
+    async def end(self) -> None:
+        """Ends the pause. Raises if it has lapsed at any time."""
         cluster = self.cluster
         answers = await cluster.ask_each(cluster.channels, "lift", {}, self.doing)
         if not all(answer.get("held", bool) for answer in answers.values()):
@@ -75,36 +78,38 @@ class Pause:
         tensors: Sequence[Array] = (),
         sink: Sink | None = None,
     ) -> None:
-        """Waits until there is room for one that moves up to `nbytes`, either way."""
+        """Sends a request that moves up to `nbytes` either way, once few enough bytes are in
+        flight."""
         nbytes = max(nbytes, _REQUEST_BYTES_MIN)
-        await self.settle(max(0, _WINDOW_BYTES - nbytes))
+        await self.wait_for_requests(max(0, _WINDOW_BYTES - nbytes))
         await self.renew()
         self._calls.append((call := Call(), nbytes))
         self._bytes_in_flight += nbytes
         channel.request(call, op, fields, tensors, sink=sink, urgent=False)
 
-    async def settle(self, bytes_in_flight: int = 0) -> None:
+    async def wait_for_requests(self, bytes_in_flight: int = 0) -> None:
+        """Waits for the oldest requests, until at most `bytes_in_flight` remain."""
         while self._bytes_in_flight > bytes_in_flight:
             call, nbytes = self._calls.popleft()
             self._bytes_in_flight -= nbytes
             await self.cluster.wait(call, self.doing)
 
-    async def _place(self) -> None:
+    async def _begin(self) -> None:
         arbiter, *others = self.cluster.channels
-        call = await self._hold([arbiter], {"round": None})
+        call = await self._request_pause([arbiter], {"round": None})
         self._round = call.answers[arbiter].get("round", int)
-        verdict = call.news[0][1].fields if call.news else None
+        verdict = call.interim[0][1].fields if call.interim else None
         answers = [*call.answers.values()]
         answers += (
-            await self._hold(others, {"round": self._round, "verdict": verdict})
+            await self._request_pause(others, {"round": self._round, "verdict": verdict})
         ).answers.values()
         if not all(answer.get("clean", bool) for answer in answers):
             # An eager round has begun. No shard can get past it before the arbiter lets it end.
             self._round += 1
-            call = await self._hold([*others, arbiter], {"round": self._round})
+            call = await self._request_pause([*others, arbiter], {"round": self._round})
         self.clock = call.answers[arbiter].get("clock", int)
 
-    async def _hold(
+    async def _request_pause(
         self, channels: list[Channel], fields: dict[str, Any], require: bool = False
     ) -> Call:
         call, self._renewed_at = Call(), time.monotonic()
@@ -115,7 +120,7 @@ class Pause:
             raise self._lapsed()
         return call
 
-    async def _let_go(self) -> None:
+    async def _clean_up(self) -> None:
         while self._calls:
             self.cluster.abandon(self._calls.pop()[0])
         with contextlib.suppress(Error):

@@ -23,7 +23,7 @@ class Recovery:
         self._lock = threading.Lock()
 
     async def rejoin(self, failed: Cluster) -> bool:
-        """Says whether the client is back in its job, after a crash that has closed `failed`."""
+        """Joins the job again if a server's crash has closed `failed`, and says whether it did."""
         state = self._state
         crash, monitor = _crash_seen_by(failed), failed.monitor
         if crash is None or not state.settings.allow_lost_steps or state.has_left:
@@ -55,8 +55,9 @@ def _crash_seen_by(cluster: Cluster) -> StepsLost | None:
 
 
 async def _bind_again(old: Parameters, new: Parameters) -> None:
-    """Leaves the arrays alone, since a backward pass may be reading them."""
-    for placement in old.own():
+    """Registers the old replicas and tables on the new connections. It writes to no array, since a
+    backward pass may be reading them."""
+    for placement in old.in_use():
         if isinstance(placement, TablePlacement):
             await new.create_table(placement.table)
             continue

@@ -20,11 +20,14 @@ from aiops.protocol.placement import DISPATCHERS
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked arguments of `connect()`."""
+
     servers: list[str]  # Empty for an embedded server.
     readonly: bool
     rank: int | None  # None for a readonly client, and until the servers have given one.
     world_size: int  # 0 if none was given.
-    dry: tuple[int | None, int] | None  # In a dry run: the rank and world size that it stands for.
+    # With transport="null", where no gradient is sent: the rank and world size to report.
+    dry: tuple[int | None, int] | None
     mode: Mode
     compression: str | None
     transport: str
@@ -81,7 +84,7 @@ def resolve(
     if tls is not None and not isinstance(tls, ssl.SSLContext):
         raise InvalidType(f"tls must be an ssl.SSLContext or None, got {type(tls).__name__}")
     if not checks.flag("readonly", readonly):
-        rank, world_size = _place(
+        rank, world_size = _rank_and_world_size(
             rank, world_size, optional=bool(addresses) and isinstance(mode, Async)
         )
     elif rank is not None:
@@ -142,7 +145,9 @@ def _addresses(servers: str | Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys(named))
 
 
-def _place(rank: int | None, world_size: int | None, optional: bool) -> tuple[int | None, int]:
+def _rank_and_world_size(
+    rank: int | None, world_size: int | None, optional: bool
+) -> tuple[int | None, int]:
     rank = environment.rank() if rank is None else rank
     world_size = environment.world_size() if world_size is None else world_size
     if optional and world_size is None:

@@ -55,6 +55,7 @@ class ClientState:
         return None if self.rank is None else size or None
 
     async def end_void_step(self) -> StepResult:
+        """Ends a step that a crash broke off, as skipped, with the servers' restored weights."""
         await self.start_over(self.stepper.step_count, "step()")
         for name, values in self.tuned.items():
             self.stepper.tune([([await self.parameters.find(name)], values)])
@@ -62,16 +63,17 @@ class ClientState:
         return StepResult(self.stepper.step_count, False, self.world_size or 1)
 
     async def start_over(self, step: int, doing: str) -> None:
-        """The servers hold other values than the last step left."""
+        """Drops this step's gradients and downloads all replicas, after a load or a crash has
+        replaced the servers' values."""
         replicas = [*self.parameters.registered.values()]
         if not getattr(self.settings.mode, "eager", False):
             self.stepper.discard(None)
         self.stepper.rewind(step)
         if self.tables is not None:
-            self.tables.outdate()
+            self.tables.drop_fetched()
         await self.parameters.download(replicas, doing)
         for replica in replicas:
-            await self.stepper.restart(replica)
+            await self.stepper.after_overwrite(replica)
         for callback in self.on_load:
             callback()
 
@@ -91,15 +93,18 @@ class ClientState:
 
     @contextlib.asynccontextmanager
     async def overwriting(self, name: str) -> AsyncIterator[None]:
+        """Surrounds a call that overwrites a parameter, so that the mode can prepare and catch
+        up."""
         registered = self.parameters.registered
         if checks.name("a parameter's name", name) in registered:
-            await self.stepper.drain(registered[name].placement)
+            await self.stepper.before_overwrite(registered[name].placement)
         yield
         if name in registered:
-            await self.stepper.restart(registered[name])
+            await self.stepper.after_overwrite(registered[name])
 
     @contextlib.contextmanager
     def writing(self, doing: str) -> Iterator[None]:
+        """Marks a call that writes to registered arrays, so that no step runs beside it."""
         if doing in self.writing_arrays:
             raise InvalidArgument(f"{doing} is in progress already; await it first")
         self.writing_arrays.append(doing)
@@ -109,6 +114,7 @@ class ClientState:
             self.writing_arrays.remove(doing)
 
     async def table_access(self) -> Tables:
+        """Returns the part that handles tables, and loads it on first use."""
         if self.tables is None:
             module = await lazy_imports.load(self.cluster.monitor, "aiops.client.tables")
             self.tables = self.tables or module.Tables(self.cluster, self.transfers)
@@ -121,6 +127,7 @@ class ClientState:
         return await self.table_access(), table
 
     async def pull_rows(self, wanted: list[tuple[str, Any, Any]]) -> list[Any]:
+        """Returns the rows for each (name, ids, out). The tables among them share a round trip."""
         found = [(await self.parameters.find(name), ids, out) for name, ids, out in wanted]
         of_tables = [(p, ids, out) for p, ids, out in found if isinstance(p, TablePlacement)]
         rows = iter(await (await self.table_access()).pull(of_tables) if of_tables else ())

@@ -1,4 +1,4 @@
-"""A table's gradients: distinct ids, dealt out to the shards."""
+"""A table's gradients: summed for each distinct id, and split among the shards."""
 
 from __future__ import annotations
 
@@ -18,17 +18,20 @@ from wire import Array, Message
 
 @dataclass(slots=True)
 class TableGradient(Gradient):
-    route: IdRouting = field(kw_only=True)
+    """A table's gradient, with one row for each distinct id, in the order of their shards."""
+
+    routing: IdRouting = field(kw_only=True)
 
     @classmethod
-    def summed(cls, table: Placement, route: IdRouting, values: Array) -> TableGradient:
-        """`values` has a row for each id that `route` was made from."""
-        sums = values if route.unchanged else route.sum(values, table.width)
-        return cls(table, sums.ravel(), route.ids, route=route)
+    def summed(cls, table: Placement, routing: IdRouting, values: Array) -> TableGradient:
+        """Adds up the rows of repeated ids. `values` has a row for each id given to `routing`."""
+        sums = values if routing.unchanged else routing.sum(values, table.width)
+        return cls(table, sums.ravel(), routing.ids, routing=routing)
 
     def messages(self, channels: list[Channel]) -> dict[Channel, list[Message]]:
-        """Every shard gets some, because each counts the table's steps."""
-        table, route, layout = self.placement, self.route, self.layout
+        """Cuts it into messages. Every shard gets one at least, since each counts the table's
+        steps."""
+        table, routing, layout = self.placement, self.routing, self.layout
         fields: dict[str, Any] = {"table": table.id, "last": False}
         if layout is not None:
             fields["codec"] = layout.codec
@@ -36,9 +39,9 @@ class TableGradient(Gradient):
         batches: dict[Channel, list[Message]] = {}
         for shard, channel in enumerate(channels):
             batches[channel] = batch = []
-            for run in runs(route.part(shard), table.width) or [slice(0, 0)]:
+            for run in runs(routing.part(shard), table.width) or [slice(0, 0)]:
                 values = self.values[run.start * width : run.stop * width]
-                tensors = route.ids[run], route.counts[run], values
+                tensors = routing.ids[run], routing.counts[run], values
                 batch.append(channel.message("push_ids", dict(fields), tensors, table))
             batch[-1].fields["last"] = True
         return batches
@@ -58,7 +61,7 @@ class MergedIds:
     def add(self, gradient: Gradient, scale: float = 1.0) -> bool:
         assert isinstance(gradient, TableGradient)
         assert isinstance(gradient.values, np.ndarray)
-        ids, counts = gradient.route.ids, gradient.route.counts
+        ids, counts = gradient.routing.ids, gradient.routing.counts
         with np.errstate(over="ignore"):
             values = gradient.values.reshape(-1, self.placement.width) / np.float32(scale)
         if not (fine := arithmetic.all_finite(values.ravel())):
@@ -72,9 +75,9 @@ class MergedIds:
             arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
             for arrays in zip(*self._parts, strict=True)
         )
-        route = IdRouting(ids, len(self.placement.shards))
-        route.counts = np.bincount(route.inverse, counts, len(route.ids)).astype(np.int64)
-        return TableGradient.summed(self.placement, route, values)
+        routing = IdRouting(ids, len(self.placement.shards))
+        routing.counts = np.bincount(routing.inverse, counts, len(routing.ids)).astype(np.int64)
+        return TableGradient.summed(self.placement, routing, values)
 
     def clear(self) -> None:
         self.steps = 0

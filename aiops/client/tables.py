@@ -1,4 +1,4 @@
-"""Reads and writes the rows of tables. It loads the kernels, so it comes with the first table."""
+"""Reads and writes the rows of tables. It loads the kernels, so it is imported on first use."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ from wire.frames import Descriptor
 PREFETCHES_MAX = 8  # For each table. An older one is forgotten.
 
 
-class _Run:
-    """Where one message's rows go."""
+class _ArraySink:
+    """Receives one message's rows into a given array."""
 
     def __init__(self, target: Array) -> None:
         self._target = (target,)
@@ -39,7 +39,7 @@ class _Run:
         return
 
 
-class _Scanned:
+class _ScanSink:
     def __init__(self, table: TablePlacement) -> None:
         self._table = table
 
@@ -52,19 +52,23 @@ class _Scanned:
 
 @dataclass(eq=False)
 class _Fetch:
+    """One lookup in one table. `call` is None until its requests are sent."""
+
     table: TablePlacement
     ids: Array
-    route: IdRouting
+    routing: IdRouting
     rows: Array  # One for each distinct id.
     call: Call | None = None
-    steps: int = 0  # Those that have ended since it was announced.
+    steps: int = 0  # How many steps have ended since `prefetch_rows()`.
 
 
 class Tables:
+    """Sends each id of a table to the shard that owns it, and keeps the prefetched rows."""
+
     def __init__(self, cluster: Cluster, transfers: Transfers) -> None:
         self._cluster = cluster
         self._transfers = transfers
-        self._ahead: dict[TablePlacement, deque[_Fetch]] = {}
+        self._prefetches: dict[TablePlacement, deque[_Fetch]] = {}
         self._last_pulled: dict[TablePlacement, tuple[Array, IdRouting]] = {}
 
     async def gradient(self, table: TablePlacement, grad: object, copy: bool) -> TableGradient:
@@ -79,14 +83,15 @@ class Tables:
                 f"{what} must be SelectedRows(ids, values), got {type(grad).__name__}"
             )
         ids = await self._ids(table, grad.rows)
-        pulled, route = self._last_pulled.pop(table, (None, None))  # Usually these very ids.
-        if pulled is None or route is None or not np.array_equal(pulled.ravel(), ids.ravel()):
-            route = IdRouting(ids, len(table.shards))
-        values = await self._values(table, what, ids, grad.values, copy and route.unchanged)
-        return TableGradient.summed(table, route, values)
+        # A gradient usually has the ids of the last pull, whose routing can then be reused.
+        pulled, routing = self._last_pulled.pop(table, (None, None))
+        if pulled is None or routing is None or not np.array_equal(pulled.ravel(), ids.ravel()):
+            routing = IdRouting(ids, len(table.shards))
+        values = await self._values(table, what, ids, grad.values, copy and routing.unchanged)
+        return TableGradient.summed(table, routing, values)
 
     async def pull(self, wanted: list[tuple[TablePlacement, object, object]]) -> list[object]:
-        """Each is a table, ids, and `out` or None. All requests leave before any is awaited."""
+        """Returns the rows for each (table, ids, out). All requests leave before any is awaited."""
         batches = [await self._ids(table, ids) for table, ids, _ in wanted]
         outs = [self._out(each[0], ids, each[2]) for each, ids in zip(wanted, batches, strict=True)]
         fetches: list[_Fetch] = []
@@ -99,7 +104,7 @@ class Tables:
                 assert fetch.call is not None
                 await self._cluster.wait(fetch.call, f"pull_rows({fetch.table.spec.name!r})")
                 await self._deliver(fetch, out)
-                self._last_pulled[fetch.table] = fetch.ids, fetch.route
+                self._last_pulled[fetch.table] = fetch.ids, fetch.routing
         except BaseException:
             for fetch in fetches:
                 self._drop(fetch)
@@ -108,37 +113,38 @@ class Tables:
 
     async def prefetch(self, table: TablePlacement, ids: object, at_once: bool) -> None:
         fetch = self._plan(table, await self._ids(table, ids), None)
-        ahead = self._ahead.setdefault(table, deque())
-        if len(ahead) >= PREFETCHES_MAX:
-            self._drop(ahead.popleft())
-        ahead.append(fetch)
+        prefetches = self._prefetches.setdefault(table, deque())
+        if len(prefetches) >= PREFETCHES_MAX:
+            self._drop(prefetches.popleft())
+        prefetches.append(fetch)
         if at_once:
             self._ask(fetch, None)
 
     def send_prefetches(self, after: int | None) -> None:
-        """The servers answer when round `after` has ended there."""
-        for ahead in self._ahead.values():
-            for fetch in ahead:
+        """Requests the announced rows. The shards answer when round `after` has ended, or for None
+        at once."""
+        for prefetches in self._prefetches.values():
+            for fetch in prefetches:
                 if fetch.call is None:
                     self._ask(fetch, after)
 
     def end_step(self, taken: bool) -> None:
-        """Rows that a whole step has not asked for are out of date."""
+        """Drops the prefetches that have gone unused for a whole step, and requests the others."""
         if not taken:  # It was refused, and rows that wait for its round would never come.
-            self.outdate()
+            self.drop_fetched()
             return
-        for ahead in self._ahead.values():
-            while ahead and ahead[0].steps:
-                self._drop(ahead.popleft())
-            for fetch in ahead:
+        for prefetches in self._prefetches.values():
+            while prefetches and prefetches[0].steps:
+                self._drop(prefetches.popleft())
+            for fetch in prefetches:
                 fetch.steps += 1
         self.send_prefetches(None)
 
-    def outdate(self) -> None:
-        """Rows may have been assigned since they were fetched."""
-        for ahead in self._ahead.values():
-            for fetch in [fetch for fetch in ahead if fetch.call is not None]:
-                ahead.remove(fetch)
+    def drop_fetched(self) -> None:
+        """Drops the prefetches that were already requested, since their rows may have changed."""
+        for prefetches in self._prefetches.values():
+            for fetch in [fetch for fetch in prefetches if fetch.call is not None]:
+                prefetches.remove(fetch)
                 self._drop(fetch)
 
     async def assign(self, table: TablePlacement, ids: object, values: object) -> None:
@@ -162,7 +168,7 @@ class Tables:
             while cursor is not None:
                 call, fields = Call(), {"table": table.id, "cursor": cursor}
                 self._cluster.check()
-                channel.request(call, "scan_ids", fields, sink=_Scanned(table))
+                channel.request(call, "scan_ids", fields, sink=_ScanSink(table))
                 await self._cluster.wait(call, f"scan_rows({table.spec.name!r})")
                 cursor, (ids, values) = (
                     (answer := call.answers[channel]).fields["cursor"],
@@ -172,9 +178,10 @@ class Tables:
                     yield ids, values.reshape(-1, table.width)
 
     async def _write(self, table: TablePlacement, op: str, ids: Array, values: Array | None) -> int:
-        """A few messages at a time, so that pretrained vectors are never copied whole."""
+        """Assigns or deletes rows a few messages at a time, so that `values` is never copied
+        whole."""
         ids, count, doing = ids.ravel(), 0, f"{op.partition('_')[0]}_rows({table.spec.name!r})"
-        self.outdate()
+        self.drop_fetched()
         for run in runs(slice(0, len(ids)), max(1, table.width // 4)):
             owners, calls = shards_of(ids[run], len(table.shards)), []
             for shard, channel in enumerate(self._cluster.channels):
@@ -208,33 +215,35 @@ class Tables:
         return result_for(self._transfers, what, out, shape, FLOAT32)
 
     def _prefetched(self, table: TablePlacement, ids: Array) -> _Fetch | None:
-        for fetch in self._ahead.get(table, ()):
+        for fetch in self._prefetches.get(table, ()):
             if fetch.call is not None and np.array_equal(fetch.ids, ids):
-                self._ahead[table].remove(fetch)
+                self._prefetches[table].remove(fetch)
                 return fetch
         return None
 
     def _plan(self, table: TablePlacement, ids: Array, out: object) -> _Fetch:
-        route = IdRouting(ids, len(table.shards))
-        if route.unchanged and isinstance(out, HostDestination):
-            return _Fetch(table, ids, route, out.flat)
-        return _Fetch(table, ids, route, np.empty(len(route.ids) * table.width, FLOAT32))
+        routing = IdRouting(ids, len(table.shards))
+        if routing.unchanged and isinstance(out, HostDestination):
+            return _Fetch(table, ids, routing, out.flat)
+        return _Fetch(table, ids, routing, np.empty(len(routing.ids) * table.width, FLOAT32))
 
     def _ask(self, fetch: _Fetch, after: int | None) -> None:
         fetch.call, width = Call(), fetch.table.width
         fields = {"table": fetch.table.id, "after": after}
         for shard, channel in enumerate(self._cluster.channels):
-            for run in runs(fetch.route.part(shard), width):
-                sink = _Run(fetch.rows[run.start * width : run.stop * width])
-                channel.request(fetch.call, "pull_ids", fields, (fetch.route.ids[run],), sink=sink)
+            for run in runs(fetch.routing.part(shard), width):
+                sink = _ArraySink(fetch.rows[run.start * width : run.stop * width])
+                channel.request(
+                    fetch.call, "pull_ids", fields, (fetch.routing.ids[run],), sink=sink
+                )
 
     async def _deliver(self, fetch: _Fetch, out: HostDestination | DeviceDestination) -> None:
-        route, width = fetch.route, fetch.table.width
+        routing, width = fetch.routing, fetch.table.width
         if isinstance(out, DeviceDestination):
-            await self._transfers.fill(out, route.expand(fetch.rows, width).ravel())
+            await self._transfers.fill(out, routing.expand(fetch.rows, width).ravel())
             return
         if fetch.rows is not out.flat:
-            route.expand(fetch.rows, width, out.flat)
+            routing.expand(fetch.rows, width, out.flat)
         out.landed(slice(None), out.flat)
         out.finish()
 

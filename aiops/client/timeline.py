@@ -1,4 +1,4 @@
-"""A file in Chrome's trace format, which is whole after every event."""
+"""Writes a file in Chrome's trace format, which is valid JSON after every event."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ _timelines: dict[tuple[int, Path, int | None], Timeline] = {}
 
 
 def now() -> int:
-    """Microseconds of the wall clock, so that ranks line up. It never goes back."""
+    """Returns the wall clock in microseconds, so that ranks can be compared. It never goes back."""
     return (_EPOCH_NANOSECONDS + time.monotonic_ns()) // 1000
 
 
 def timeline_for(path: Path, rank: int | None) -> Timeline:
-    """A process's clients of one rank share it, so that none overwrites another's."""
+    """Returns the one timeline that this process's clients of a rank share."""
     if (key := (os.getpid(), path, rank)) not in _timelines:
         _timelines.setdefault(key, Timeline(path, rank))
     return _timelines[key]
@@ -52,7 +52,7 @@ class Timeline:
         self._write({"ph": "M", "name": "process_name", "args": {"name": who}})
 
     def add(self, phase: str, name: str, start: int, **details: Any) -> None:
-        """A span that ends now. Those of one phase that overlap go to rows of their own."""
+        """Writes a span that ends now. Spans of one phase that overlap go to separate rows."""
         with self._lock:
             rows, end = self._rows[phase], now()
             row = next((at for at, free in enumerate(rows) if free <= start), len(rows))
@@ -67,7 +67,7 @@ class Timeline:
             self._write({**span, "tid": thread, "args": details})
 
     def _write(self, event: dict[str, Any]) -> None:
-        """Training goes on whatever happens to the file."""
+        """Appends an event. A failure ends the trace with a warning, and training goes on."""
         if self._stopped:
             return
         text = json.dumps({**event, "pid": self._process}, separators=(",", ":")).encode()
@@ -86,7 +86,7 @@ class Timeline:
 
 
 def _claim(path: Path, stem: str) -> int:
-    """Replaces an earlier run's file, but takes another name while a process is writing it."""
+    """Opens and empties the trace file, or a numbered one if another process is writing that."""
     for number in itertools.count(1):
         file = path.with_name(stem + f".{number}" * (number > 1) + path.suffix)
         descriptor = None

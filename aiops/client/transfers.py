@@ -1,4 +1,4 @@
-"""The caller's arrays as the client's calls use them, whether on the host or on a GPU."""
+"""Reads and writes the user's arrays, whether they are on the host or on a GPU."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ Piece: TypeAlias = tuple[slice | Array, Array]  # A span of elements, or rows; a
 
 
 class Transfers:
+    """Copies values between the user's arrays and the host. Waits for a GPU are on a thread."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._staging = cluster.staging
@@ -34,19 +36,19 @@ class Transfers:
 
     @staticmethod
     def contents(destination: AnyDestination) -> Flat:
-        """What a destination holds when it is new."""
+        """Returns the flat values of a destination that nothing has been received into yet."""
         if isinstance(destination, HostDestination):
             return destination.flat
         return device.flattened("an array", destination.target, destination.dtype)
 
     def begin(self, destinations: Collection[Destination]) -> None:
-        """Lets values arrive from now on."""
+        """Lets values be received into these destinations from now on."""
         if on_gpu := _on_gpu(destinations):
             self._staging.begin(on_gpu)
 
     @contextlib.asynccontextmanager
     async def filling(self, destinations: Collection[Destination]) -> AsyncIterator[None]:
-        """Around the wait for values. Afterwards, the caller sees them in its arrays."""
+        """Surrounds a wait for values. On exit, they are visible in the user's arrays."""
         self.begin(on_gpu := _on_gpu(destinations))
         try:
             yield
@@ -59,7 +61,7 @@ class Transfers:
             destination.finish()
 
     async def on_host(self, what: str, value: object) -> Array:
-        """For values that have to be checked or cut up on the host before they are sent."""
+        """Returns `value` as a NumPy array, copied from its GPU if it is on one."""
         array = device.readable(what, value)
         if isinstance(array, np.ndarray):
             return array
@@ -72,7 +74,8 @@ class Transfers:
         return await self._off_the_loop(functools.partial(self._staging.copy_to_host, flat))
 
     async def read(self, destination: AnyDestination, rows: Array | None = None) -> Array:
-        """What the caller's array holds now, or some rows of it: flat, and on the host."""
+        """Returns the present values of the user's array, or some rows of it, flat and on the
+        host."""
         array = destination.array
         if rows is not None and isinstance(array, np.ndarray):
             array = array[rows]

@@ -11,7 +11,7 @@ from aiops.protocol.placement import Placement
 
 
 def checked_changes(placements: list[Placement], values: dict[str, Any], name: object) -> Changes:
-    """The checked values for each group of parameters that share an optimizer."""
+    """Returns the checked values for each group of parameters that share an optimizer."""
     groups: dict[Optimizer, list[Placement]] = {}
     for placement in placements:
         if placement.optimizer is not None:

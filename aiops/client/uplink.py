@@ -1,4 +1,4 @@
-"""The way up for gradients and deltas, in every mode."""
+"""Sends gradients and deltas to the shards, in every mode."""
 
 from __future__ import annotations
 
@@ -24,11 +24,14 @@ def compressor_for(cluster: Cluster) -> Compressor | None:
 
 
 class Uplink:
+    """Compresses gradients if asked to, decides how their messages travel, and queues them."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._compressor = compressor_for(cluster)
-        self._lent: dict[Placement, object] = {}  # A server keeps only the first where it lies.
-        self._pushed: set[Placement] = set()  # Densely, in this round.
+        # Keeps alive each parameter's first gradient in shared memory: a server reads it in place.
+        self._lent: dict[Placement, object] = {}
+        self._pushed: set[Placement] = set()  # Those with a dense gradient in this round.
         mode = cluster.settings.mode
         self._has_rounds = modes.has_rounds(mode)
         self._awaits_commit = isinstance(mode, modes.Sync) and not mode.eager
@@ -50,7 +53,7 @@ class Uplink:
         lent = dense and self._cluster.settings.memory.offset_of(gradient.values) is not None
         if lent:
             self._lent.setdefault(placement, gradient.values)
-        # One slot for each block bounds their memory.
+        # Only a round's first gradient gets slots in shared memory, which bounds their size.
         wants_slot = self._has_rounds and dense and placement not in self._pushed
         if wants_slot:
             self._pushed.add(placement)
@@ -67,13 +70,14 @@ class Uplink:
         return nbytes
 
     def end_round(self) -> None:
+        """Frees the slots in shared memory that this round's gradients used."""
         self._pushed.clear()
         for channel in self._cluster.channels:
             if channel.slots is not None:
                 channel.slots.give_all_back()
 
     def applied(self, scale: float) -> None:
-        """What was pushed since the last time counts, divided by `scale`."""
+        """Records that everything pushed since the last call was applied, divided by `scale`."""
         self._lent.clear()
         if self._compressor is not None:
             self._compressor.settle(scale)
@@ -84,8 +88,8 @@ class Uplink:
         if self._compressor is not None:
             self._compressor.discard(placements)
 
-    def forgive(self) -> None:
-        """Drops what rounding has left owing."""
+    def drop_residuals(self) -> None:
+        """Forgets the rounding errors that compression would add to later gradients."""
         self._compressor = compressor_for(self._cluster)
 
     def stats(self) -> dict[str, float]:

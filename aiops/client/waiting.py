@@ -1,4 +1,4 @@
-"""Lets callers wait for what the I/O threads do.
+"""Lets the client wait for what the I/O threads do.
 
 The client is written once, as coroutines, and all their waiting is done here. A `LoopMonitor`
 suspends them; a `ThreadMonitor` blocks instead, so they run to their end without any loop.
@@ -19,11 +19,13 @@ Condition = Callable[[], object]
 
 
 class Monitor(ABC):
+    """A condition variable for coroutines: they wait for a condition, and threads notify them."""
+
     def __init__(self) -> None:
         self._waiters: dict[Callable[[], object], Condition] = {}
 
     def notify(self) -> None:
-        """From any thread, after a change. Wakes only those whose condition now holds."""
+        """Wakes the waiters whose condition is now true. Any thread calls it after a change."""
         if not self._waiters:
             return
         for wake, ready in self._waiters.copy().items():
@@ -50,6 +52,8 @@ class Monitor(ABC):
 
 
 class ThreadMonitor(Monitor):
+    """Waits by blocking the thread."""
+
     async def wait(self, ready: Condition, seconds: float) -> None:
         woken = threading.Lock()
         woken.acquire()
@@ -63,6 +67,8 @@ class ThreadMonitor(Monitor):
 
 
 class LoopMonitor(ThreadMonitor):
+    """Waits by suspending the coroutine, or by blocking on a thread that has no event loop."""
+
     async def wait(self, ready: Condition, seconds: float) -> None:
         if (loop := asyncio._get_running_loop()) is None:  # One of the client's own threads.
             await super().wait(ready, seconds)

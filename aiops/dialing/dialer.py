@@ -29,9 +29,9 @@ log = logging.getLogger("aiops.client")
 
 _CONNECT_SECONDS = 10.0
 _RECONNECT_SECONDS = 1.5  # Short, or TCP's own back-off would outlast the server's grace.
-_PAUSE_SECONDS_MIN, _PAUSE_SECONDS_MAX = 0.01, 0.5
-_QUIET_SECONDS = 3.0
-_HANG_UPS_MAX = 5  # Before a session exists, more than this are no accident.
+_BACKOFF_SECONDS_MIN, _BACKOFF_SECONDS_MAX = 0.01, 0.5
+_WARN_AFTER_SECONDS = 3.0
+_HANG_UPS_MAX = 5  # A peer that hangs up more often on `hello` is no aiops server.
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ class DialOptions:
 
 
 class Dialer:
+    """Connects to one server, with back-off between attempts. It remembers the session, so that a
+    later connection can resume it."""
+
     def __init__(self, address: str, options: DialOptions, given_up: threading.Event) -> None:
         self.address = address
         self.greeting: Message  # The server's answer to `hello`.
@@ -60,15 +63,15 @@ class Dialer:
         self._attempts = itertools.count(1)
         self._advanced_at = self._resumed_at = 0.0
         self._counts: tuple[int, int] | None = None
-        self._pause = 0.0
+        self._backoff = 0.0
 
     def open(self) -> Stream:
-        """Waits for the server to come up."""
+        """Opens a new session, and returns its stream. Waits for a server that is not up yet."""
         timeout, start, warned = self._options.timeout, time.monotonic(), False
         hang_ups: list[OSError] = []
         reason: Exception | None = None
         for left in self._tries(start + timeout):
-            if time.monotonic() - start > _QUIET_SECONDS and not warned:
+            if time.monotonic() - start > _WARN_AFTER_SECONDS and not warned:
                 warned = True
                 log.warning(
                     "waiting up to %g s for a server at %s (%s)", timeout, self.address, reason
@@ -109,7 +112,8 @@ class Dialer:
         )
 
     def resume(self, cause: OSError | None, received: int) -> tuple[Stream, int]:
-        """Returns a new stream, and how many messages the server has handled."""
+        """Reconnects after a break, and reports how many messages this side has `received`. Returns
+        the new stream, and how many messages the server has handled."""
         timeout, start = self._options.timeout, time.monotonic()
         reason = cause or ConnectionAbortedError("it closed the connection")
         log.warning("lost the server at %s (%s); trying for %g s", self.address, reason, timeout)
@@ -127,7 +131,7 @@ class Dialer:
                         f"lost the server at {self.address}: its process has ended"
                     ) from None
             else:
-                if self._seconds_in_vain((received, handled)) > timeout:
+                if self._seconds_without_progress((received, handled)) > timeout:
                     socket_of(stream).close()
                     reason = ConnectionAbortedError("each connection broke before it was of use")
                     break
@@ -138,11 +142,11 @@ class Dialer:
             f"({reason}); check that it runs, and connect again"
         )
 
-    def _seconds_in_vain(self, counts: tuple[int, int]) -> float:
-        """For how long one connection after another has soon broken, with no message carried."""
+    def _seconds_without_progress(self, counts: tuple[int, int]) -> float:
+        """Returns for how long each new connection has soon broken without carrying a message."""
         now = time.monotonic()
         if counts != self._counts or now - self._resumed_at > 2 * SILENCE_SECONDS:
-            self._advanced_at, self._pause = now, 0.0
+            self._advanced_at, self._backoff = now, 0.0
         self._counts, self._resumed_at = counts, now
         return now - self._advanced_at
 
@@ -155,16 +159,16 @@ class Dialer:
             "job": self._options.job,
             "timeout": self._options.timeout,
         }
-        with self._introduced(sock, seconds) as handshake:
-            self.greeting = self._offering_memory(handshake, sock, "hello", hello)
+        with self._authenticated(sock, seconds) as handshake:
+            self.greeting = self._ask_offering_memory(handshake, sock, "hello", hello)
             self.greeting.get("incarnation", str)
             if protocol.RESUME not in items(self.greeting.fields, "features", str):
                 raise WireError("it cannot resume a session, so it needs an upgrade")
-            self._pause = 0.0
+            self._backoff = 0.0
             return handshake.stream
 
     def _ask_to_resume(self, received: int, left: float) -> tuple[Stream, int]:
-        wish = {
+        request = {
             "session": self._session,
             "incarnation": self.greeting.fields["incarnation"],
             "job": self._options.job,
@@ -172,14 +176,16 @@ class Dialer:
             "received": received,
         }
         sock = _connect(self.address, min(_RECONNECT_SECONDS, left))
-        with self._introduced(sock, min(SILENCE_SECONDS, left)) as handshake:
-            answer = self._offering_memory(handshake, sock, "resume", wish)
+        with self._authenticated(sock, min(SILENCE_SECONDS, left)) as handshake:
+            answer = self._ask_offering_memory(handshake, sock, "resume", request)
             self.greeting.fields["incarnation"] = answer.get("incarnation", str)
             return handshake.stream, answer.get("received", int)
 
-    def _offering_memory(
+    def _ask_offering_memory(
         self, handshake: Handshake, sock: socket.socket, op: str, fields: dict[str, Any]
     ) -> Message:
+        """Sends `hello` or `resume`, with an offer of shared memory if the server is on this
+        machine, and returns the answer."""
         options, (host, port, *_) = self._options, sock.getsockname()
         required, why_not = options.transport == "shm", "the server is on another machine"
         is_near = host == sock.getpeername()[0] or ipaddress.ip_address(host).is_loopback
@@ -209,8 +215,8 @@ class Dialer:
         return answer
 
     @contextlib.contextmanager
-    def _introduced(self, sock: socket.socket, seconds: float) -> Iterator[Handshake]:
-        """Closes the socket unless all goes well."""
+    def _authenticated(self, sock: socket.socket, seconds: float) -> Iterator[Handshake]:
+        """Gives a handshake that is past TLS and the token. Closes the socket on any error."""
         try:
             handshake = Handshake(sock, seconds, self._given_up)
             if self._options.tls is not None:
@@ -227,14 +233,14 @@ class Dialer:
             raise
 
     def _tries(self, deadline: float) -> Iterator[float]:
-        """Backs off between them, and gives each the time that is left."""
+        """Yields the seconds left for each attempt, and sleeps ever longer between attempts."""
         last = False
         while not last:
             left = deadline - time.monotonic()
-            if self._given_up.wait(min(self._pause, max(left, 0))):
+            if self._given_up.wait(min(self._backoff, max(left, 0))):
                 raise errors.ClientClosed(f"gave up connecting to {self.address}")
-            last = left <= self._pause
-            self._pause = min(max(2 * self._pause, _PAUSE_SECONDS_MIN), _PAUSE_SECONDS_MAX)
+            last = left <= self._backoff
+            self._backoff = min(max(2 * self._backoff, _BACKOFF_SECONDS_MIN), _BACKOFF_SECONDS_MAX)
             yield max(deadline - time.monotonic(), 0.05)
 
     def _not_aiops(self, cause: Exception) -> errors.ProtocolError:

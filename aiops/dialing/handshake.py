@@ -1,4 +1,4 @@
-"""The first words on a new socket, said one at a time: TLS, the token, and then a session."""
+"""The requests that set up a new socket, in order: TLS, the token, and then the session."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from wire.tls import Stream, TlsStream
 
 T = TypeVar("T")
 
-_SLICE_SECONDS = 0.2  # A wait looks this often at whether it is still wanted.
+_SLICE_SECONDS = 0.2  # How often a wait checks whether dialing has been given up.
 _ANSWER_BYTES_MAX = 256 << 10
 
 
 class Handshake:
-    """Raises `OSError` for a connection that fails, and `errors.Error` for a refusal."""
+    """Sends blocking requests on a new socket, one at a time. Raises `OSError` if the connection
+    fails, and `errors.Error` if the server refuses."""
 
     def __init__(self, sock: socket.socket, seconds: float, given_up: threading.Event) -> None:
         sock.settimeout(_SLICE_SECONDS)
@@ -35,9 +36,10 @@ class Handshake:
     def encrypt(self, context: ssl.SSLContext, host: str) -> None:
         self.stream = tls = TlsStream(self._socket, context, host)
         while not tls.shake_hands():
-            tls.feed(self._patiently(lambda: self._socket.recv(1 << 16)))
+            tls.feed(self._until_deadline(lambda: self._socket.recv(1 << 16)))
 
     def prove(self, token: str, session: str) -> None:
+        """Proves to the server that this side knows the token, and checks the server's proof."""
         nonce = secrets.token_bytes(NONCE_BYTES)
         answer = self.ask("challenge", {"nonce": nonce, "session": session})
         challenge = Challenge(nonce, answer.get("nonce", bytes), session)
@@ -52,7 +54,7 @@ class Handshake:
         outbox.put(Message(op, 1, fields))
         frame = outbox.next_frame()
         assert frame is not None
-        while not frame.advance(self._patiently(lambda: self.stream.sendmsg(frame.views))):
+        while not frame.advance(self._until_deadline(lambda: self.stream.sendmsg(frame.views))):
             pass
         answer = self._read_message()
         if answer.op == "error":
@@ -60,7 +62,7 @@ class Handshake:
         return answer
 
     def _read_message(self) -> Message:
-        """Reads not a byte beyond it: what follows is the session's."""
+        """Reads one message and nothing after it, since later bytes belong to the session."""
         _, header_bytes, _ = frames.unpack_prefix(self._read(frames.PREFIX.size, is_prefix=True))
         if header_bytes > _ANSWER_BYTES_MAX:
             raise WireError(f"an answer of {header_bytes} bytes: the limit is {_ANSWER_BYTES_MAX}")
@@ -76,12 +78,13 @@ class Handshake:
             return self.stream.recv_into(buffer[filled:])
 
         while filled < nbytes:
-            filled += self._patiently(read)
+            filled += self._until_deadline(read)
             if is_prefix:
                 frames.check_magic(bytes(buffer[:filled]))
         return buffer
 
-    def _patiently(self, transfer: Callable[[], T]) -> T:
+    def _until_deadline(self, transfer: Callable[[], T]) -> T:
+        """Repeats a socket call that times out, until the deadline or until dialing is given up."""
         late = False
         while not late and not self._given_up.is_set():
             late = time.monotonic() > self._deadline  # One more try: this thread may have paused.

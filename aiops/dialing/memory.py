@@ -12,13 +12,16 @@ from wire.sharing import AREA_BYTES, Sharing
 
 
 class SharedMemory:
+    """One segment, mapped on first use, with an area for each connection and the arrays of
+    `Client.empty()`."""
+
     def __init__(self) -> None:
         self.segment: OwnSegment | None = None
         self.has_arrays = False
         self._lock = threading.Lock()
 
     def for_channel(self) -> Sharing:
-        """Raises `OSError` or `MemoryError` where the system has none to give."""
+        """Reserves one connection's area. Raises `OSError` or `MemoryError` if there is no room."""
         with self._lock:
             self.segment = self.segment or OwnSegment()
         return Sharing(self.segment, self.segment.reserve(AREA_BYTES), owner=True)
@@ -29,6 +32,7 @@ class SharedMemory:
         return self.segment.allocate(nbytes)
 
     def offset_of(self, values: object) -> int | None:
+        """Returns where an array lies in the segment, or None if it is elsewhere."""
         if not self.has_arrays or self.segment is None or not isinstance(values, np.ndarray):
             return None
         return self.segment.offset_of(values)

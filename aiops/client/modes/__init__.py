@@ -19,7 +19,8 @@ _STEPPERS = {
 
 
 async def load(settings: Settings, monitor: Monitor) -> type[Stepper]:
-    """Plain Sync needs no kernels."""
+    """Returns the mode's stepper class, and loads the kernels if the mode or compression needs
+    them."""
     if settings.compression is not None:
         await lazy_imports.load(monitor, "aiops.client.compressor")
     if isinstance(settings.mode, Sync):

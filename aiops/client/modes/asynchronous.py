@@ -7,7 +7,7 @@ import numpy as np
 from aiops.client.cluster import Cluster
 from aiops.client.gradients import Gradient
 from aiops.client.modes.background import BackgroundStepper
-from aiops.client.modes.buffering import Held
+from aiops.client.modes.buffering import StepGradients
 from aiops.client.modes.exchange import Exchange
 from aiops.client.modes.stepper import Changes, Start, StepResult
 from aiops.client.parameters import Parameters, Replica
@@ -20,6 +20,8 @@ from aiops.protocol.spec import sum_dtype
 
 
 class AsyncSteps(BackgroundStepper):
+    """The stepper of Async. It waits only for a full queue, or for the `staleness` bound."""
+
     _step_raises_its_faults = False
 
     def __init__(
@@ -35,7 +37,7 @@ class AsyncSteps(BackgroundStepper):
 
     def discard(self, placements: list[Placement] | None) -> None:
         if self._from_gpu is not None:
-            self._from_gpu.discard(self._held if placements is None else placements)
+            self._from_gpu.discard(self._buffered if placements is None else placements)
         super().discard(placements)
 
     def tune(self, changes: Changes) -> None:
@@ -47,18 +49,18 @@ class AsyncSteps(BackgroundStepper):
             self._from_gpu.settle(scale)
         return result
 
-    async def drain(self, placement: Placement) -> None:
+    async def before_overwrite(self, placement: Placement) -> None:
         if placement.optimizer is not None:
             await self._exchange.flush()
 
-    async def restart(self, replica: Replica) -> None:
+    async def after_overwrite(self, replica: Replica) -> None:
         if replica.placement.spec.optimizer is not None:
             self._exchange.inbox.drop(replica.placement)
 
-    async def _finish_step(self, held: Held, scale: float) -> bool:
+    async def _finish_step(self, buffered: StepGradients, scale: float) -> bool:
         waited = await self._exchange.wait_for_room()
         with self._exchange.entry(self.step_count) as sum_for:
-            for placement, gradients in held.items():
+            for placement, gradients in buffered.items():
                 merged = sum_for(placement)
                 merged.steps += 1
                 for gradient in gradients:

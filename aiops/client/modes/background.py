@@ -9,16 +9,18 @@ from aiops.protocol.placement import Placement
 
 
 class BackgroundStepper(BufferingStepper):
+    """A stepper whose `Exchange` sends and fetches while training goes on."""
+
     _exchange: Exchange
     _steps_seen = _staleness_sum = _staleness_max = 0
 
     @property
     def has_unsent_steps(self) -> bool:
-        """Or a fault that an unfinished step keeps back, and a flush will raise."""
+        """Is also true if a fault is waiting for an unfinished step, so that a flush raises it."""
         exchange = self._exchange
         in_flight = exchange.sent < exchange.entered
         self._faults.add(exchange.take_faults())
-        return in_flight or bool(self._held and self._faults)
+        return in_flight or bool(self._buffered and self._faults)
 
     def check(self) -> None:
         self._exchange.check()
@@ -29,7 +31,7 @@ class BackgroundStepper(BufferingStepper):
         super().forget(placement)
         self._exchange.forget(placement)
 
-    async def settle(self) -> None:
+    async def wait_until_idle(self) -> None:
         await self._exchange.flush()
 
     def rewind(self, step: int) -> None:
@@ -46,6 +48,7 @@ class BackgroundStepper(BufferingStepper):
         }
 
     async def _install(self) -> None:
+        """Writes the values that have arrived into the registered arrays."""
         exchange, registered = self._exchange, self._parameters.registered
         staleness = max(0, self.step_count - exchange.seen)  # Read first: more may arrive.
         arrived = exchange.inbox.take()

@@ -18,42 +18,44 @@ from aiops.client.parameters import Parameters
 from aiops.client.transfers import Transfers
 from aiops.protocol.placement import Placement
 
-_HELD_MAX = 8  # More gradients of one parameter in one step are added up as they come.
+_BUFFERED_MAX = 8  # More gradients of one parameter in one step are added up as they come.
 
-Held = dict[Placement, list[Gradient]]
+StepGradients = dict[Placement, list[Gradient]]
 
 
 class BufferingStepper(Stepper):
-    _step_raises_its_faults = True  # Else a later call does.
+    """A stepper that collects a step's gradients, and hands them to `_finish_step()`."""
+
+    _step_raises_its_faults = True  # If False, a later call raises them.
 
     def __init__(
         self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
     ) -> None:
         super().__init__(cluster, parameters, transfers, start)
         self._trainers = cluster.settings.world_size or 1
-        self._held: Held = {}
-        self._spoiled: set[Placement] = set()  # In this step, which may yet be skipped.
+        self._buffered: StepGradients = {}
+        self._non_finite: set[Placement] = set()  # No fault yet: this step may be skipped.
         self._faults = Faults()
 
     async def send(self, gradient: Gradient) -> None:
         placement = gradient.placement
         if not placement.size:
             return
-        held = self._held.setdefault(placement, [])
-        held.append(gradient)
-        if len(held) > _HELD_MAX:
-            merged, parts = merger_for(placement), held[:]
+        buffered = self._buffered.setdefault(placement, [])
+        buffered.append(gradient)
+        if len(buffered) > _BUFFERED_MAX:
+            merged, parts = merger_for(placement), buffered[:]
             with self._closing_on_failure("send_grad()"):
-                held.clear()
+                buffered.clear()
                 for part in parts:
                     if not merged.add(await self._on_host(part)):
-                        self._spoiled.add(placement)
-            held[:0] = [merged.total()] if merged else []
+                        self._non_finite.add(placement)
+            buffered[:0] = [merged.total()] if merged else []
 
     def discard(self, placements: list[Placement] | None) -> None:
-        for placement in list(self._held) if placements is None else placements:
-            self._held.pop(placement, None)
-            self._spoiled.discard(placement)
+        for placement in list(self._buffered) if placements is None else placements:
+            self._buffered.pop(placement, None)
+            self._non_finite.discard(placement)
 
     def forget(self, placement: Placement) -> None:
         self.discard([placement])
@@ -61,15 +63,15 @@ class BufferingStepper(Stepper):
     async def step(self, skip: bool, scale: float) -> StepResult:
         if skip:
             self.discard(None)
-        held, self._held = self._held, {}
-        self._faults.rejected.update(placement.id for placement in self._spoiled)
-        self._spoiled.clear()
-        nbytes = sum(gradient.nbytes for gradients in held.values() for gradient in gradients)
+        buffered, self._buffered = self._buffered, {}
+        self._faults.rejected.update(placement.id for placement in self._non_finite)
+        self._non_finite.clear()
+        nbytes = sum(gradient.nbytes for gradients in buffered.values() for gradient in gradients)
         with self._closing_on_failure("step()"):
-            for gradients in held.values():
+            for gradients in buffered.values():
                 gradients[:] = [await self._on_host(gradient) for gradient in gradients]
             self.step_count += 1
-            waited = await self._finish_step(held, scale)
+            waited = await self._finish_step(buffered, scale)
         self.gradient_bytes += nbytes
         self.overlapped_bytes += 0 if waited else nbytes
         if self._step_raises_its_faults:
@@ -82,8 +84,9 @@ class BufferingStepper(Stepper):
         self._raise_faults()
 
     def check(self) -> None:
-        # Not within a step: its caller would take it for over, and the next would send it again.
-        if not self._held:
+        # Faults wait for the step's end. After an error in mid-step the user would start the step
+        # again, and its gradients would be sent twice.
+        if not self._buffered:
             self._raise_faults()
 
     def _raise_faults(self) -> None:
@@ -92,8 +95,8 @@ class BufferingStepper(Stepper):
             raise faults.error(f"in or before step {self.step_count}", self._parameters.names_of)
 
     @abstractmethod
-    async def _finish_step(self, held: Held, scale: float) -> bool:
-        """The gradients are on the host. Says whether it had to wait for the servers."""
+    async def _finish_step(self, buffered: StepGradients, scale: float) -> bool:
+        """Uses a step's gradients, now on the host. Says whether it had to wait for the servers."""
 
     @abstractmethod
     async def _flush(self) -> None: ...
@@ -106,7 +109,7 @@ class BufferingStepper(Stepper):
 
     @contextlib.contextmanager
     def _closing_on_failure(self, doing: str) -> Iterator[None]:
-        """Half a step can be neither finished nor undone."""
+        """Closes the client on any error, since half a step can be neither finished nor undone."""
         try:
             yield
         except BaseException as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from aiops.client.cluster import Cluster
 from aiops.client.gradients import Gradient
-from aiops.client.modes.buffering import Held
+from aiops.client.modes.buffering import StepGradients
 from aiops.client.modes.local import LocalStepper
 from aiops.client.modes.stepper import Start
 from aiops.client.modes.sync import SyncRounds
@@ -13,6 +13,8 @@ from aiops.client.transfers import Transfers
 
 
 class DiLoCoSteps(LocalStepper):
+    """The stepper of DiLoCo. Its gradient for the servers is the change since the last round."""
+
     def __init__(
         self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
     ) -> None:
@@ -20,19 +22,19 @@ class DiLoCoSteps(LocalStepper):
         self._rounds = SyncRounds(cluster, parameters, transfers, start)
         self.uplink = self._rounds.uplink
 
-    async def _finish_step(self, held: Held, scale: float) -> bool:
-        await self._train(held, scale)
+    async def _finish_step(self, buffered: StepGradients, scale: float) -> bool:
+        await self._train(buffered, scale)
         if due := self._exchange_is_due:
-            await self._meet()
+            await self._synchronize()
         return due
 
     async def _flush(self) -> None:
         with self._closing_on_failure("flush()"):
-            await self._meet()
+            await self._synchronize()
 
-    async def _meet(self) -> None:
+    async def _synchronize(self) -> None:
         for placement, local in self._model.items():
-            delta, fine = await local.regress(None)
+            delta, fine = await local.delta_to_base(None)
             if not fine:
                 self._faults.rejected.add(placement.id)
             if delta.any():  # As in Sync, what nobody has trained is left alone.
@@ -43,4 +45,4 @@ class DiLoCoSteps(LocalStepper):
         self._trainers, self.lowest_rank = outcome.trainers, self._rounds.lowest_rank
         self._exchanged_at = self.step_count
         for placement, local in self._model.items():
-            await local.restart(self._parameters.replica(placement.spec.name))
+            await local.reset(self._parameters.replica(placement.spec.name))

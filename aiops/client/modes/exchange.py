@@ -39,8 +39,8 @@ class _Batch:
 class Exchange:
     """An *entry* is a step of Async, an exchange of Geo, or a flush. They are counted from 1.
 
-    A *clock* is a number of steps. `seen` is the clock up to which the values fetched so far hold
-    every trainer's steps.
+    A *clock* is a number of steps. `seen` is the clock up to which the values fetched so far
+    include every trainer's steps.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Exchange:
         self._spare: dict[Placement, list[Merger]] = {}
         self._clock = self._sent_clock = clock
         self._slowest = self.seen
-        self._wanted_entry = self._wanted_clock = 0  # What the caller waits for.
+        self._wanted_entry = self._wanted_clock = 0  # What the training thread waits for.
         self._faults = Faults()
         self._failure: Error | None = None
         self._threads = [
@@ -95,7 +95,7 @@ class Exchange:
         return await self._wait(lambda: self.depth < self._pace.queue_size)
 
     async def wait_until_fetched(self) -> bool:
-        """Until every entry is applied, and the values after that are in the inbox."""
+        """Waits until every entry is applied, and the resulting values are in the inbox."""
         self._wanted_entry = self.entered
         return await self._wait(lambda: self.fetched >= self._wanted_entry)
 
@@ -110,7 +110,7 @@ class Exchange:
         await self.wait_until_fetched()
 
     def rewind(self, clock: int) -> None:
-        """After a flush, when the threads are idle."""
+        """Sets the clocks to `clock`. Call it only after a flush, when the threads are idle."""
         self._wanted_clock = 0
         self._clock = self._sent_clock = self._slowest = self.seen = clock
         self.inbox.take()
@@ -136,7 +136,7 @@ class Exchange:
             raise failure
 
     async def _wait(self, ready: Condition) -> bool:
-        """For the caller. Each wait of the threads has a deadline, so this one needs none."""
+        """Waits for the threads, and says whether it had to. Their own waits have the deadlines."""
         if ready():
             return False
         self._cluster.monitor.notify()
@@ -181,7 +181,7 @@ class Exchange:
         else:
             # The arbiter comes last: a step counts for staleness once every shard has it.
             await self._advance(self._cluster.channels[1:], batch.clock)
-            self._learn(*await self._advance([self._cluster.arbiter], batch.clock))
+            self._record_progress(*await self._advance([self._cluster.arbiter], batch.clock))
         with self._lock:
             for placement, merged in batch.merged.items():
                 merged.clear()
@@ -210,11 +210,11 @@ class Exchange:
                 self._faults.read(answer)
         return list(call.answers.values())
 
-    def _learn(self, standing: Message) -> None:
+    def _record_progress(self, answer: Message) -> None:
         with self._lock:
-            self._slowest = max(self._slowest, standing.get("slowest", int))
-        self.trainers = standing.get("trainers", int)
-        self.lowest_rank = standing.get("lowest_rank", int)
+            self._slowest = max(self._slowest, answer.get("slowest", int))
+        self.trainers = answer.get("trainers", int)
+        self.lowest_rank = answer.get("lowest_rank", int)
 
     def _fetch_is_due(self) -> bool:
         return (
@@ -235,7 +235,7 @@ class Exchange:
                 ask = cluster.ask(
                     cluster.arbiter, "await_slowest", {"clock": clock}, doing, peers=True
                 )
-                self._learn(await ask)
+                self._record_progress(await ask)
         sent, slowest = self.sent, self._slowest
         if not cluster.settings.dry:
             replicas = self._parameters.registered.copy().values()

@@ -7,7 +7,7 @@ import numpy as np
 from aiops.client.cluster import Cluster
 from aiops.client.gradients import Gradient
 from aiops.client.modes.background import BackgroundStepper
-from aiops.client.modes.buffering import Held
+from aiops.client.modes.buffering import StepGradients
 from aiops.client.modes.exchange import Exchange
 from aiops.client.modes.local import LocalParameter, LocalStepper, difference
 from aiops.client.modes.stepper import Start
@@ -21,8 +21,8 @@ _ROW_WIDTH_MIN = 4  # Narrower rows would cost more with their ids than they sav
 
 
 class GeoSteps(LocalStepper, BackgroundStepper):
-    """A fetched value must hold every share that the base does, or that share would be undone.
-    So an exchange begins only when the last one has come back."""
+    """The stepper of Geo. An exchange begins only when the last one has come back: fetched values
+    replace the base, so they must include every share already taken from it."""
 
     def __init__(
         self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
@@ -30,17 +30,17 @@ class GeoSteps(LocalStepper, BackgroundStepper):
         super().__init__(cluster, parameters, transfers, start)
         self._exchange = Exchange(cluster, parameters, self.uplink, _ONE_AT_A_TIME, start.step)
 
-    async def drain(self, placement: Placement) -> None:
+    async def before_overwrite(self, placement: Placement) -> None:
         if placement in self._model:
             await self._exchange.wait_until_fetched()
 
-    async def restart(self, replica: Replica) -> None:
+    async def after_overwrite(self, replica: Replica) -> None:
         if replica.placement in self._model:
             self._exchange.inbox.drop(replica.placement)
-        await super().restart(replica)
+        await super().after_overwrite(replica)
 
-    async def _finish_step(self, held: Held, scale: float) -> bool:
-        await self._train(held, scale)
+    async def _finish_step(self, buffered: StepGradients, scale: float) -> bool:
+        await self._train(buffered, scale)
         if self._exchange_is_due:
             return await self._begin_exchange()
         await self._install()
@@ -67,7 +67,7 @@ class GeoSteps(LocalStepper, BackgroundStepper):
     async def _take_share(self, local: LocalParameter) -> Gradient | None:
         """Moves the base 1/N of the way to the weights, and gives the opposite of that move."""
         placement, rows = local.placement, None if local.touched is None else local.touched.take()
-        share, fine = await local.regress(rows)
+        share, fine = await local.delta_to_base(rows)
         if not fine:
             self._faults.rejected.add(placement.id)
         at = slice(None) if rows is None else rows
@@ -91,7 +91,7 @@ class GeoSteps(LocalStepper, BackgroundStepper):
 
 
 async def _rebase(local: LocalParameter, pieces: list[Piece]) -> None:
-    """The servers' values become the base, and the weights keep their distance from it."""
+    """Makes the servers' values the base, and moves the weights by as much."""
     width, sparse = local.placement.width, [at for at, _ in pieces if not isinstance(at, slice)]
     rows = np.concatenate(sparse) if len(sparse) == len(pieces) else None
     await local.load(rows)

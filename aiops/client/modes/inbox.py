@@ -16,7 +16,7 @@ from wire.frames import Descriptor
 
 
 class Inbox:
-    """Only whole blocks get in, and a newer one takes an older one's place."""
+    """Keeps fetched blocks and rows once they are complete. A newer block replaces an older one."""
 
     def __init__(self) -> None:
         self.expected: dict[int, Placement] = {}
@@ -54,7 +54,8 @@ class Inbox:
                 self._missed.add(placement)
 
     def take_missed(self) -> list[Placement]:
-        """The servers count dropped values as delivered, so these have to be fetched whole."""
+        """Returns the parameters whose values were dropped. The servers count those values as
+        delivered, so the parameters have to be fetched whole."""
         with self._lock:
             missed, self._missed = self._missed, set()
         return [placement for placement in missed if placement.id in self.expected]

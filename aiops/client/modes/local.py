@@ -6,7 +6,7 @@ import numpy as np
 
 from aiops.client.cluster import Cluster
 from aiops.client.gradients import Gradient
-from aiops.client.modes.buffering import BufferingStepper, Held
+from aiops.client.modes.buffering import BufferingStepper, StepGradients
 from aiops.client.modes.merging import Merged
 from aiops.client.modes.stepper import Changes, Start
 from aiops.client.parameters import Parameters, Replica
@@ -23,13 +23,14 @@ from wire import Array
 
 
 class LocalParameter:
-    """`weights` and `base` are matrices on the host, in the dtype of sums. Where the replica is
-    such an array, `weights` is the replica. Else `load()` and `store()` keep the two alike."""
+    """A parameter that is trained on this side. `weights` are its present values, and `base` the
+    servers' as last known. Both are matrices on the host, in the dtype of sums. If the replica is
+    such an array, `weights` is the replica. Else `load()` and `store()` copy between the two."""
 
     def __init__(self, replica: Replica, transfers: Transfers) -> None:
         self.placement = placement = replica.placement
         self.optimizer = placement.spec.optimizer
-        self.touched: RowSet | None = None  # Kept while it has got nothing but SelectedRows.
+        self.touched: RowSet | None = None  # The rows trained, while all gradients are sparse.
         self._got_dense = False
         self._transfers = transfers
         self._dtype = sum_dtype(placement.spec.dtype)
@@ -37,8 +38,8 @@ class LocalParameter:
         self.state = OptimizerState(placement.size, self._dtype, 1)
         self.base = np.empty((placement.height, placement.width), self._dtype)
 
-    async def restart(self, replica: Replica) -> None:
-        """Takes what the replica holds for the servers' value."""
+    async def reset(self, replica: Replica) -> None:
+        """Sets the weights and the base to the replica's values, which are those of the servers."""
         self._destination = destination = replica.destination
         flat = await self._transfers.read(destination)
         direct = isinstance(destination, HostDestination) and destination.direct
@@ -47,14 +48,16 @@ class LocalParameter:
         self.base[:] = self.weights
 
     async def load(self, rows: Array | None) -> None:
-        """Takes in the user's edits."""
+        """Copies the replica into `weights`, since the user may have edited it."""
         if self._is_replica:
             return
         at = slice(None) if rows is None else rows
-        held = (await self._transfers.read(self._destination, rows)).reshape(-1, self.base.shape[1])
-        if held.dtype != self._dtype:  # What has not been edited keeps its precision.
-            held = np.where(held == self._narrowed(at), self.weights[at], held.astype(self._dtype))
-        self.weights[at] = held
+        flat = await self._transfers.read(self._destination, rows)
+        current = flat.reshape(-1, self.base.shape[1])
+        if current.dtype != self._dtype:  # What has not been edited keeps its precision.
+            unedited = current == self._narrowed(at)
+            current = np.where(unedited, self.weights[at], current.astype(self._dtype))
+        self.weights[at] = current
 
     async def store(self, rows: Array | None) -> None:
         if not self._is_replica:
@@ -63,7 +66,8 @@ class LocalParameter:
             await self._transfers.write({self._destination: [(where, values)]})
 
     async def train(self, gradients: list[Gradient], scale: float) -> tuple[bool, bool]:
-        """Says whether some of the gradients were rejected, and whether the update overflowed."""
+        """Applies one step's gradients. Says whether any was rejected, and whether the update
+        overflowed."""
         self._merged.clear()
         rejected = [gradient for gradient in gradients if not self._merged.add(gradient, scale)]
         if not self._merged:
@@ -80,15 +84,17 @@ class LocalParameter:
             self.touched.add(total.rows)
         return bool(rejected), not fine
 
-    async def regress(self, rows: Array | None) -> tuple[Array, bool]:
-        """`base - weights`, and whether it was finite. Weights that were not go back to base."""
+    async def delta_to_base(self, rows: Array | None) -> tuple[Array, bool]:
+        """Returns `base - weights`, and whether it was finite. Non-finite weights go back to
+        base."""
         await self.load(rows)
         at = slice(None) if rows is None else rows
         delta = difference(self.base[at], self.weights[at])
         if arithmetic.all_finite(delta.ravel()):
             return delta, True
-        spoiled = ~np.isfinite(delta)
-        self.weights[at], delta[spoiled] = np.where(spoiled, self.base[at], self.weights[at]), 0
+        non_finite = ~np.isfinite(delta)
+        self.weights[at] = np.where(non_finite, self.base[at], self.weights[at])
+        delta[non_finite] = 0
         await self.store(rows)
         return delta, False
 
@@ -117,6 +123,8 @@ class LocalParameter:
 
 
 class LocalStepper(BufferingStepper):
+    """A stepper that runs the optimizer itself, and exchanges with the servers now and then."""
+
     def __init__(
         self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
     ) -> None:
@@ -148,19 +156,19 @@ class LocalStepper(BufferingStepper):
         super().forget(placement)
         self._model.pop(placement, None)
 
-    async def restart(self, replica: Replica) -> None:
+    async def after_overwrite(self, replica: Replica) -> None:
         placement = replica.placement
         if placement.size and placement.spec.dtype in TRAINABLE_DTYPES:
             local = self._model.get(placement) or LocalParameter(replica, self._transfers)
-            await local.restart(replica)
+            await local.reset(replica)
             self._model[placement] = local
 
     @property
     def _exchange_is_due(self) -> bool:
         return self.step_count - self._exchanged_at >= self._every
 
-    async def _train(self, held: Held, scale: float) -> None:
-        for placement, gradients in held.items():
+    async def _train(self, buffered: StepGradients, scale: float) -> None:
+        for placement, gradients in buffered.items():
             rejected, overflowed = await self._model[placement].train(gradients, scale)
             if rejected:
                 self._faults.rejected.add(placement.id)
@@ -169,7 +177,8 @@ class LocalStepper(BufferingStepper):
 
 
 def difference(a: Array, b: Array) -> Array:
-    """Zero wherever the two are alike, as plain state that holds NaN or infinity may be."""
+    """Returns `a - b`, but zero where both have the same NaN or infinity, as a parameter without an
+    optimizer may."""
     with np.errstate(all="ignore"):
         result: Array = a - b
     if not arithmetic.all_finite(result.ravel()):

@@ -15,11 +15,11 @@ from wire import Array
 
 
 class Merged:
-    """Never larger than a dense gradient and a sparse one, however many are added."""
+    """The sum of a parameter's gradients. It is never larger than one dense and one sparse one."""
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        self.steps = 0  # For its owner to count.
+        self.steps = 0  # How many steps are in the sum. Whoever adds them counts.
         self._dtype = sum_dtype(placement.spec.dtype)
         self._dense: Array | None = None
         self._blocks: set[int] = set()  # Those of `_dense` that hold something.
@@ -30,7 +30,8 @@ class Merged:
         return bool(self._blocks) or self._has_rows
 
     def add(self, gradient: Gradient, scale: float = 1.0) -> bool:
-        """False if blocks with NaN or infinity were left out, so as to spoil no other step."""
+        """Adds `gradient / scale`. Returns False if it left out blocks with NaN or infinity, which
+        would ruin the other steps in the sum."""
         values = gradient.values
         assert isinstance(values, np.ndarray)
         if gradient.rows is not None:
@@ -51,7 +52,7 @@ class Merged:
         return fine
 
     def total(self) -> Gradient:
-        """It is dense if any of its parts was, and borrows from this until `clear()`."""
+        """Returns the sum, which is dense if any part was. Its arrays are valid until `clear()`."""
         placement, rows = self.placement, self._rows
         if not self._blocks:
             assert rows is not None

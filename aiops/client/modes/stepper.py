@@ -1,4 +1,4 @@
-"""What the client asks of a mode."""
+"""The interface between the client and its mode."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ Changes: TypeAlias = list[tuple[list[Placement], dict[str, Any]]]
 
 @dataclass(frozen=True)
 class StepResult:
+    """What `step()` returns."""
+
     step: int
     """The number of steps finished, skipped ones included."""
     applied: bool
@@ -29,13 +31,15 @@ class StepResult:
 
 @dataclass(frozen=True)
 class Start:
-    """Where a client enters its job."""
+    """The round and the step count at which a client enters its job."""
 
     round: int
     step: int
 
 
 class Stepper(ABC):
+    """Does a mode's part of the client's calls: what becomes of a gradient, and how a step ends."""
+
     def __init__(
         self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
     ) -> None:
@@ -49,23 +53,28 @@ class Stepper(ABC):
         self._transfers = transfers
 
     @abstractmethod
-    async def send(self, gradient: Gradient) -> None: ...
+    async def send(self, gradient: Gradient) -> None:
+        """Takes a checked gradient of the current step."""
 
     @abstractmethod
-    def discard(self, placements: list[Placement] | None) -> None: ...
+    def discard(self, placements: list[Placement] | None) -> None:
+        """Drops this step's gradients of some parameters, or for None of all."""
 
     @abstractmethod
-    def tune(self, changes: Changes) -> None: ...
+    def tune(self, changes: Changes) -> None:
+        """Changes hyperparameters, from the current step on."""
 
     @abstractmethod
-    async def step(self, skip: bool, scale: float) -> StepResult: ...
+    async def step(self, skip: bool, scale: float) -> StepResult:
+        """Ends the step, and refreshes the replicas as the mode says."""
 
     @abstractmethod
-    async def flush(self) -> None: ...
+    async def flush(self) -> None:
+        """Sends all finished steps, and refreshes the replicas."""
 
     @abstractmethod
     def forget(self, placement: Placement) -> None:
-        """Its replica is about to be unregistered."""
+        """Drops all that is kept for a parameter, which is about to be unregistered."""
 
     @property
     def has_unsent_steps(self) -> bool:
@@ -73,7 +82,7 @@ class Stepper(ABC):
 
     @property
     def open_round(self) -> int | None:
-        """The number of the round that this step ends in, if it does."""
+        """The number of the round that will end this step, or None if no round will."""
         return None
 
     @property
@@ -85,22 +94,23 @@ class Stepper(ABC):
         """Raises, once, what has gone wrong since the last call."""
         return
 
-    async def drain(self, placement: Placement) -> None:
-        """Before its array or the servers' value is overwritten: nothing older may follow."""
+    async def before_overwrite(self, placement: Placement) -> None:
+        """Waits for this parameter's background transfers, which would otherwise undo the coming
+        write to its replica or to the servers' value."""
         return
 
-    async def restart(self, replica: Replica) -> None:
-        """After that, and after its first registration."""
+    async def after_overwrite(self, replica: Replica) -> None:
+        """Drops what the mode knew of a replica that has just been registered or overwritten."""
         return
 
-    async def settle(self) -> None:
+    async def wait_until_idle(self) -> None:
         """Waits until nothing is on its way in the background."""
         return
 
     def rewind(self, step: int) -> None:
-        """The job has been loaded, and is at this step."""
+        """Sets the step count, after a load or a crash has replaced the job's state."""
         self.step_count = step
-        self.uplink.forgive()
+        self.uplink.drop_residuals()
 
     def stats(self) -> dict[str, float]:
         return {

@@ -19,12 +19,17 @@ from aiops.protocol.tables import TablePlacement
 
 @dataclass(slots=True)
 class Outcome:
+    """The arbiter's decision on a round, and the faults that the shards reported."""
+
     applied: bool
     trainers: int
     faults: Faults = field(default_factory=Faults)
 
 
 class SyncRounds(Stepper):
+    """The stepper of Sync. Gradients leave at once, and a step commits them and waits for the new
+    weights."""
+
     def __init__(
         self, cluster: Cluster, parameters: Parameters, transfers: Transfers, start: Start
     ) -> None:
@@ -63,11 +68,11 @@ class SyncRounds(Stepper):
         sent = self._sent.keys() if placements is None else self._sent.keys() & placements
         unwanted = set(sent)
         for shard, channel in enumerate(self._cluster.channels):
-            held = [placement for placement in unwanted if shard in placement.blocks_by_shard]
-            if held and not self._cluster.settings.dry:
+            on_shard = [placement for placement in unwanted if shard in placement.blocks_by_shard]
+            if on_shard and not self._cluster.settings.dry:
                 # What has begun to leave arrives before the discard, and the rest never does.
                 channel.withdraw(unwanted.__contains__)
-                discards = [channel.message("discard", {"param": each.id}) for each in held]
+                discards = [channel.message("discard", {"param": each.id}) for each in on_shard]
                 channel.send(discards, urgent=True)
         self.uplink.discarded(unwanted)
         for placement in unwanted:
@@ -97,7 +102,8 @@ class SyncRounds(Stepper):
         await self._parameters.download([*self._parameters.registered.values()], "flush()")
 
     async def run(self, skip: bool, scale: float, clock: int) -> Outcome:
-        """One round, after which this trainer has taken `clock` steps."""
+        """Commits one round and waits for its end. Afterwards this trainer has taken `clock`
+        steps."""
         call = Call()
         try:
             if skip:
@@ -131,6 +137,7 @@ class SyncRounds(Stepper):
         return outcome
 
     async def _commit(self, call: Call, skip: bool, scale: float, clock: int) -> None:
+        """Commits at the arbiter first, and carries its verdict to the other shards."""
         cluster, doing = self._cluster, f"step {clock}"
         if cluster.settings.dry:
             return
@@ -139,8 +146,8 @@ class SyncRounds(Stepper):
             commit["leaving"] = True
         cluster.arbiter.request(call, "commit", {**commit, **self._for_shard(0)})
         if len(cluster.channels) > 1:
-            await cluster.wait(call, doing, until=lambda: call.news, peers=True)
-            verdict = call.news[0][1]
+            await cluster.wait(call, doing, until=lambda: call.interim, peers=True)
+            verdict = call.interim[0][1]
             for shard, channel in enumerate(cluster.channels[1:], 1):
                 fields = {**commit, **self._for_shard(shard), "verdict": verdict.fields}
                 channel.request(call, "commit", fields)
@@ -149,12 +156,12 @@ class SyncRounds(Stepper):
         await cluster.wait(call, doing, peers=True)
 
     async def _share_norm(self, call: Call, doing: str) -> None:
-        """Each shard knows its share of the squared norm, and needs the total."""
+        """Adds up the shards' parts of the squared gradient norm, and tells each the total."""
         channels = self._cluster.channels
         await self._cluster.wait(
-            call, doing, until=lambda: len(call.news) > len(channels), peers=True
+            call, doing, until=lambda: len(call.interim) > len(channels), peers=True
         )
-        squared = sum(sorted(share.get("squared", float) for _, share in call.news[1:]))
+        squared = sum(sorted(share.get("squared", float) for _, share in call.interim[1:]))
         for channel in channels:
             clip = channel.message("clip", {"step": self._round, "squared": squared})
             channel.send([clip], urgent=True)
