@@ -1,4 +1,4 @@
-"""A connection that lives on an event loop."""
+"""A connection that sends and receives frames on an asyncio event loop."""
 
 from __future__ import annotations
 
@@ -19,22 +19,24 @@ from wire.tls import PIECE_BYTES, Stream, TlsStream
 
 _TURN_BYTES = 4 << 20  # One fast reader must not keep the loop to itself.
 _READ_TURN_BYTES = 1 << 20
-_HANDSHAKE_BYTES_MAX = 32 << 10  # Of TLS with certificates, while the decoder's limit holds.
+_HANDSHAKE_BYTES_MAX = 32 << 10  # The most that a peer may send over TLS before it is let in.
 _SCRATCH = memoryview(bytearray(PIECE_BYTES))  # What is read into it is dealt with at once.
 
 
 class TlsExpected(ssl.SSLError):
-    """The peer sends plain frames. An answer reaches it in plain too."""
+    """Raised when the peer sends plain frames to a TLS server. The reply is sent in plain too."""
 
 
 class Handler(Receiver, Protocol):
+    """The callbacks through which a `Connection` reports to its owner."""
+
     def connected(self) -> None: ...
 
     def after_read(self) -> None:
-        """Called once the bytes of a read are handled: the moment to flush replies."""
+        """Called once the bytes of a read have been handled, which is the time to flush replies."""
 
     def failed(self, error: Exception) -> None:
-        """The peer's bytes could not be handled. Nothing more will be delivered."""
+        """Called when the peer's bytes could not be handled. Nothing more will be delivered."""
 
     def disconnected(self) -> None: ...
 
@@ -112,8 +114,8 @@ class Connection(asyncio.BufferedProtocol):
         self._handler.disconnected()
 
     def adopt(self, outbox: Outbox) -> None:
-        """Sends the one small message that is queued, and from then on what `outbox` holds. That
-        one belongs to the caller, and outlives the connection."""
+        """Sends the one small message that is queued, and then switches to `outbox`, which belongs
+        to the caller and outlives the connection."""
         self._write()
         self.outbox = outbox
         self.decoder.segment = outbox.segment
@@ -124,32 +126,34 @@ class Connection(asyncio.BufferedProtocol):
         self.flush()
 
     def listen(self) -> None:
-        """Reads what has come even if it is only part of a tensor, so that it is `heard`."""
+        """Reads whatever has arrived, even part of a tensor, so that `heard` is set."""
         if self._wake_mark is not None:
             self._wake_mark.follow(None)
 
     def take_turns(self) -> None:
-        """Call after a read. The loop would read a fast sender dozens of times in a row."""
+        """Pauses reading for one turn of the loop once this peer has had its share. Call it after a
+        read, or the loop would read a fast peer dozens of times in a row."""
         if self.bytes_received - self._turn_began >= _READ_TURN_BYTES and not self._yielding:
             self._turn_began, self._yielding = self.bytes_received, True
             self._apply_back_pressure()
             self._loop.call_soon(self._end_yield)
 
     def detach(self, memory: Array) -> None:
-        """Call before changing `memory`: a half-written frame must end as it began."""
+        """Copies what is still being sent from `memory`, so that the caller may change it."""
         if self._frame is not None:
             self._frame.detach(memory)
         if self._loans is not None:
             self._loans.recall(memory)
 
     def flush(self) -> None:
+        """Writes as much of the outbox as the socket takes now, and the rest when it has room."""
         if not self._awaiting_room:
             self._write()
         self._apply_back_pressure()
 
     def close(self, within_seconds: float) -> None:
         """Sends what is queued, then closes. Input is read and dropped until the peer closes too,
-        because closing with unread input resets the connection and loses the last words."""
+        because closing with unread input resets the connection and loses the last messages."""
         if self._close_timer is None and self._socket is not None:
             self._close_timer = self._loop.call_later(within_seconds, self.abort)
             if self.outbox.sharing is not None:  # No receipt is read from now on.
@@ -211,7 +215,7 @@ class Connection(asyncio.BufferedProtocol):
         self._apply_back_pressure()
 
     def _on_room(self) -> None:
-        self.heard |= self._reading_paused  # It is reading, and could not be heard otherwise.
+        self.heard |= self._reading_paused  # With reading paused, this is the only sign of life.
         self._write()
         self._apply_back_pressure()
 
@@ -246,7 +250,7 @@ class Connection(asyncio.BufferedProtocol):
 
 
 class TlsConnection(Connection):
-    """The server's side. A handshake that fails is reported as an `ssl.SSLError`."""
+    """The server's side of a TLS connection. A failed handshake is reported as `ssl.SSLError`."""
 
     def __init__(self, handler: Handler, context: ssl.SSLContext) -> None:
         super().__init__(handler)

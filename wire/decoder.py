@@ -16,8 +16,10 @@ _Sections: TypeAlias = Generator[None, None, None]
 
 
 class Receiver(Protocol):
+    """Tells a `FrameDecoder` where tensors go, and takes the decoded messages."""
+
     def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array] | None:
-        """Flat arrays for the message's tensors to land in, or None to skip the message."""
+        """Returns flat arrays to receive the message's tensors in, or None to skip the message."""
 
     def deliver(self, message: Message) -> None:
         """Takes a complete message."""
@@ -46,11 +48,12 @@ class FrameDecoder:
         self._sections = self._read_frames()
 
     def count_in(self, ledger: Ledger, take_receipt: Callable[[int], None]) -> None:
-        """From the next message on. One counts when it is whole, be it delivered or skipped."""
+        """Counts further messages in `ledger`, and passes receipts to `take_receipt`. A message
+        counts once it has arrived whole, whether it is delivered or skipped."""
         self._ledger, self._take_receipt = ledger, take_receipt
 
     def take_shared_bytes(self) -> int:
-        """Those that messages have brought in shared memory since the last call."""
+        """Returns how many bytes have arrived through shared memory since the last call."""
         nbytes, self._shared_bytes = self._shared_bytes, 0
         return nbytes
 
@@ -74,7 +77,7 @@ class FrameDecoder:
             self._section = memoryview(bytearray(self._needed))
 
     def close(self) -> None:
-        """Lets go of the last message's tensors now, and not when the collector finds them."""
+        """Frees the last message's tensors now, without waiting for the garbage collector."""
         self._sections.close()
         self._scratch = memoryview(bytearray())
         self._expect(self._prefix, PREFIX.size)
@@ -91,7 +94,7 @@ class FrameDecoder:
         return self._scratch[:nbytes]
 
     def _read_frames(self) -> _Sections:
-        """Resumed each time the section that it asked for is full."""
+        """Parses frames for ever. It is resumed each time the section that it asked for is full."""
         while True:
             flags, header_bytes, payload_bytes = frames.unpack_prefix(self._prefix)
             size = header_bytes + payload_bytes
@@ -140,7 +143,8 @@ class FrameDecoder:
             self.receiver.deliver(message)
 
     def _take_shared(self, message: Message, places: list[Place], wanted: list[Descriptor]) -> None:
-        """A receiver that takes `message.shared` for its destinations spares the copy."""
+        """Delivers a message whose tensors are in shared memory. They are copied out, unless the
+        receiver chooses `message.shared` as the destinations."""
         if (segment := self.segment) is None:
             raise WireError("a tensor in shared memory, on a connection that has none")
         message.shared = shared = []

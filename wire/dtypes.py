@@ -38,7 +38,8 @@ CODES: dict[DType, str] = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def byte_view(tensor: Array) -> memoryview:
-    """The memory of a flat contiguous array. Sockets miscount typed views on partial sends."""
+    """Returns a flat contiguous array's memory as bytes. Sockets miscount typed views on partial
+    sends."""
     try:
         return tensor.data.cast("B")  # Twice as fast.
     except (TypeError, ValueError):  # Empty, or bfloat16.
@@ -46,7 +47,7 @@ def byte_view(tensor: Array) -> memoryview:
 
 
 def address_of(tensor: Array) -> int:
-    """Of its first element."""
+    """Returns the address of the array's first element."""
     try:
         return ctypes.addressof(_first_byte(tensor))  # Twice as fast.
     except (TypeError, ValueError):  # Read-only, strided, empty or bfloat16.

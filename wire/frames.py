@@ -27,11 +27,11 @@ MAP_LENGTH_MAX = 256
 _UNCHECKED_HEADER_BYTES = 1024
 
 Descriptor: TypeAlias = tuple[DType, int]
-Place: TypeAlias = tuple[int, int]  # An offset in shared memory, and one of these:
+Place: TypeAlias = tuple[int, int]  # An offset in shared memory, and how long it stays valid:
 PASSING = 0  # The tensor stays there until a receipt covers its message.
 LASTING = 1  # It stays there for the step.
 SLOT = 2  # Likewise, and the receiver may overwrite it with its answer.
-LAST = 1 << 62
+LAST = 1 << 62  # The priority of a message that was given none.
 T = TypeVar("T")
 
 
@@ -71,10 +71,12 @@ class Message:
         self.tag = tag  # Never sent: it lets the sender take the message back from its queue.
         self.release: Callable[[], None] | None = None  # Called once its tensors are not needed.
         self.priority = LAST  # Among queued messages that are not urgent, the lowest goes first.
-        self.lendable = False  # Its last tensor is unlikely to change before a receipt comes.
+        self.lendable = False  # Its last tensor is unlikely to change, so may be sent uncopied.
         self.wants_slot = False
         self.places: list[Place] | None = None  # Where its tensors lie in a segment.
-        self.shared: list[Array] | None = None  # If received: those, valid until it is delivered.
+        self.shared: list[Array] | None = (
+            None  # Views of those places, valid until it is delivered.
+        )
 
     def get(self, key: str, kind: type[T]) -> T:
         value = self.fields.get(key)
@@ -82,7 +84,7 @@ class Message:
 
 
 def field(fields: dict[str, Any], key: str, kind: type[T]) -> T:
-    """A field that the peer sent, checked to be of exactly this type."""
+    """Returns a field that the peer sent, after checking that it has exactly this type."""
     value = fields.get(key)
     if type(value) is not kind:
         raise WireError(f"field {key!r} must be {kind.__name__}, got {type(value).__name__}")
@@ -90,7 +92,7 @@ def field(fields: dict[str, Any], key: str, kind: type[T]) -> T:
 
 
 def items(fields: dict[str, Any], key: str, kind: type[T]) -> list[T]:
-    """A list that the peer sent, checked to hold exactly this type."""
+    """Returns a list that the peer sent, after checking that each item has exactly this type."""
     values: list[T] = field(fields, key, list)
     if any(type(value) is not kind for value in values):
         raise WireError(f"field {key!r} must be a list of {kind.__name__}")
@@ -100,6 +102,7 @@ def items(fields: dict[str, Any], key: str, kind: type[T]) -> list[T]:
 def pack_entry(
     packer: msgpack.Packer, message: Message, places: list[Place] | None = None
 ) -> bytes:
+    """Encodes one message for a frame's header: its fields, and a description of its tensors."""
     descriptors: list[tuple[object, ...]] = []
     for tensor in message.tensors:  # A comprehension would cost a call, and most have none.
         descriptors.append((CODES[tensor.dtype], tensor.size))
@@ -111,7 +114,7 @@ def pack_entry(
 
 
 def pack_head(entries: list[bytes], payload_bytes: int, flags: int) -> bytes:
-    """The prefix and header of a frame that holds these entries. The first may be a receipt."""
+    """Returns the prefix and header of a frame with these entries. The first may be a receipt."""
     header = b"".join([b"\xdc", len(entries).to_bytes(2), *entries])  # msgpack's array 16
     return PREFIX.pack(MAGIC, VERSION, flags, len(header), payload_bytes) + header
 
@@ -122,7 +125,7 @@ def check_magic(start: bytes) -> None:
 
 
 def unpack_prefix(prefix: memoryview) -> tuple[int, int, int]:
-    """The frame's flags, and the sizes of its header and payload."""
+    """Checks a frame's prefix, and returns its flags and the sizes of its header and payload."""
     magic, version, flags, header_bytes, payload_bytes = PREFIX.unpack(prefix)
     if magic != MAGIC:
         check_magic(bytes(prefix))
@@ -143,7 +146,8 @@ def unpack_prefix(prefix: memoryview) -> tuple[int, int, int]:
 def unpack_header(
     header: memoryview, payload_bytes: int
 ) -> tuple[int | None, list[tuple[Message, list[Descriptor]]]]:
-    """A frame's receipt, if it has one, and its messages with the tensors that they announce."""
+    """Returns a frame's receipt, if it has one, and its messages with their tensors' types and
+    sizes."""
     entries, receipt = _unpack(header), None
     if type(entries) is list and entries and type(entries[0]) is int:
         receipt = entries.pop(0)

@@ -1,4 +1,7 @@
-"""What lets a conversation outlive its connection: counts, and the messages not yet confirmed."""
+"""Message counts and unconfirmed messages, with which a session resumes on a new connection.
+
+A receipt is the number of messages that one side has handled. It confirms them to the other.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,8 @@ from collections import deque
 
 from wire.frames import Message, WireError
 
-# Past this the oldest are let go unconfirmed, as no network holds so much. Waiting for a receipt
-# instead could last for ever: it may lie behind requests that back-pressure keeps unread.
+# Past this the oldest messages are dropped unconfirmed, as no network buffers so much. Waiting for
+# a receipt could last for ever: it may lie behind requests that back-pressure keeps unread.
 KEPT_BYTES_MAX = 64 << 20
 RECEIPT_BYTES = 8 << 20  # A receipt is asked for each time that this much has been sent.
 HEARTBEAT_SECONDS = 1.0  # A heartbeat is a frame with a receipt and nothing else.
@@ -15,7 +18,8 @@ SILENCE_SECONDS = 4.0  # After this long without one, a connection counts as bro
 
 
 class Ledger:
-    """One side's books. Messages count in the order that they leave, so they need no numbers."""
+    """Counts the messages that one side has sent and received, and keeps the unconfirmed ones.
+    Messages are counted in the order that they leave, so they carry no sequence numbers."""
 
     __slots__ = (
         "_ask_at",
@@ -39,25 +43,28 @@ class Ledger:
         self._ask_at = RECEIPT_BYTES
 
     def keep(self, message: Message, nbytes: int) -> None:
+        """Counts a message as sent, and keeps it until a receipt confirms it."""
         self.kept.append((message, self.sent_bytes))
         self.sent += 1
         self.sent_bytes += nbytes
 
     def wants_receipt(self) -> bool:
+        """Says whether enough has been sent for the next frame to ask for a receipt."""
         if self.sent_bytes < self._ask_at:
             return False
         self._ask_at = self.sent_bytes + RECEIPT_BYTES
         return True
 
     def trim(self) -> list[Message]:
-        """Returns the messages that no longer fit."""
+        """Drops the oldest messages beyond `KEPT_BYTES_MAX`, and returns them."""
         dropped = []
         while self.kept and self.sent_bytes - self.kept[0][1] > KEPT_BYTES_MAX:
             dropped.append(self.kept.popleft()[0])
         return dropped
 
     def confirm(self, count: int) -> list[Message]:
-        """The peer has handled `count` messages in all. Returns those that this lets go."""
+        """Notes that the peer has handled `count` messages in all, and returns those that this
+        newly confirms."""
         kept, unconfirmed, confirmed = self.kept, self.sent - count, []
         if not unconfirmed:
             self._ask_at = self.sent_bytes + RECEIPT_BYTES
@@ -69,7 +76,8 @@ class Ledger:
         return confirmed
 
     def rewind(self, count: int) -> tuple[list[Message], list[Message]]:
-        """The peer will handle no more than `count`. Returns the confirmed and the lost ones."""
+        """Goes back to `count` sent messages, all that the peer got before the connection broke.
+        Returns the newly confirmed messages and the lost ones."""
         if count < (oldest := self.sent - len(self.kept)):
             raise WireError(f"message {count + 1} is wanted again, but {oldest} are gone")
         confirmed = self.confirm(count)

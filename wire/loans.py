@@ -22,14 +22,15 @@ _HEAD_BYTES_MAX = 64 << 10
 
 
 class _Loan(NamedTuple):
-    message: int  # The count in the receipt that ends it.
+    message: int  # The loan ends when a receipt reaches this count.
     start: int
     stop: int
-    tensor: Array  # Its memory must not be freed, and used for something else.
+    tensor: Array  # Kept, so that its memory is not freed and reused meanwhile.
 
 
 class Loans:
-    """One sender's, on plain sockets. Only `forget_confirmed()` may be called beside another."""
+    """Tracks the memory that one connection has lent to the kernel. It needs a plain socket. Only
+    `forget_confirmed()` may be called while another thread uses it."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -37,7 +38,7 @@ class Loans:
         self._lock = threading.Lock()
 
     def send(self, stream: socket.socket, frame: Frame) -> int:
-        """In the place of `sendmsg()`. It lends the frame's last tensor, where it may and can."""
+        """Works like `sendmsg()`, but lends the frame's last tensor where that is possible."""
         worth_it = frame.lendable and len(frame.views[-1]) >= _LOAN_BYTES_MIN
         if worth_it and (pipe := pages.PIPES.take()) is not None:
             try:
@@ -49,7 +50,8 @@ class Loans:
         return stream.sendmsg(frame.views)
 
     def recall(self, memory: Array | None = None) -> None:
-        """Afterwards `memory`, or all that was lent, may change."""
+        """Takes `memory`, or by default all that was lent, back from the kernel, so that it may
+        change."""
         self.forget_confirmed()
         if not self._open:
             return

@@ -1,4 +1,4 @@
-"""Private memory by its address, which Python's `mmap` can neither choose nor move to."""
+"""Maps and moves private memory by address, which Python's `mmap` cannot do."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ unmap = _libc.munmap
 
 
 def map_zeros(nbytes: int) -> int | None:
-    """Their address, or None if the system refuses. `ctypes.get_errno()` then says why."""
+    """Maps zeroed pages and returns their address, or None with the reason in
+    `ctypes.get_errno()`."""
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     start: int = _libc.mmap(None, nbytes, access, flags, -1, 0)
     return None if start == _FAILED else start

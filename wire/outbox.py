@@ -26,6 +26,8 @@ _BOOKKEEPING_BYTES = 512  # Charged per entry, so that a queue of empty messages
 
 @dataclass(slots=True)
 class _Stream:
+    """Messages that are made on demand, and the memory that their tensors point into."""
+
     messages: Iterator[Message]
     source: Array | None
     priority = frames.LAST
@@ -35,23 +37,24 @@ _Lane: TypeAlias = deque[tuple[Message | _Stream, int]]
 
 
 class Frame:
-    """What is left to write of one frame. Its views may point into the sender's arrays."""
+    """The part of one frame that is not yet written. Its views may point into callers' arrays."""
 
     __slots__ = ("bare", "borrowed", "copies", "lendable", "shared_bytes", "spent", "views")
 
     def __init__(
         self, views: list[memoryview], borrowed: list[Array], spent: list[Message], bare: bool
     ) -> None:
-        self.bare = bare  # It holds a receipt, and no message.
+        self.bare = bare  # It carries a receipt, and no message.
         self.spent = spent  # To be released once the frame is written, or given up.
         self.views = views
         self.borrowed = borrowed
-        self.lendable = 0  # The number of its message, if that is.
+        self.lendable = 0  # Its message's number if the last tensor may be lent, or else 0.
         self.shared_bytes = 0
         self.copies: Sequence[tuple[Array, Array]] = ()
 
     def copy_to_segment(self) -> None:
-        """Call before writing it. This is apart, so that no lock need be held meanwhile."""
+        """Copies the frame's tensors to shared memory, which must precede writing it. This is apart
+        from building the frame, so that it can run without a lock."""
         for target, source in self.copies:
             target[:] = source
         self.copies = ()
@@ -73,19 +76,19 @@ class Frame:
 
 
 class Outbox:
-    """Two lanes, each in order: urgent messages overtake the others between frames.
+    """Queues messages in two lanes, each in order. Urgent ones overtake the rest between frames.
 
-    Tensors are not copied, so they are sent as they are when their turn comes. With a
-    ledger, that goes for a second turn too: a message that was lost is like one still queued.
+    Tensors are not copied, so they are sent as they are when their turn comes. With a ledger, a
+    message that was lost with its connection is queued again, and the same applies to it.
     """
 
     def __init__(self, ledger: Ledger | None = None) -> None:
         self.queued_bytes = 0
         self.ledger = ledger
         self.sharing: Sharing | None = None  # It needs a ledger.
-        self.awaits_receipt = False  # The ring is full.
+        self.awaits_receipt = False  # Sending waits for room in the shared ring buffer.
         self._asked_at = 0
-        self._lost: _Lane = deque()  # They have had their turn, so nothing overtakes them.
+        self._lost: _Lane = deque()  # To be sent again, before all others.
         self._urgent: _Lane = deque()
         self._bulk: _Lane = deque()
         self._packer = msgpack.Packer(buf_size=256)
@@ -100,7 +103,8 @@ class Outbox:
         return None if self.sharing is None else self.sharing.segment
 
     def put(self, message: Message, *, urgent: bool = False, counted: bool = True) -> None:
-        """With `counted=False` its tensors exist anyway, and add nothing to `queued_bytes`."""
+        """Queues a message. With `counted=False` its tensors add nothing to `queued_bytes`, which
+        suits memory that exists anyway."""
         cost = _BOOKKEEPING_BYTES + (payload_bytes(message) if counted else 0)
         lane = self._urgent if urgent else self._bulk
         if not urgent and lane and message.priority < lane[-1][0].priority:
@@ -118,8 +122,8 @@ class Outbox:
         self.queued_bytes += cost
 
     def withdraw(self, unwanted: Callable[[Message], bool]) -> list[Message]:
-        """Takes back queued messages. A frame that has begun is always finished, and those that
-        may have to go again get copies of what they have borrowed."""
+        """Takes back and returns the queued messages that are `unwanted`. A frame that has begun is
+        always finished, and sent messages that may have to go again get copies of their tensors."""
         for message in self._unconfirmed():
             if message.release is None and unwanted(message):
                 message.tensors = [tensor.copy() for tensor in message.tensors]
@@ -135,8 +139,8 @@ class Outbox:
         return withdrawn
 
     def rewind(self, count: int) -> list[Message]:
-        """For a new connection: queues again all but the `count` messages that the peer has
-        handled. Returns those that are thereby confirmed."""
+        """Queues again, for a new connection, all but the `count` messages that the peer has
+        handled. Returns those that this confirms."""
         assert self.ledger is not None
         confirmed, lost = self.ledger.rewind(count)
         if self.sharing is not None:
@@ -146,18 +150,18 @@ class Outbox:
         return confirmed
 
     def take_all(self) -> Iterator[Message]:
-        """What is queued, in the order that it would leave."""
+        """Removes and yields the queued messages, in the order that they would be sent."""
         for lane in (self._lost, self._urgent, self._bulk):
             while (message := self._peek(lane)) is not None:
                 self.queued_bytes -= lane.popleft()[1]
                 yield message
 
     def put_first(self, messages: Iterable[Message]) -> None:
-        """Nothing overtakes these."""
+        """Queues messages ahead of both lanes, so that nothing overtakes them."""
         self._lost.extend((message, 0) for message in messages)
 
     def clear(self) -> list[Message]:
-        """Returns the messages that were queued."""
+        """Empties the queue, and returns the messages that were in it."""
         dropped = []
         for lane in (self._lost, self._urgent, self._bulk):
             dropped += [entry for entry, _ in lane if isinstance(entry, Message)]
@@ -166,8 +170,8 @@ class Outbox:
         return dropped
 
     def freeze(self, memory: Array) -> None:
-        """Makes queued messages, and streams whose `source` it is part of, carry what `memory`
-        holds now, whatever happens to it later."""
+        """Gives the queued messages and streams that point into `memory` copies of their tensors,
+        so that later changes to it do not reach them."""
         for message in self._unconfirmed():
             _unshare(message, memory)
         for _ in range(len(self._bulk)):
@@ -186,7 +190,8 @@ class Outbox:
             self.queued_bytes -= cost
 
     def next_frame(self) -> Frame | None:
-        """A run of small messages packed together, or one large message that is not copied."""
+        """Builds the next frame: a run of small messages packed together, or one large message that
+        is not copied. Returns None if there is nothing to send."""
         ledger = self.ledger
         entries: list[bytes] = []
         spent: list[Message] = []
@@ -267,7 +272,8 @@ class Outbox:
         nbytes: int,
         copies: list[tuple[Array, Array]],
     ) -> list[Place] | None:
-        """None if the message has to wait, or to cross the socket."""
+        """Finds places in shared memory for a message's tensors. Returns None if the message has to
+        wait for room, or to go through the socket."""
         tensors, segment = message.tensors, sharing.segment
         if len(tensors) == 1 and (places := sharing.lasting_place(message, copies)) is not None:
             return places
@@ -314,6 +320,7 @@ class Outbox:
 
 
 def release(messages: Iterable[Message]) -> None:
+    """Tells the owner of each message that its tensors are no longer needed."""
     for message in messages:
         if message.release is not None:
             message.release()

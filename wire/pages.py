@@ -34,10 +34,10 @@ if sys.platform == "linux":
 
 
 class Pipe:
-    """Pages reach a socket only through one. It is empty between calls."""
+    """A pipe through which pages are spliced to a socket. It is empty between calls."""
 
     def __init__(self) -> None:
-        """Raises `OSError` where the system, or a sandbox, does not allow all of this."""
+        """Tries each system call once, and raises `OSError` if the system or a sandbox refuses."""
         self._span, self._entry = (c_size_t * 2)(), (ctypes.c_uint64 * 1)()
         with contextlib.ExitStack() as kept, contextlib.ExitStack() as trial:
             for _ in range(_PIPES_SPARED):
@@ -55,32 +55,32 @@ class Pipe:
             kept.pop_all()
 
     def is_private(self, address: int) -> bool:
-        """Whether that page is this process's alone, so that `replace()` works on it."""
+        """Says whether the page at `address` is this process's alone, as `replace()` needs."""
         found: bool = _libc.pread64(self._pagemap, self._entry, 8, address // PAGE * 8) == 8
         return found and self._entry[0] & (_PRESENT | _FILE_OR_SHARED) == _PRESENT
 
     def send(self, descriptor: int, head: bytes, start: int, stop: int) -> int:
-        """Like `sendmsg()` of `head` and that memory, of which only whole pages are lent. It
-        returns 0 if the system refuses."""
+        """Sends `head` and the memory from `start` to `stop`, lending its whole pages and copying
+        the rest. Returns the number of bytes sent, which is 0 if the system refuses."""
         (first, last), wanted = whole_pages(start, stop), len(head) + stop - start
-        held, sent = self._copy_in(head, len(head)), 0
-        if held == len(head):
-            held += self._copy_in(start, first - start)
-        if held == wanted - (stop - first):
+        piped, sent = self._copy_in(head, len(head)), 0
+        if piped == len(head):
+            piped += self._copy_in(start, first - start)
+        if piped == wanted - (stop - first):
             self._span[0], self._span[1] = first, last - first
-            held += max(0, _libc.vmsplice(self._in, self._span, 1, os.SPLICE_F_NONBLOCK))
-        if held == wanted - (stop - last):
-            held += self._copy_in(last, stop - last)
+            piped += max(0, _libc.vmsplice(self._in, self._span, 1, os.SPLICE_F_NONBLOCK))
+        if piped == wanted - (stop - last):
+            piped += self._copy_in(last, stop - last)
         try:
-            if held:
-                more = os.SPLICE_F_MORE if held < wanted else 0
-                sent = os.splice(self._out, descriptor, held, flags=more)
+            if piped:
+                more = os.SPLICE_F_MORE if piped < wanted else 0
+                sent = os.splice(self._out, descriptor, piped, flags=more)
         except OSError as error:
             if error.errno != errno.EINVAL:  # Not every kind of socket takes pages.
                 raise
         finally:
-            while held > sent:
-                held -= os.splice(self._out, self._void, held - sent)
+            while piped > sent:
+                piped -= os.splice(self._out, self._void, piped - sent)
         return sent
 
     def _copy_in(self, source: bytes | int, nbytes: int) -> int:
@@ -88,7 +88,7 @@ class Pipe:
 
 
 class Pipes:
-    """A process's few. Each serves one thread at a time."""
+    """A small pool of pipes for one process. Each serves one thread at a time."""
 
     def __init__(self) -> None:
         self._idle: list[Pipe] = []
@@ -106,7 +106,7 @@ class Pipes:
         self._idle.append(pipe)
 
     def forget(self) -> None:
-        """For a forked child, which must not use its parent's."""
+        """Drops the pool in a forked child, which must not use its parent's pipes."""
         self._idle.clear()
 
 
@@ -119,7 +119,8 @@ def _open_pipe(stack: contextlib.ExitStack) -> tuple[int, int]:
 
 
 def aligned_zeros(count: int, dtype: DType) -> Array:
-    """A large one begins at a page, so that its rows straddle no more cache lines than needed."""
+    """Returns an array of zeros. A large one begins at a page, so that its rows straddle no more
+    cache lines than needed."""
     if (nbytes := count * dtype.itemsize) < _ALIGNED_BYTES_MIN:
         return np.zeros(count, dtype)
     padded = np.zeros(nbytes + PAGE, _BYTE)
@@ -127,6 +128,7 @@ def aligned_zeros(count: int, dtype: DType) -> Array:
 
 
 def whole_pages(start: int, stop: int) -> tuple[int, int]:
+    """Returns the start and stop of the whole pages within this range of addresses."""
     return start + -start % PAGE, stop - stop % PAGE
 
 

@@ -26,6 +26,8 @@ _BYTE = np.dtype(np.uint8)
 
 
 class Segment:
+    """A mapping of shared memory, in which tensors are found by their offset."""
+
     def __init__(self, descriptor: int, nbytes: int) -> None:
         self._map = mmap.mmap(descriptor, nbytes)
         self._bytes = np.frombuffer(self._map, _BYTE)
@@ -33,7 +35,8 @@ class Segment:
 
     @classmethod
     def attach(cls, offer: dict[str, Any]) -> Self:
-        """Raises `OSError` unless the offer is of a segment on this machine, and of this user."""
+        """Maps the segment that a peer offers. Raises `OSError` unless it is on this machine and
+        belongs to this user."""
         pid, number = field(offer, "pid", int), field(offer, "descriptor", int)
         expected = f"/memfd:wire-{field(offer, 'key', bytes).hex()} (deleted)"
         with contextlib.ExitStack() as stack:
@@ -63,7 +66,8 @@ class Segment:
 
 
 class OwnSegment(Segment):
-    """As large as the machine's memory. Only the pages that are in use cost anything."""
+    """A segment that this process creates, and allocates from. It is as large as the machine's
+    memory, but only the pages in use cost anything."""
 
     def __init__(self) -> None:
         if not hasattr(os, "memfd_create"):
@@ -84,7 +88,7 @@ class OwnSegment(Segment):
         self._lock = threading.Lock()
 
     def reserve(self, nbytes: int) -> int:
-        """Whole pages, for good. Returns their offset."""
+        """Reserves whole pages that are never freed, and returns their offset."""
         nbytes = _in_pages(nbytes)
         with self._lock:
             while self._returned:
@@ -96,14 +100,15 @@ class OwnSegment(Segment):
         raise MemoryError(f"{nbytes} bytes do not fit into the shared memory")
 
     def allocate(self, nbytes: int) -> Array:
-        """Its pages come back when the last view of it has gone."""
+        """Returns an array of bytes whose pages are freed when its last view has gone."""
         start = self.reserve(nbytes)
         array = np.frombuffer(self._map, _BYTE, nbytes, start)
         weakref.finalize(array, self._give_back, start, _in_pages(nbytes)).atexit = False
         return array
 
     def _give_back(self, start: int, nbytes: int) -> None:
-        """The collector may call this within `reserve()`, so it takes no lock."""
+        """Frees pages. It takes no lock, as the garbage collector may call it inside
+        `reserve()`."""
         if os.getpid() == self.offer["pid"]:  # A forked child shares its parent's pages.
             self._map.madvise(mmap.MADV_REMOVE, start, nbytes)
             self._returned.append((start, start + nbytes))

@@ -16,19 +16,23 @@ from wire.slots import Slots
 RING_BYTES = 8 << 20  # Small enough to stay in the cache.
 _FLAG_BYTES = 4096
 AREA_BYTES = _FLAG_BYTES + 2 * RING_BYTES
-_LINE_BYTES = 64
-_CLOSED, _IN_USE = 0, _LINE_BYTES
+_CACHE_LINE_BYTES = 64
+_CLOSED, _IN_USE = 0, _CACHE_LINE_BYTES
 _LEAVE_SECONDS = 1.0
 
 
 class Sharing:
-    """Its area holds two flags, and a ring for each direction. A tensor that lies elsewhere, and
-    gets no slot, is copied to the sender's ring. It stays until a receipt covers its message."""
+    """Places one connection's tensors in shared memory.
+
+    The connection's area has two flags, and a ring buffer for each direction. A tensor that is not
+    in the segment already, and gets no slot, is copied to the sending side's ring. It stays there
+    until a receipt confirms its message.
+    """
 
     def __init__(self, segment: Segment, area: int, *, owner: bool) -> None:
         self.segment = segment
         self.area = area
-        self.active = True  # For sending. A peer that has restarted may no longer have it.
+        self.active = True  # Whether to send through it. A restarted peer may not have it mapped.
         self.owner = owner
         self.slots = Slots(segment) if owner and isinstance(segment, OwnSegment) else None
         self._flags = segment.view(area, np.dtype(np.uint8), AREA_BYTES)[:_FLAG_BYTES].data
@@ -40,12 +44,14 @@ class Sharing:
 
     @property
     def crowded(self) -> bool:
+        """Says whether the ring is over half full or has wrapped, so that a receipt would help."""
         taken = self._taken
         return bool(taken) and not 0 < taken[-1][2] - taken[0][1] <= RING_BYTES // 2
 
     def take(self, sizes: list[int], number: int, confirmed: int) -> list[int] | None:
-        """Offsets for the tensors of message `number`, or None while the ring is full."""
-        taken, nbytes = self._taken, sum(map(_in_lines, sizes))
+        """Returns offsets in the ring for the tensors of message `number`, or None if it is
+        full."""
+        taken, nbytes = self._taken, sum(map(_aligned, sizes))
         while taken and taken[0][0] <= confirmed:
             taken.popleft()
         oldest, start = (taken[0][1], taken[-1][2]) if taken else (RING_BYTES, 0)
@@ -57,15 +63,16 @@ class Sharing:
         offsets = []
         for size in sizes:
             offsets.append(self._start + start)
-            start += _in_lines(size)
+            start += _aligned(size)
         return offsets
 
     def lasting_place(
         self, message: Message, copies: list[tuple[Array, Array]]
     ) -> list[Place] | None:
-        """For its one tensor, if that needs no ring. `copies` gets the target and source of one."""
+        """Returns a place outside the ring for a message's only tensor, or None if it has none. If
+        the tensor must be copied there, the target and source are added to `copies`."""
         if self.slots is None:
-            return message.places  # Those of an answer that is in its slot already.
+            return message.places  # Set if this is an answer that is in its slot already.
         (tensor,) = message.tensors
         if (offset := self.segment.offset_of(tensor)) is not None:
             return [(offset, LASTING if message.release is None else PASSING)]
@@ -76,11 +83,11 @@ class Sharing:
         return places
 
     def reset(self) -> None:
-        """The connection has gone, and nobody reads what it had announced."""
+        """Empties the ring after the connection has broken, as nobody will read what is in it."""
         self._taken.clear()
 
     def enter(self) -> bool:
-        """Whether the owner's arrays may be used, from now until `leave()`."""
+        """Says whether the owner's arrays may be used. If so, they may until `leave()`."""
         self._flags[_IN_USE] = 1
         with self._fence:
             if self._flags[_CLOSED]:
@@ -92,17 +99,18 @@ class Sharing:
         self._flags[_IN_USE] = 0
 
     def close(self) -> None:
-        """For the owner. On return its arrays are left alone, unless the peer is frozen."""
+        """Stops the peer from using the owner's arrays, and waits until it has finished with them.
+        It gives up on a frozen peer after a second."""
         self._flags[_CLOSED], deadline = 1, time.monotonic() + _LEAVE_SECONDS
         with self._fence:
             while self._flags[_IN_USE] and time.monotonic() < deadline:
                 time.sleep(0.0005)
 
     def free_slots(self) -> None:
-        """After `close()`, once no thread of this side copies any more."""
+        """Frees the slots. Call it after `close()`, once no thread of this side copies any more."""
         if self.slots is not None:
             self.slots.free(reusable=not self._flags[_IN_USE])
 
 
-def _in_lines(nbytes: int) -> int:
-    return nbytes + -nbytes % _LINE_BYTES
+def _aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % _CACHE_LINE_BYTES

@@ -1,7 +1,7 @@
 """Places in shared memory that carry a tensor to the peer, and its answer back.
 
-An answer that overwrites its question stays in the caches that have just held that. Through the
-other ring, each cache line would change hands twice more.
+An answer that overwrites its request finds that memory in the CPU's caches. Sent through the other
+ring buffer, each cache line would move between cores twice more.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from wire.segment import OwnSegment
 
 
 class Slots:
-    """The one given back last is lent first, so while answers come promptly a few do all the
-    work. One thread may take while another gives back."""
+    """A pool of slots. The one returned last is lent first, so while answers come promptly a few do
+    all the work. One thread may take while another gives back."""
 
     def __init__(self, segment: OwnSegment) -> None:
         self._segment = segment
@@ -22,7 +22,7 @@ class Slots:
         self._lent: dict[int, Array] = {}
 
     def take(self, nbytes: int) -> int | None:
-        """An offset, or None if the segment is full."""
+        """Returns the offset of a free slot, or None if the segment is full."""
         size = 1 << (nbytes - 1).bit_length()  # Pages that no tensor reaches cost nothing.
         if free := self._free[size]:
             offset, slot = free.pop()
@@ -40,12 +40,13 @@ class Slots:
             self._free[len(slot)].append((offset, slot))
 
     def give_all_back(self) -> None:
-        """Once the peer has finished with all of them, answered or not."""
+        """Returns every slot to the pool, once the peer has finished with them, answered or not."""
         while self._lent:
             self.give_back(next(reversed(self._lent)))
 
     def free(self, *, reusable: bool) -> None:
-        """Those that a frozen peer may yet write to are never given to anybody else."""
+        """Frees all slots. Unless `reusable`, the lent ones are retired for good, since a frozen
+        peer may yet write to them."""
         if not reusable:
             self._segment.retired.extend(self._lent.values())
         self._lent.clear()

@@ -15,7 +15,7 @@ _WAKE_BYTES_MAX = 1 << 20
 
 
 def tune(sock: socket.socket) -> bool:
-    """Says whether the peer is on loopback."""
+    """Sets a socket's options for low latency, and says whether the peer is on loopback."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     loopback = False
     with contextlib.suppress(OSError, AttributeError):  # Not every system has these.
@@ -28,14 +28,15 @@ def tune(sock: socket.socket) -> bool:
 
 
 class WakeMark:
-    """Has a reader woken once for a tensor that trickles in, and not for each packet."""
+    """Sets the socket's low-water mark, so that a tensor that trickles in wakes the reader once,
+    and not for each packet."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
         self._nbytes = 1
 
     def follow(self, decoder: FrameDecoder | None) -> None:
-        """Call after every read: the mark must never exceed what the peer still owes."""
+        """Moves the mark. Call it after every read, as it must never exceed the bytes still due."""
         nbytes = 1
         if decoder is not None and decoder.in_tensor:
             nbytes = min(len(decoder.free_space()), _WAKE_BYTES_MAX)

@@ -1,4 +1,4 @@
-"""A connection with a sending and a receiving thread, for a process whose own thread is busy.
+"""A connection with a writer and a receiving thread, for a process whose own thread is busy.
 
 Blocking socket calls release the GIL for a whole block, where uvloop holds it while it sends.
 But waking a thread takes longer than a small exchange does, so a caller may send a little by
@@ -33,24 +33,27 @@ _HANDOVER_SECONDS = 0.001
 
 
 class Handler(Receiver, Protocol):
+    """The callbacks through which a `ThreadedConnection` reports to its owner."""
+
     def abandons_message(self) -> bool:
-        """Asked while a tensor is half received. If so, nothing more is written to it."""
+        """Says whether to drop the message that is half received, and write no more to its
+        tensors."""
 
     def will_poll(self) -> bool:
-        """Asked after each read. If so, the receiving thread stands aside for a short while."""
+        """Says whether a caller is about to `poll()`. The receiving thread then pauses briefly."""
 
     def frame_sent(self) -> None: ...
 
     def reconnect(self, error: OSError | None, received: int) -> tuple[Stream, int]:
-        """Tells the peer how many messages were `received`, on a new stream. Returns that, and
-        the peer's own count. What it raises ends the connection."""
+        """Opens a new stream, and tells the peer how many messages were `received`. Returns the
+        stream and the peer's own count. An exception ends the connection."""
 
     def disconnected(self, error: BaseException | None) -> None:
-        """The last call, made once. `error` is None if the stream simply ended."""
+        """Called once, last of all. `error` is None if the stream simply ended."""
 
 
 class ThreadedConnection(FrameWriter):
-    """Thread-safe. The handler is called on the connection's threads."""
+    """A connection that any thread may use. It calls its handler on its own two threads."""
 
     def __init__(
         self,
@@ -65,12 +68,12 @@ class ThreadedConnection(FrameWriter):
         self.bytes_received = 0
         self._handler = handler
         self._decoder = self._new_decoder()
-        self._reading = threading.Lock()  # Held by whoever feeds the decoder.
+        self._reading = threading.Lock()  # Taken by whoever feeds the decoder.
         self._empty_reads = 0
         self._read_error: OSError | None = None
         self._failure: BaseException | None = None
         self._threads = [
-            threading.Thread(target=self._send_frames, name=f"{name} sender", daemon=True),
+            threading.Thread(target=self._send_frames, name=f"{name} writer", daemon=True),
             threading.Thread(target=self._receive_frames, name=f"{name} receiver", daemon=True),
         ]
 
@@ -79,8 +82,8 @@ class ThreadedConnection(FrameWriter):
             thread.start()
 
     def poll(self) -> bool:
-        """Handles what has arrived, on this thread and without waiting. False means that the
-        receiving thread has to, and a caller that stops polling calls `resume_receiver()`."""
+        """Handles what has arrived, on this thread and without waiting. Returns False if the
+        receiving thread must take over. A caller that stops polling calls `resume_receiver()`."""
         if self._closed or not self._reading.acquire(False):
             return False
         try:
@@ -96,13 +99,13 @@ class ThreadedConnection(FrameWriter):
     def resume_receiver(self) -> None:
         self._needed.set()
 
-    def close(self, last_words: Message | None = None) -> None:
-        """Drops what is queued, and sends `last_words` if that takes no waiting. On return, no
-        thread touches a caller's array any more."""
+    def close(self, final_message: Message | None = None) -> None:
+        """Drops what is queued, sends `final_message` if that takes no waiting, and closes. On
+        return, no thread touches a caller's array any more."""
         with self._lock:
-            if last_words is not None and not (self._closed or self._sender_busy):
+            if final_message is not None and not (self._closed or self._writer_busy):
                 self._outbox.clear()
-                self._outbox.put(last_words)
+                self._outbox.put(final_message)
                 self._send_without_waiting()
             self._shut_down()
             threads = self._threads[:1] if self.reconnecting else self._threads
@@ -115,17 +118,20 @@ class ThreadedConnection(FrameWriter):
         self._loans.recall()
 
     def forget(self) -> None:
-        """For a forked child: lets go of the socket without disturbing the parent's use of it."""
+        """Closes a forked child's copy of the socket, without disturbing the parent's use of it."""
         socket_of(self._stream).close()
 
     def _frame_sent(self) -> None:
         self._handler.frame_sent()
-        if self._sender_polls:
+        if self._writer_polls:
             self._poll_until_dry()
 
     def _poll_until_dry(self) -> None:
-        """In shared memory nothing blocks, and one thread that takes turns at copying in and out
-        is faster than two: each slot is reused at once, and nobody waits for the GIL."""
+        """Reads on the writer thread until nothing more arrives.
+
+        In shared memory nothing blocks, and one thread that takes turns at copying in and out is
+        faster than two: each slot is reused at once, and nobody waits for the GIL.
+        """
         # A receiver that has been woken may be queued behind this thread on its core.
         woken = self._reading.locked() and self._has_input()
         if woken and self._reading.acquire(timeout=_HANDOVER_SECONDS):
@@ -147,7 +153,7 @@ class ThreadedConnection(FrameWriter):
         try:
             while self._receive_until_polled():
                 if not self._needed.wait(_STAND_ASIDE_SECONDS):
-                    self._sender_polls = False  # It may be stuck on a full socket.
+                    self._writer_polls = False  # It may be stuck on a full socket.
         except Exception as error:
             self._fail(error)
         self._handler.disconnected(self._failure)
@@ -164,12 +170,12 @@ class ThreadedConnection(FrameWriter):
                 self._needed.clear()  # Before asking, so that no call for it is missed.
                 if decoder.in_tensor or self._closed:
                     continue
-                if self._handler.will_poll() or self._sender_polls:
+                if self._handler.will_poll() or self._writer_polls:
                     return True
         return False
 
     def _receive(self, flags: int) -> bool:
-        """One read. False once the stream has ended, broken or fallen silent."""
+        """Reads once, and returns False if the stream has ended, broken or fallen silent."""
         decoder, ledger = self._decoder, self._ledger
         try:
             nbytes = self._stream.recv_into(decoder.free_space(), 0, flags)
@@ -201,7 +207,8 @@ class ThreadedConnection(FrameWriter):
         return decoder
 
     def _replace_stream(self) -> None:
-        """The old one stays open meanwhile, so a peer that was only slow sees no break."""
+        """Reconnects, and queues the lost messages again. The old stream stays open meanwhile, so a
+        peer that was only slow sees no break."""
         error, self._read_error, self._empty_reads = self._read_error, None, 0
         self._decoder = self._new_decoder()
         with self._lock:
@@ -210,7 +217,7 @@ class ThreadedConnection(FrameWriter):
             self._fail(error)
             return
         stream, handled = self._handler.reconnect(error, self._ledger.received)
-        hang_up(self._stream)  # That frees the sending thread, which may be stuck on it.
+        hang_up(self._stream)  # That frees the writer thread, which may be stuck on it.
         spent: list[Message] = []
         with self._writing, self._lock:
             try:
@@ -218,7 +225,7 @@ class ThreadedConnection(FrameWriter):
                     spent = self._outbox.rewind(handled)
                     spent += self._begun.spent if self._begun else ()
                     stream, self._stream = self._stream, _prepared(stream)
-                    self._begun, self._write_failed, self._sender_busy = None, False, True
+                    self._begun, self._write_failed, self._writer_busy = None, False, True
                     self.reconnecting, self.last_progress = False, time.monotonic()
                     self._work.notify()
             finally:

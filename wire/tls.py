@@ -17,6 +17,8 @@ PIECE_BYTES = 256 << 10  # Encrypted or read at a time.
 
 
 class TlsStream:
+    """Wraps a socket in TLS, and offers its `recv_into()` and `sendmsg()`."""
+
     def __init__(
         self, sock: socket.socket, context: ssl.SSLContext, server_hostname: str | None
     ) -> None:
@@ -36,18 +38,18 @@ class TlsStream:
             self._incoming.write(ciphertext)
 
     def shake_hands(self) -> bool:
-        """Goes as far as what was fed allows, and says whether the handshake is over."""
+        """Advances the handshake with the bytes fed so far, and says whether it is over."""
         try:
             self._cipher.do_handshake()
         except ssl.SSLWantReadError:
             return False
         finally:
-            with contextlib.suppress(ConnectionError):  # The next read tells, and with more words.
+            with contextlib.suppress(ConnectionError):  # The next read gives a clearer error.
                 self.socket.sendall(self._outgoing.read())  # After a failure, that is the alert.
         return True
 
     def decrypt_into(self, buffer: memoryview) -> int:
-        """As much as has been fed, which may be nothing."""
+        """Decrypts what has been fed into `buffer`, and returns the number of bytes, or 0."""
         filled = 0
         with self._lock, contextlib.suppress(ssl.SSLWantReadError):
             while filled < len(buffer):
@@ -71,8 +73,8 @@ class TlsStream:
     def sendmsg(
         self, views: Sequence[memoryview], ancillary: tuple[()] = (), flags: int = 0
     ) -> int:
-        """Bytes count as sent once all their ciphertext is. So after `BlockingIOError`, the next
-        call must begin with the same bytes."""
+        """Encrypts and sends the start of `views`. Bytes count as sent once all their ciphertext
+        is, so after `BlockingIOError` the next call must begin with the same bytes."""
         if not self._unsent:
             taken = 0
             with self._lock:

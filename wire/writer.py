@@ -22,9 +22,11 @@ _LINGER_SECONDS = 0.005
 
 
 class FrameWriter(ABC):
+    """Queues messages from any thread, and writes their frames on a writer thread."""
+
     def __init__(self, stream: Stream, ledger: Ledger | None, sharing: Sharing | None) -> None:
         self.bytes_sent = 0
-        self.last_progress = time.monotonic()  # Heartbeats are none.
+        self.last_progress = time.monotonic()  # Heartbeats do not count as progress.
         self._stream = stream
         self._ledger = ledger or Ledger()
         self._outbox = Outbox(ledger)
@@ -32,13 +34,13 @@ class FrameWriter(ABC):
         self._loans = Loans(self._ledger)
         self._lock = threading.Lock()
         self._work = threading.Condition(self._lock)
-        self._writing = threading.Lock()  # Held while the sending thread uses a socket.
-        self._needed = threading.Event()  # Calls back a receiving thread that stands aside.
+        self._writing = threading.Lock()  # Taken while the writer thread uses a socket.
+        self._needed = threading.Event()  # Wakes a receiving thread that has yielded to poll().
         self._write_failed = False
         self._begun: Frame | None = None
-        self._sender_busy = False
-        self._sender_polls = False
-        self._sweeps_left = 0  # For what lingers. Waking the sender each time would cost more.
+        self._writer_busy = False
+        self._writer_polls = False
+        self._sweeps_left = 0  # Timed checks for lingering messages, cheaper than a wake-up each.
         self._closed = False
 
     @property
@@ -53,15 +55,16 @@ class FrameWriter(ABC):
         counted: bool = True,
         may_linger: bool = False,
     ) -> None:
-        """Never blocks. A little data on an idle link leaves at once, without a thread's help,
-        or if it `may_linger`, waits a few milliseconds to share a frame with what comes next."""
+        """Queues messages, and never blocks. A little data on an idle link is written at once by
+        the calling thread. With `may_linger` it waits a few milliseconds instead, to share a frame
+        with what comes next."""
         sent: Sequence[Message] = ()
         with self._lock:
             if self._closed:
                 return
             for message in messages:
                 self._outbox.put(message, urgent=urgent, counted=counted)
-            if self._sender_busy:
+            if self._writer_busy:
                 return
             if may_linger and self._outbox.queued_bytes <= _LINGERING_BYTES_MAX:
                 if not self._sweeps_left:
@@ -76,7 +79,7 @@ class FrameWriter(ABC):
                 raise
             finally:
                 if self._begun is not None or self._outbox:
-                    self._sender_busy = True
+                    self._writer_busy = True
                     self._work.notify()
                     self._needed.set()
         if sent:
@@ -96,7 +99,7 @@ class FrameWriter(ABC):
         hang_up(self._stream)
 
     def _send_without_waiting(self) -> Sequence[Message]:
-        """Returns the messages that are spent."""
+        """Writes one frame if the socket has room, and returns the messages to be released."""
         frame = self._outbox.next_frame()
         if frame is None:
             return ()
@@ -119,10 +122,10 @@ class FrameWriter(ABC):
             while not self._closed:
                 if not self._write_failed:
                     frame, self._begun = self._begun or self._outbox.next_frame(), None
-                    self._sender_busy = frame is not None
+                    self._writer_busy = frame is not None
                     if frame is not None and not self._outbox.awaits_receipt:
-                        self._sender_polls |= bool(frame.copies)
-                    elif self._sender_polls or self._outbox.awaits_receipt:
+                        self._writer_polls |= bool(frame.copies)
+                    elif self._writer_polls or self._outbox.awaits_receipt:
                         self._stop_polling()
                     if frame is not None:
                         return frame, self._stream
@@ -141,16 +144,16 @@ class FrameWriter(ABC):
 
     @abstractmethod
     def _frame_sent(self) -> None:
-        """On the sending thread, which holds no lock."""
+        """Called on the writer thread after each frame, with no lock taken."""
 
     def _stop_polling(self) -> None:
-        self._sender_polls = False
+        self._writer_polls = False
         self._needed.set()
 
     def _write(self, frame: Frame, stream: Stream) -> None:
         try:
             with self._writing:
-                if stream is not self._stream:  # The ring has begun anew.
+                if stream is not self._stream:  # It has reconnected, and the shared ring was reset.
                     raise ConnectionAbortedError
                 frame.copy_to_segment()
                 self.bytes_sent += frame.shared_bytes
@@ -163,7 +166,7 @@ class FrameWriter(ABC):
                     frame.advance(nbytes)
             if not frame.bare:
                 self.last_progress = time.monotonic()
-        except OSError:  # The receiver acts on it, after it has read the peer's last words.
+        except OSError:  # The receiver acts on it, once it has read the peer's last messages.
             with self._lock:
                 self._write_failed = stream is self._stream
         release(frame.spent)
@@ -179,5 +182,6 @@ class FrameWriter(ABC):
 
 
 def hang_up(stream: Stream) -> None:
+    """Shuts the socket down, which wakes any thread that is blocked on it."""
     with contextlib.suppress(OSError):
         socket_of(stream).shutdown(socket.SHUT_RDWR)

@@ -121,7 +121,7 @@ async def test_what_a_cancelled_step_takes_back_counts_as_not_sent(connect, own_
             await client.send_grad("w", np.full(10_000, float(size)))
         stepping = asyncio.ensure_future(client.step())
         await asyncio.sleep(0)
-        await eventually(lambda: not (connection.queued_bytes or connection._sender_busy))
+        await eventually(lambda: not (connection.queued_bytes or connection._writer_busy))
         stepping.cancel()
         await asyncio.wait([stepping])
     finally:

@@ -136,7 +136,7 @@ def test_a_reader_is_woken_for_a_whole_tensor_and_then_for_any_byte():
         assert wakes_for(head[:1])
 
 
-def test_a_sender_that_is_stuck_on_a_new_socket_does_not_hold_up_the_receiver():
+def test_a_sender_that_is_stuck_on_a_new_socket_does_not_block_the_receiver():
     class Returning(Inbox):
         def reconnect(self, error, received):
             return socket.create_connection(listener.getsockname()), 0

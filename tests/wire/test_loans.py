@@ -146,7 +146,7 @@ async def test_a_gradient_overwritten_after_a_cancelled_step_is_applied_as_it_wa
         await client.send_grad("w", grad)
         stepping = asyncio.ensure_future(client.step())
         await asyncio.sleep(0)
-        await eventually(lambda: not (connection.queued_bytes or connection._sender_busy))
+        await eventually(lambda: not (connection.queued_bytes or connection._writer_busy))
         stepping.cancel()
         await asyncio.wait([stepping])
         assert (grad == 1).all()
