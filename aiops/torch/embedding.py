@@ -16,7 +16,7 @@ from aiops.torch.pending import Ids
 
 
 class Embedding(TableModule):
-    """The rows of the table `name`, which it creates as `create_table()` does.
+    """Looks up rows of the table `name`, which it creates as `create_table()` does.
 
     `ServerOptimizer.step()` or `aiops.torch.step()` commits its gradients. `padding_idx` is an id,
     not a position: it gives zeros, and never gets a gradient or a row.
@@ -32,7 +32,7 @@ class Embedding(TableModule):
 
 
 class EmbeddingBag(TableModule):
-    """The "sum", "mean" or "max" of each bag of rows. The other arguments are `Embedding`'s."""
+    """Reduces each bag of rows to its "sum", "mean" or "max". Other arguments are `Embedding`'s."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class EmbeddingBag(TableModule):
         )
 
     def _starts(self, ids: Ids, offsets: Any) -> Ids:
-        """Checked here, because torch's kernels trust them."""
+        """Returns where each bag starts. The offsets are checked, as torch's kernels trust them."""
         what = f"the offsets of {self.name!r}"
         if ids.ndim != (2 if offsets is None else 1):
             raise aiops.InvalidArgument(

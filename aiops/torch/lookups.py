@@ -1,4 +1,4 @@
-"""A module whose rows are in a table on the servers, and the way its rows come and go."""
+"""The base class of modules whose rows are in a table on the servers, and their lookups."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ with torch.inference_mode(False):
 
 
 class TableModule(nn.Module):
-    """It has no parameters and no buffers, so wrappers and optimizers pass it by."""
+    """Looks up rows of a table, and keeps their gradients until a step commits them."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class TableModule(nn.Module):
         return self.dim
 
     def prefetch(self, ids: Any) -> None:
-        """Call it before this step ends, with the ids of the next step's lookup."""
+        """Announces the ids of the next step's lookup. Call it before this step ends."""
         self.client.prefetch_rows(self.name, self._on_host(ids).reshape(-1))
 
     def set_hyperparameters(self, **values: Any) -> None:
@@ -95,11 +95,11 @@ class TableModule(nn.Module):
         return self
 
     def _combine(self, ids: Ids, rows: Tensor, *args: Any) -> Tensor:
-        """The output, from a row for each id and from the other arguments of `forward()`."""
+        """Makes the output from a row for each id, and from the other arguments of `forward()`."""
         raise NotImplementedError
 
     def _on_host(self, ids: Any) -> Ids:
-        """A private copy, since a loader may fill its buffer again before backward."""
+        """Returns a copy of the ids, since a loader may refill its buffer before backward."""
         if isinstance(ids, Tensor):
             if ids.is_floating_point() or ids.is_nested or ids.layout != torch.strided:
                 raise aiops.InvalidType(
@@ -126,8 +126,8 @@ class TableModule(nn.Module):
         tensor = _Rows.apply(anchor, self, ids, rows, device)  # type: ignore[no-untyped-call]
         return self._combine(ids, tensor, *call[1:])
 
-    def _hold(self, ids: Ids, grad: Tensor) -> None:
-        """Always a copy: `grad` may share memory with a parameter's, which gets clipped."""
+    def _accumulate(self, ids: Ids, grad: Tensor) -> None:
+        """Keeps a copy of a lookup's gradient, whose memory may be shared with a parameter's."""
         ids = ids.reshape(-1)
         values = grad.new_empty(grad.shape, dtype=torch.float32).copy_(grad.detach())
         values = values.view(len(ids), self.dim)
@@ -153,7 +153,7 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         if ctx.training:
-            ctx.table._hold(ctx.ids, grad)
+            ctx.table._accumulate(ctx.ids, grad)
         return (None,) * 5
 
 

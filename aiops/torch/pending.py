@@ -30,7 +30,9 @@ _COMMIT = "call aiops.torch.step() once in each step, or step a ServerOptimizer"
 
 
 @dataclass
-class _Held:
+class _Accumulated:
+    """One table's gradients since the last step, with a part for each lookup."""
+
     ids: list[Ids] = field(default_factory=list)
     values: list[Tensor] = field(default_factory=list)
     backward_passes: set[int] = field(default_factory=set)
@@ -39,42 +41,43 @@ class _Held:
 
 
 class TableGradients:
-    """Those of one client. `others` names tables that a call must leave alone."""
+    """Keeps the uncommitted gradients of one client's tables. In its methods, `others` names the
+    tables to leave alone."""
 
     def __init__(self) -> None:
         self.beside_local_optimizer = False
         self.awaiting_update: GradScaler | None = None
-        self._held: dict[str, _Held] = {}
+        self._tables: dict[str, _Accumulated] = {}
         self._step_count = 0
         self._lock = threading.RLock()  # Each GPU's backward runs on a thread of its own.
 
     def __bool__(self) -> bool:
-        return bool(self._held)
+        return bool(self._tables)
 
     @property
     def scaled(self) -> bool:
-        """Whether a GradScaler has been seen at work on the same backward pass."""
-        return any(held.scaled for held in self._held.values())
+        """Says whether a GradScaler has stepped an optimizer after the same backward pass."""
+        return any(table.scaled for table in self._tables.values())
 
     def add(self, client: aiops.BlockingClient, name: str, ids: Ids, values: Tensor) -> None:
         with self._lock:
-            if not self._held:
+            if not self._tables:
                 self._step_count = client.step_count
-            held = self._held.setdefault(name, _Held())
-            held.ids.append(ids)
-            held.values.append(values)
-            held.backward_passes.add(torch._C._current_graph_task_id())
+            table = self._tables.setdefault(name, _Accumulated())
+            table.ids.append(ids)
+            table.values.append(values)
+            table.backward_passes.add(torch._C._current_graph_task_id())
 
     def drop(self, name: str) -> None:
         with self._lock:
-            self._held.pop(name, None)
+            self._tables.pop(name, None)
 
     def drop_all(self, others: Collection[str] = ()) -> None:
         with self._lock:
-            self._held = {name: held for name, held in self._held.items() if name in others}
+            self._tables = {name: table for name, table in self._tables.items() if name in others}
 
     def overflowed(self, others: Collection[str] = ()) -> bool:
-        parts = [part for held in self._own(others).values() for part in held.values]
+        parts = [part for table in self._own(others).values() for part in table.values]
         finite = [part.isfinite().all() for part in parts]  # Queued on a GPU before any wait.
         return not all(finite)
 
@@ -86,14 +89,16 @@ class TableGradients:
         own_scale: float = 1.0,
         others: Collection[str] = (),
     ) -> aiops.StepResult:
-        """Steps the client. `own_scale` divides the tables' gradients alone."""
+        """Sends the gradients and steps the client. `own_scale` divides the tables' alone."""
         sent, before = [], client.step_count
         try:
-            for name, held in {} if skip else self._own(others).items():
-                parts = [part.cpu() for part in held.values]
+            for name, table in {} if skip else self._own(others).items():
+                parts = [part.cpu() for part in table.values]
                 values = parts[0] if len(parts) == 1 else torch.cat(parts)
                 values = values if own_scale == 1 else values / own_scale
-                client.send_grad(name, aiops.SelectedRows(np.concatenate(held.ids), values.numpy()))
+                client.send_grad(
+                    name, aiops.SelectedRows(np.concatenate(table.ids), values.numpy())
+                )
                 sent.append(name)
             return client.step(skip=skip, grad_scale=grad_scale)
         finally:
@@ -106,22 +111,22 @@ class TableGradients:
                         client.discard_grads(name)
 
     def require_room(self, client: aiops.BlockingClient, name: str, max_accumulation: int) -> None:
-        """Before a lookup that will add to them."""
+        """Raises, before a lookup adds more, if the table's gradients are never being committed."""
         scaler, self.awaiting_update = self.awaiting_update, None
         if scaler is not None and scaling.owners(scaler) == [id(self)]:
             raise aiops.InvalidArgument(
                 "aiops.torch.step(scaler) must come before scaler.update(), which changes the "
                 "scale; call them in that order, in every step"
             )
-        if (held := self._held.get(name)) is None:
+        if (table := self._tables.get(name)) is None:
             return
         if client.step_count != self._step_count:
             fault = f"client.step() does not see them; in its place, {_COMMIT}"
-        elif max(held.local_steps.values(), default=0) > 1:
+        elif max(table.local_steps.values(), default=0) > 1:
             fault = f"a local optimizer has stepped twice without them; {_COMMIT}"
-        elif len(held.backward_passes) >= max_accumulation:
+        elif len(table.backward_passes) >= max_accumulation:
             fault = (
-                f"they are those of {len(held.backward_passes)} backward passes; {_COMMIT}, or "
+                f"they are those of {len(table.backward_passes)} backward passes; {_COMMIT}, or "
                 f"raise the table's max_accumulation={max_accumulation}"
             )
         else:
@@ -134,13 +139,13 @@ class TableGradients:
     def note_local_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.beside_local_optimizer = True
         with self._lock:
-            scaled = bool(self._held) and scaling.calling_scaler() is not None
-            for held in self._held.values():
-                held.local_steps[id(optimizer)] += 1
-                held.scaled |= scaled
+            scaled = bool(self._tables) and scaling.calling_scaler() is not None
+            for table in self._tables.values():
+                table.local_steps[id(optimizer)] += 1
+                table.scaled |= scaled
 
-    def _own(self, others: Collection[str]) -> dict[str, _Held]:
-        return {name: held for name, held in self._held.items() if name not in others}
+    def _own(self, others: Collection[str]) -> dict[str, _Accumulated]:
+        return {name: table for name, table in self._tables.items() if name not in others}
 
 
 _by_client: weakref.WeakKeyDictionary[aiops.BlockingClient, TableGradients] = (
@@ -150,10 +155,11 @@ _with_tables: list[weakref.ref[aiops.BlockingClient]] = []
 
 
 def of(client: aiops.BlockingClient) -> TableGradients:
-    if (pending := _by_client.get(client)) is None:
-        pending = _by_client[client] = TableGradients()
-        client.on_load(pending.drop_all)  # They are gradients of rows that have been replaced.
-    return pending
+    """Returns the uncommitted table gradients of a client."""
+    if (gradients := _by_client.get(client)) is None:
+        gradients = _by_client[client] = TableGradients()
+        client.on_load(gradients.drop_all)  # They are gradients of rows that have been replaced.
+    return gradients
 
 
 def note_table(client: aiops.BlockingClient) -> None:
@@ -169,7 +175,7 @@ def client_of_latest_table() -> aiops.BlockingClient | None:
 def _watch_optimizers() -> None:
     def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not getattr(optimizer, "_commits_tables", False):
-            for pending in list(_by_client.values()):
-                pending.note_local_step(optimizer)
+            for gradients in list(_by_client.values()):
+                gradients.note_local_step(optimizer)
 
     register_optimizer_step_post_hook(after_step)

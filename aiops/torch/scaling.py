@@ -1,4 +1,4 @@
-"""What the wrappers need of GradScaler, which has no public way to give it."""
+"""Reads and edits GradScaler's record of overflows, for which it has no public API."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch.amp import GradScaler
 
 
 def calling_scaler() -> GradScaler | None:
-    """The one whose `step()` is running on this thread, if it is enabled."""
+    """Returns the enabled GradScaler whose `step()` is running on this thread, if there is one."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == "step" and isinstance(
@@ -21,16 +21,17 @@ def calling_scaler() -> GradScaler | None:
 
 
 def owners(scaler: GradScaler) -> list[int]:
-    """The `id()` of each optimizer that it has checked since its last `update()`."""
+    """Returns the `id()` of each optimizer that the scaler has checked since its `update()`."""
     return list(scaler._per_optimizer_states)
 
 
 def found_overflow(scaler: GradScaler) -> bool:
+    """Says whether the scaler has found an infinite or NaN gradient since its `update()`."""
     states = scaler._per_optimizer_states.values()
     return any(found for state in states for found in state["found_inf_per_device"].values())
 
 
 def record(scaler: GradScaler, owner: int, overflowed: bool) -> None:
-    """Adds a check to those of an optimizer. After an overflow, `update()` lowers the scale."""
+    """Adds a check's result to an optimizer's. After an overflow, `update()` lowers the scale."""
     found, host = scaler._per_optimizer_states[owner]["found_inf_per_device"], torch.device("cpu")
     found[host] = found.get(host, torch.zeros((), dtype=torch.float32, device=host)) + overflowed
