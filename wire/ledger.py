@@ -6,6 +6,7 @@ A receipt is the number of messages that one side has handled. It confirms them 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 
 from wire.frames import Message, WireError
 
@@ -25,6 +26,7 @@ class Ledger:
         "_ask_at",
         "confirmed",
         "kept",
+        "on_sent",
         "owes_receipt",
         "received",
         "sent",
@@ -40,10 +42,13 @@ class Ledger:
         self.told = 0  # The count in the last receipt.
         self.owes_receipt = False
         self.kept: deque[tuple[Message, int]] = deque()  # Each with `sent_bytes` before it.
+        self.on_sent: Callable[[Message], None] | None = None  # Sees each message enter a frame.
         self._ask_at = RECEIPT_BYTES
 
     def keep(self, message: Message, nbytes: int) -> None:
         """Counts a message as sent, and keeps it until a receipt confirms it."""
+        if self.on_sent is not None:
+            self.on_sent(message)
         self.kept.append((message, self.sent_bytes))
         self.sent += 1
         self.sent_bytes += nbytes
