@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import aiops
+from aiops.protocol import modes
 from tests.support import MIB, RawClient, eventually
 from tests.wire.test_framing import decode
 from wire import Ledger, Message, Outbox, mappings, pages
@@ -168,7 +169,7 @@ async def test_weights_that_change_do_not_reach_a_trainer_that_has_yet_to_read_i
     with RawClient(own_server.address, receive_buffer=MIB) as slow:
         hello = {"versions": [1], "features": ["resume"], "job": job, "timeout": 30}
         place = {"servers": [slow.ask("hello", **hello, session="slow")["server"]], "rank": 1}
-        slow.ask("join", **place, world_size=2, mode=aiops.modes.to_fields(aiops.Sync()))
+        slow.ask("join", **place, world_size=2, mode=modes.to_fields(aiops.Sync()))
         slow.ask("bind", **slow.ask("lookup", name="w"), draft=False)
         slow.send("commit", step=0, skip=False, scale=1.0, sent=[])
         await fast.send_grad("w", np.full(40_000, 2, "f4"))
