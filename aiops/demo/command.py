@@ -87,7 +87,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "--compression", choices=["fp16", "bf16", "int8"], help="of gradients (default: none)"
     )
-    parser.add_argument("--encoding", help="that of TEXT_FILE, such as cp1251 (default: detected)")
+    parser.add_argument("--encoding", help="that of TEXT_FILE, such as cp1251 (default: UTF-8)")
     return parser
 
 

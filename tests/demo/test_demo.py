@@ -49,7 +49,7 @@ def test_the_default_run_beats_the_unigram_baseline():
 def test_a_users_file_with_three_trainers_equals_one(tmp_path, quick_demo):
     path = tmp_path / "[bold] my text.txt"
     path.write_text(text.manual().content[:9000], encoding="utf-16")
-    outputs = [quick_demo(path, "--trainers", count) for count in (1, 3)]
+    outputs = [quick_demo(path, "--encoding", "utf-16", "--trainers", count) for count in (1, 3)]
     assert "[bold] my text.txt" in outputs[0]
     (one, baseline), (three, _) = map(perplexities, outputs)
     assert three == pytest.approx(one, rel=0.05)
@@ -73,11 +73,16 @@ def test_a_mistake_prints_one_line(tmp_path):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "latin-1"]
+    ("saved_as", "named"),
+    [
+        *((encoding, None) for encoding in ("utf-8", "utf-8-sig")),
+        *((encoding, encoding) for encoding in ("utf-16", "utf-16-be", "cp1252")),
+        ("utf-8-sig", "utf-8"),
+    ],
 )
-def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
-    (tmp_path / "text").write_bytes(WESTERN.replace("\n", newline).encode(encoding))
-    tokens = corpus.tokenize(text.read(tmp_path / "text").content)
+def test_text_reads_the_same_however_it_was_saved(tmp_path, saved_as, named, newline):
+    (tmp_path / "text").write_bytes(WESTERN.replace("\n", newline).encode(saved_as))
+    tokens = corpus.tokenize(text.read(tmp_path / "text", named).content)
     assert tokens[:6] == ["le", "café", "où", "l", "'", "élève"]
     assert tokens == corpus.tokenize(WESTERN)
 
@@ -100,13 +105,16 @@ def test_other_scripts(content, tokens):
     [
         ("Съешь ещё этих булок. ".encode("cp1251") * 500, "--encoding"),
         ("吾輩は猫である。".encode("shift_jis") * 500, "--encoding"),
-        (WESTERN.encode() + b"\xff", "not utf-8"),
+        (WESTERN.encode("cp1252"), "not UTF-8 .*--encoding"),
+        (WESTERN.encode("utf-16"), "not UTF-8 .*--encoding"),
+        ("plain words ".encode("utf-16-le") * 600, "not plain text.*--encoding"),
+        (WESTERN.encode() + b"\xff", "not UTF-8"),
         (np.random.default_rng(0).bytes(5000), "--encoding"),
         (b"PK\3\4" + b"word " * 2000, "not plain text"),
         (b"", "0 words"),
         (" ".join(map(str, range(2000))).encode(), "repeats"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_what_cannot_be_used_gets_a_message(tmp_path, data, words):
     (tmp_path / "text").write_bytes(data)
@@ -119,6 +127,14 @@ def test_a_named_encoding_is_used(tmp_path):
     assert text.read(tmp_path / "text", "cp1251").content == "Съешь"
     with pytest.raises(aiops.InvalidArgument, match="'zip' is not a known text encoding"):
         text.read(tmp_path / "text", "zip")
+
+
+def test_only_the_start_of_a_long_text_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "CHARACTERS_MAX", 7)
+    (tmp_path / "text").write_text(WESTERN, encoding="utf-8")
+    found = text.read(tmp_path / "text")
+    assert found.content == "Le café"
+    assert found.origin.startswith("the first 7 characters of")
 
 
 def test_backward_matches_finite_differences():
