@@ -1,4 +1,4 @@
-"""What the commands share in reading their arguments."""
+"""Helps the commands to read their arguments, and to print errors about them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _TOKEN_BYTES_MAX = 4096
 
 
 class Parser(argparse.ArgumentParser):
-    """Answers a mistake with one line, and no usage."""
+    """An argument parser that reports a mistake in one line, without the usage text."""
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)}; see `{self.prog} --help`\n")
@@ -27,6 +27,7 @@ def seconds(text: str) -> float:
 
 
 def token_in(path: str) -> str:
+    """Reads the token from the file that --token-file names."""
     try:
         with open(path, "rb") as file:
             content = file.read(_TOKEN_BYTES_MAX + 1)
@@ -37,11 +38,11 @@ def token_in(path: str) -> str:
         if token and token.isprintable() and len(content) <= _TOKEN_BYTES_MAX:
             return token
     raise InvalidArgument(
-        f"--token-file {path!r} must hold one line of UTF-8 text, of up to {_TOKEN_BYTES_MAX} "
+        f"--token-file {path!r} must contain one line of UTF-8 text, of up to {_TOKEN_BYTES_MAX} "
         "bytes; make one with `openssl rand -hex 32`"
     )
 
 
 def printable(text: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
+    """Escapes line breaks and control characters, so that a terminal shows the text as it is."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

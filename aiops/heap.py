@@ -1,4 +1,4 @@
-"""Keeps the buffers of one step's rows from being faulted in again at the next."""
+"""Tunes glibc's allocator, so that a step reuses the last one's memory without page faults."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ _KEPT_BYTES = 16 << 20
 
 
 def keep_freed_buffers() -> None:
-    """glibc keeps up to twice as much free memory as the largest block that it has unmapped, and
-    by itself settles at less than a step frees at once. This block is never touched."""
+    """Makes glibc keep freed memory for reuse, in place of giving it back to the system.
+
+    glibc keeps up to twice the size of the largest block that it has unmapped, which by default is
+    less than a step frees. So this allocates and frees one large block, without touching it.
+    """
     np.empty(_KEPT_BYTES, np.uint8)

@@ -1,4 +1,4 @@
-"""Servers as child processes, which never outlive the process that started them."""
+"""Runs servers as child processes, which never outlive the process that started them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _children: weakref.WeakSet[ServerProcess] = weakref.WeakSet()
 
 
 def child_environment() -> dict[str, str]:
-    """The child imports what this process does, and keeps to one core."""
+    """Returns the environment of a child that has this process's import path and uses one core."""
     return {**os.environ, **ONE_THREAD, **import_path()}
 
 
@@ -47,7 +47,7 @@ def free_port(ip: str) -> int:
 
 
 class ServerProcess:
-    """Starts at once, on a free loopback port. `wait_until_ready()` gives its address."""
+    """Starts a server on a free loopback port. `wait_until_ready()` returns its address."""
 
     COMMAND: ClassVar[Sequence[str]] = (
         *("-m", "aiops.server", "--stop-with-stdin"),
@@ -95,7 +95,7 @@ class ServerProcess:
         return self._address
 
     def stop(self) -> None:
-        self.process.kill()  # It keeps nothing that outlasts it.
+        self.process.kill()  # It has no state to write, so it need not stop gracefully.
         self.process.wait(_STOP_SECONDS)
         self.close_pipes()
 
@@ -105,10 +105,10 @@ class ServerProcess:
                 pipe.close()
 
 
-def _let_go_in_child() -> None:
-    """A forked child that kept a server's input open would keep the server alive."""
+def _close_pipes_in_child() -> None:
+    """Closes a forked child's copies of the servers' input, which would keep the servers alive."""
     for child in list(_children):
         child.close_pipes()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_close_pipes_in_child)

@@ -1,4 +1,4 @@
-"""Checkpoints on disk, for clients and servers alike. docs/checkpoints.md has the format."""
+"""Reads and writes checkpoints, for clients and servers. docs/checkpoints.md has the format."""
 
 from aiops.checkpoint.content import PARAMETER, TABLE, Entry, Part
 from aiops.checkpoint.exporting import export

@@ -1,4 +1,4 @@
-"""`aiops export`."""
+"""The command line of `aiops export`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def main(argv: Sequence[str], prog: str) -> int:
         description="Write a checkpoint's weights, without optimizer state, to one safetensors "
         "file. For a ServerOptimizer job, that is the model's state_dict().",
     )
-    parser.add_argument("checkpoint", help="the folder that holds manifest.json")
+    parser.add_argument("checkpoint", help="the folder that contains manifest.json")
     parser.add_argument("output", help="the file to write, such as model.safetensors")
     parser.add_argument("--no-tables", action="store_true", help="leave embedding tables out")
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and the rules that both its writer and its reader enforce."""
+"""The types of a checkpoint's content, and the rules that its writer and its reader enforce."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Entry:
 
     @cached_property
     def parameter(self) -> Spec:
-        """The spec of an entry of kind `PARAMETER`."""
+        """The parsed spec of an entry of kind `PARAMETER`."""
         try:
             spec = Spec.from_fields(json.loads(to_json(self.spec)))
         except WireError as error:
@@ -70,6 +70,8 @@ class Part:
 
 
 class Layout(NamedTuple):
+    """The dtype and shape of a stored tensor."""
+
     dtype: str
     shape: tuple[int, ...]
 
@@ -86,7 +88,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Outline:
-    """A part without its data."""
+    """Describes a part and its tensors' layouts, without their data."""
 
     entry: Entry
     rows: dict[str, Layout]
@@ -136,7 +138,7 @@ class Outline:
 
 
 class Census:
-    """Checks what no single part can show."""
+    """Checks that the parts fit together: each parameter covered once, a table's rows all alike."""
 
     def __init__(self) -> None:
         self._ranges: dict[str, list[tuple[int, int]]] = {}
@@ -173,7 +175,7 @@ def is_whole(shard: tuple[int, int] | None) -> bool:
 
 
 def require_shape(name: str, shape: tuple[int, ...]) -> None:
-    """An empty tensor's other axes count too, since NumPy multiplies them."""
+    """Refuses a shape that NumPy could not allocate, even for an empty tensor."""
     if (
         len(shape) > DIMENSIONS_MAX
         or min(shape, default=0) < 0

@@ -1,4 +1,7 @@
-"""One safetensors file of parts. The `safetensors` package cannot stream, and lacks complex128."""
+"""Reads and writes a checkpoint's data files, which are in the safetensors format.
+
+The `safetensors` package is not used, because it cannot stream and lacks complex128.
+"""
 
 from __future__ import annotations
 
@@ -30,20 +33,22 @@ _THREAD_BYTES_MIN = 512 << 10
 
 
 class Stored(NamedTuple):
+    """Says where a part's data is in its file, and what its checksum must be."""
+
     outline: Outline
     offset: int
     crc32: int
 
 
 def describe(layout: Layout, offset: int) -> Json:
-    """A tensor as safetensors lists it. A complex128 becomes a pair of float64."""
+    """Returns a tensor's entry in a safetensors header. A complex128 becomes two float64."""
     dtype, shape = ("f64", (*layout.shape, 2)) if layout.dtype == "c128" else layout
     offsets = [offset, offset + layout.nbytes]
     return {"dtype": dtype.upper(), "shape": list(shape), "data_offsets": offsets}
 
 
 def frame(header: str, room: int = 0) -> bytes:
-    """The header with its length, padded to fill `room` and to align the data."""
+    """Returns the header behind its length, padded to fill `room` and to align the data."""
     size = max(-(-len(header) // 8) * 8, room - 8)
     if size > HEADER_BYTES_MAX:
         raise LimitExceeded(f"a header has {size} bytes and the limit is {HEADER_BYTES_MAX}")
@@ -51,7 +56,7 @@ def frame(header: str, room: int = 0) -> bytes:
 
 
 class _Checksum:
-    """Takes about as long as writing the same bytes, so a large one runs beside that."""
+    """Computes the CRC-32 of some buffers: of large ones in a thread, while they are written."""
 
     def __init__(self, buffers: list[memoryview]) -> None:
         self._buffers = buffers
@@ -60,7 +65,7 @@ class _Checksum:
 
     def __enter__(self) -> Self:
         if sum(map(len, self._buffers)) >= _THREAD_BYTES_MIN:
-            with contextlib.suppress(RuntimeError):  # No thread is to be had, as at exit.
+            with contextlib.suppress(RuntimeError):  # No thread can be started, as at exit.
                 thread = threading.Thread(target=self._compute, name="aiops-checksum")
                 thread.start()
                 self._thread = thread
@@ -78,7 +83,7 @@ class _Checksum:
 
 
 class Draft:
-    """A file that is being written."""
+    """Writes one data file, a part at a time."""
 
     def __init__(self, path: Path) -> None:
         self._name = path.name
@@ -90,7 +95,7 @@ class Draft:
         self._data_bytes = 0
 
     def append(self, entry: int, outline: Outline, buffers: list[memoryview]) -> bool:
-        """Returns False if there is no room. The first part always fits."""
+        """Writes a part, or returns False if the file is full. The first part always fits."""
         number = len(self._records)
         fields = {"entry": entry, "start": outline.start, "meta": outline.meta}
         for group, layouts in (("rows", outline.rows), ("extras", outline.extras)):

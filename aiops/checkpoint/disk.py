@@ -1,4 +1,4 @@
-"""Plain files, and the errors that their faults become."""
+"""Checks paths, writes files durably, and turns the system's errors into those of aiops."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def absolute(path: PathLike) -> Path:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Whatever is wrong inside this block is wrong with that file."""
+    """Turns any error inside the block into a `BadCheckpoint` that names `path`."""
     try:
         yield
     except BadCheckpoint:
@@ -41,6 +41,7 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns an OSError inside the block into a `StorageError` that names `path`."""
     try:
         yield
     except Error:
@@ -50,14 +51,14 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def open_regular(path: Path) -> BinaryIO:
-    """Never waits, as opening a pipe would."""
+    """Opens a regular file for reading. Anything else is refused, since a pipe would block."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise ValueError("it is not a regular file")
     return path.open("rb")
 
 
 def raw(tensor: Array) -> memoryview:
-    """Copies only a tensor that is not contiguous."""
+    """Returns a tensor's bytes, copying them only if it is not contiguous."""
     return byte_view(np.ascontiguousarray(tensor).reshape(-1))
 
 
@@ -73,7 +74,7 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 
 
 def release_pages(descriptor: int) -> None:
-    """Linux starts to write the file's dirty pages, without waiting, and forgets the clean ones."""
+    """Asks Linux to start writing the file's dirty pages, and to drop the rest from its cache."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -95,7 +96,7 @@ def make_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[int]:
-    """A new file that takes the place of `path` once it is whole and on the disk."""
+    """Yields a new file that takes the place of `path` once it is whole and on the disk."""
     draft = path.with_name(f"aiops-{os.urandom(8).hex()}.tmp")
     descriptor = create(draft)
     try:

@@ -33,7 +33,7 @@ def export(
         _require_replaceable(path, reader.folder)
         if reader.shard and not is_whole(reader.shard):
             raise InvalidArgument(
-                f"{str(reader.folder)!r} holds only shard {reader.shard[0]} of {reader.shard[1]}; "
+                f"{str(reader.folder)!r} has only shard {reader.shard[0]} of {reader.shard[1]}; "
                 "export a checkpoint that client.save() wrote"
             )
         table_weights = _tables(reader)  # Also checks the sizes that the output will be given.
@@ -91,7 +91,7 @@ def _tables(reader: Reader) -> list[Weight]:
 
 
 def _lay_out(weights: list[Weight]) -> tuple[bytes, dict[str, int]]:
-    """The widest elements come first, which aligns every tensor."""
+    """Returns the header and each tensor's offset. Wide dtypes come first, to align them all."""
     header: Json = {datafile.METADATA: {"format": "pt"}}  # Hugging Face's loaders ask for it.
     offsets, offset = {}, 0
     for weight in sorted(weights, key=lambda weight: -DTYPES[weight.layout.dtype].itemsize):

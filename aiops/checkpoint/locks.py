@@ -1,4 +1,7 @@
-"""One writer per folder, and no file removed under a reader. A process's death frees its locks."""
+"""Locks a checkpoint's folder: one writer at a time, and no file removed under a reader.
+
+A process's death frees its locks.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ LOCK_NAME = "aiops.lock"
 
 @contextlib.contextmanager
 def as_writer(folder: Path) -> Iterator[None]:
-    """On a file, because network file systems share no lock on a folder between machines."""
+    """Keeps other writers out. It locks a file, as NFS shares no folder's lock between machines."""
     with _opened(folder / LOCK_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW) as descriptor:
         if not _take(descriptor, fcntl.LOCK_EX):
             raise StorageError(
@@ -28,10 +31,10 @@ def as_writer(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_reader(folder: Path) -> Iterator[None]:
-    """On the folder, which may be read-only. Reading goes on where no lock can be had."""
+    """Tells writers that the folder is being read, where locks work. It may be read-only."""
     with _opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
         with contextlib.suppress(OSError):
-            for _ in range(20):  # `has_readers` holds it for an instant.
+            for _ in range(20):  # `has_readers` takes the lock for an instant.
                 if _take(descriptor, fcntl.LOCK_SH):
                     break
                 time.sleep(0.005)

@@ -1,4 +1,4 @@
-"""`manifest.json`: the entries, and the files that hold their parts."""
+"""Reads and writes `manifest.json`, which lists a checkpoint's entries and its data files."""
 
 from __future__ import annotations
 
@@ -27,13 +27,17 @@ _CHECKSUM = re.compile(rb'"crc32":"([0-9a-f]{8})",')
 
 
 class File(NamedTuple):
+    """A data file, as the manifest lists it."""
+
     name: str
     size: int
-    crc32: int  # Of the header, which holds that of each part.
+    crc32: int  # Of the header, which contains the checksum of each part.
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The parsed content of `manifest.json`."""
+
     meta: Json
     shard: tuple[int, int] | None
     entries: list[Entry]
@@ -85,7 +89,7 @@ def file_names(path: Path) -> set[str]:
 
 
 def is_ours(path: Path) -> bool:
-    """Even if it is damaged, or of another format."""
+    """Says whether aiops wrote this manifest, even if it is damaged or of another format."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

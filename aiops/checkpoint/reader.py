@@ -13,9 +13,10 @@ T = TypeVar("T")
 
 
 class Reader:
-    """Every fault raises `BadCheckpoint`. Call `verify()` before acting on any part.
+    """Opens a checkpoint's folder for reading. Every fault in it raises `BadCheckpoint`.
 
-    While it is open, a writer on this machine leaves its files in place.
+    Call `verify()` before acting on any part. While a reader is open, a writer on this machine
+    leaves its files in place.
     """
 
     def __init__(self, folder: disk.PathLike) -> None:
@@ -45,14 +46,14 @@ class Reader:
             pass
 
     def parts(self, wanted: Callable[[Entry], bool] = lambda _: True) -> Iterator[Part]:
-        """In the order written, each checked, in arrays that the caller may keep.
+        """Yields the checked parts in the order written, in arrays that the caller may keep.
 
         That the parts cover their parameters is known only after the last.
         """
         return self._walk(wanted, datafile.read_part)
 
     def outlines(self) -> Iterator[Outline]:
-        """The parts without their data, which is all that this leaves unchecked."""
+        """Yields the parts' descriptions, and checks everything but their data."""
         return self._walk(lambda _: True, lambda _, stored: stored.outline)
 
     def _walk(

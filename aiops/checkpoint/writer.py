@@ -1,4 +1,4 @@
-"""Writes a checkpoint beside the one that a folder holds, then replaces that in one step."""
+"""Writes a checkpoint beside the one already in a folder, then replaces that in one step."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ _OUR_FILE = re.compile(rf"{manifest.DATA_FILE.pattern}|aiops-[0-9a-f]{{16}}\.tmp
 
 
 class Writer:
-    """Until `commit()`, the folder's previous checkpoint stands. Any error closes the writer.
+    """Writes a checkpoint into a folder. The previous one there stays valid until `commit()`.
 
-    It blocks, and no thread of its own outlives a call, so it may be made in a forked child or
-    used from any one thread at a time. `shard=(i, n)` lets parameters have gaps.
+    Any error closes the writer. It blocks, and no thread of its own outlives a call, so it may be
+    made in a forked child or used from any one thread at a time. `shard=(i, n)` lets parameters
+    have gaps.
     """
 
     def __init__(self, folder: disk.PathLike, shard: tuple[int, int] | None = None) -> None:
@@ -57,12 +58,12 @@ class Writer:
         self.close()
 
     def add(self, entry: Entry) -> None:
-        """Needed only for an entry that may get no part."""
+        """Lists an entry that may get no part. `write()` lists the entry of its part by itself."""
         with self._or_close():
             self._number(entry)
 
     def write(self, part: Part) -> None:
-        """In any order. Its arrays must not change during the call, and are not kept."""
+        """Writes a part, in any order. Its arrays must not change meanwhile, and are not kept."""
         with self._or_close():
             number = self._number(part.entry)
             for cut, outline in _cut(part):
@@ -73,7 +74,7 @@ class Writer:
                     self._next_file()
 
     def commit(self, meta: Json) -> None:
-        """Returns once the checkpoint is on the disk, and closes the writer."""
+        """Makes the new checkpoint the folder's, waits until it is on the disk, and closes."""
         with self._or_close():
             if not isinstance(meta, dict):
                 raise InvalidType(f"a checkpoint's meta must be a dict, got {type(meta).__name__}")
@@ -87,7 +88,7 @@ class Writer:
         self.close()
 
     def close(self) -> None:
-        """Without a commit, removes what was written."""
+        """Releases the folder. If there was no commit, it removes what was written."""
         self._closed = True
         while self._unsynced:
             with contextlib.suppress(OSError):
@@ -131,7 +132,10 @@ class Writer:
             os.close(self._unsynced.pop(0))
 
     def _remove_unused(self) -> None:
-        """The manifest on the disk decides, so this is right wherever a commit was interrupted."""
+        """Removes the data files that the manifest on the disk does not list.
+
+        That is the right set wherever a commit was interrupted.
+        """
         if os.getpid() != self._pid:
             return
         with contextlib.suppress(OSError):
@@ -156,6 +160,7 @@ class Writer:
 
 
 def _cut(part: Part) -> Iterator[tuple[Part, Outline]]:
+    """Cuts a part along its rows into pieces of about `PART_BYTES` at most."""
     whole = _outline(part)
     row_bytes = sum(tensor[:1].nbytes for tensor in part.rows.values())
     if row_bytes * whole.length <= PART_BYTES:

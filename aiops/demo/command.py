@@ -37,7 +37,7 @@ def main(argv: Sequence[str], prog: str) -> int:
     with contextlib.ExitStack() as stack:
         with console.status("Starting the servers (the first time, they compile their kernels)"):
             servers = stack.enter_context(local_servers(args.servers))
-        # Nameless, so that it is gone even if this process is killed.
+        # The file has no name, so that it is gone even if this process is killed.
         file = stack.enter_context(tempfile.TemporaryFile())
         np.savez(file, examples=data.train, unigram=data.unigram())
         file.flush()

@@ -23,12 +23,14 @@ _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "
 
 @dataclass(frozen=True)
 class Corpus:
+    """A text as examples of token ids, split into those to train on and those to test on."""
+
     train: Array  # One example in each row, with the token to predict last.
     held_out: Array
     vocabulary: int
 
     def unigram(self) -> Array:
-        """The log-probability of each token, whatever came before it."""
+        """Returns the log-probability of each token, whatever came before it."""
         counts = np.bincount(self.train[:, -1], minlength=self.vocabulary) + 1
         log_probabilities: Array = np.log(counts / counts.sum())
         return log_probabilities
@@ -38,7 +40,8 @@ class Corpus:
 
 
 def tokenize(content: str) -> list[str]:
-    """Words, and single signs. A regex's `\\w` would cut words at their combining marks."""
+    """Splits text into lower-case words and single signs."""
+    # The letters are listed, because a regex's \w would cut words at their combining marks.
     content = unicodedata.normalize("NFKC", content).casefold()
     characters = set(content)
     invisible = {ord(c): None for c in characters if unicodedata.category(c) == "Cf" or c == "\x1a"}

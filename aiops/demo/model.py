@@ -1,4 +1,4 @@
-"""An embedding of the last few tokens, a hidden layer, and a softmax over the next token."""
+"""The demo's model: it embeds the last few tokens, and predicts the next through a hidden layer."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _EVALUATION_BATCH = 1024
 
 
 def initial_weights(unigram: Array) -> dict[str, Array]:
-    """The untrained model predicts the unigram distribution."""
+    """Returns weights with which the untrained model predicts the unigram distribution."""
     rng, inputs = np.random.default_rng(0), CONTEXT * EMBEDDING
     weights = {
         "embedding": rng.normal(0, 0.1, (len(unigram), EMBEDDING)),
@@ -27,7 +27,7 @@ def initial_weights(unigram: Array) -> dict[str, Array]:
 
 
 class Pass:
-    """The forward pass over a batch of examples."""
+    """Runs the forward pass over a batch of examples, and keeps what `backward()` needs."""
 
     def __init__(self, weights: dict[str, Array], examples: Array) -> None:
         self._weights, self._context = weights, examples[:, :-1]
@@ -42,7 +42,7 @@ class Pass:
         self.loss = float((np.log(self._totals[:, 0]) - right).mean())
 
     def backward(self) -> Iterator[tuple[str, Array | SelectedRows]]:
-        """Each gradient of the loss, as soon as it exists."""
+        """Yields each gradient of the loss as soon as it has been computed."""
         batch = len(self._inputs)
         d_logits = self._odds / (self._totals * batch)
         d_logits[self._targets] -= 1 / batch

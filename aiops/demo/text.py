@@ -15,6 +15,8 @@ _HINT = "save it as UTF-8, or name its encoding, as in --encoding utf-16 or --en
 
 @dataclass(frozen=True)
 class Text:
+    """A text to learn from, with a description of its source."""
+
     content: str
     origin: str  # Where it is from, in words for the user.
 

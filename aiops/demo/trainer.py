@@ -29,7 +29,7 @@ _BATCH_MAX = 512  # Over all trainers, so that their number changes only the spe
 
 
 def schedule(examples: int, trainers: int) -> tuple[int, int]:
-    """The number of steps, and each trainer's batch size."""
+    """Returns the number of steps, and each trainer's batch size."""
     batch = max(1, min(_BATCH_MAX, examples // 20) // trainers)
     return min(_STEPS_MAX, _EPOCHS * (examples // (batch * trainers))), batch
 

@@ -1,6 +1,6 @@
 """Hands a function call to a child process, and its outcome back.
 
-Both are pickled, into nameless files that only a parent and its own children have open.
+Both are pickled, into anonymous temporary files that only a parent and its children have open.
 """
 
 from __future__ import annotations
@@ -27,13 +27,15 @@ _importing_main = False
 
 @dataclass(frozen=True)
 class Raised:
+    """An exception that the function raised in a child process."""
+
     when: float
     summary: str
     traceback: str
     pickled: bytes
 
     def error(self) -> BaseException:
-        """The child's exception, or a stand-in for one that cannot be rebuilt here."""
+        """Returns the child's exception, or a stand-in if it cannot be rebuilt here."""
         with contextlib.suppress(Exception):
             if isinstance(error := pickle.loads(self.pickled), BaseException):
                 return error
@@ -41,6 +43,8 @@ class Raised:
 
 
 class _Pickler(pickle.Pickler):
+    """Notes whether anything that it pickles is defined in the main script."""
+
     needs_main: str | None = None
 
     def reducer_override(self, value: object) -> Any:
@@ -50,7 +54,10 @@ class _Pickler(pickle.Pickler):
 
 
 def write_call(file: IO[bytes], function: Callable[..., Any], args: Any, kwargs: Any) -> list[str]:
-    """Returns the arguments of a Python that makes the call. The outcome's descriptor follows."""
+    """Writes a call to `file`, and returns the interpreter arguments of a child that makes it.
+
+    The caller appends one more argument: the descriptor of the file for the outcome.
+    """
     if _importing_main:
         raise InvalidArgument(
             "each trainer imports the main script, and that called run() again; put the call "
@@ -72,12 +79,13 @@ def write_call(file: IO[bytes], function: Callable[..., Any], args: Any, kwargs:
 
 
 def read_outcome(file: IO[bytes]) -> Any:
-    """The result or a `Raised`."""
+    """Returns what the child wrote: the function's result, or a `Raised`."""
     file.seek(0)
     return pickle.load(file)
 
 
 def serve() -> None:
+    """Makes the call in the child process, and writes its outcome."""
     call, start, outcome = map(int, sys.argv[1:])
     with open(outcome, "wb") as file:
         try:

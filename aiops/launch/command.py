@@ -36,7 +36,7 @@ def main(argv: Sequence[str], prog: str) -> int:
 
 
 def _drop_unwritable_output() -> None:
-    """Or Python would complain as it exits, and change the status."""
+    """Points closed output streams at /dev/null, or Python would fail to flush them at exit."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

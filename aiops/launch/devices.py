@@ -1,4 +1,4 @@
-"""Which GPU each trainer sees."""
+"""Finds the machine's GPUs, and turns device names into values for CUDA_VISIBLE_DEVICES."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _QUERY_SECONDS = 60.0
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Found without starting CUDA, which a fork would break."""
+    """Lists the visible GPUs as CUDA_VISIBLE_DEVICES names them.
+
+    It does not start CUDA, which would not survive a later fork.
+    """
     if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         gpus = []
         for gpu in map(str.strip, named.split(",")):
@@ -30,7 +33,7 @@ def visible_gpus() -> list[str]:
 
 
 def resolve(devices: Sequence[object]) -> list[str]:
-    """Each device's CUDA_VISIBLE_DEVICES, which is empty for "cpu"."""
+    """Returns each device's CUDA_VISIBLE_DEVICES, which is empty for "cpu"."""
     names = [str(device).strip() for device in devices]
     gpus = [] if set(names) == {"cpu"} else visible_gpus()
     return ["" if name == "cpu" else _gpu(name, gpus) for name in names]

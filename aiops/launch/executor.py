@@ -1,4 +1,4 @@
-"""`aiops run` from Python."""
+"""`ParallelExecutor` runs a function as several local trainers, as `aiops run` does a script."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ def _raise_first(failure: trainers.Failure, outcomes: Sequence[IO[bytes]]) -> No
 
 
 def _require_writable(path: str | os.PathLike[str]) -> None:
-    """Before the training, not after it."""
+    """Checks the checkpoint's folder up front, so that a bad path does not waste the training."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidType(f"save must be a folder's path, got {type(path).__name__}")
     existing = os.path.abspath(path)
@@ -117,7 +117,7 @@ def _save(servers: LocalServers, path: str | os.PathLike[str], results: list[Any
         with connect_blocking(servers.addresses, token=servers.token, readonly=True) as reader:
             if not reader.names():
                 raise InvalidArgument(
-                    "there is nothing to save: the servers hold no parameter of the job 'default'. "
+                    "there is nothing to save: the servers have no parameter of the job 'default'. "
                     "With DataParallel the model stays in the trainers, so return its state_dict()"
                 )
             reader.save(path)

@@ -1,6 +1,7 @@
 """Keeps one node's server running for as long as any trainer of the job, on any node, lives.
 
-A lease is a TCP connection to the server's holder, so it ends however its trainer does.
+A small process, the lease server, runs the node's parameter server. Each trainer takes a lease,
+which is an open TCP connection to it, and so ends however its trainer does.
 """
 
 from __future__ import annotations
@@ -25,14 +26,14 @@ _HANDSHAKE_SECONDS = 5.0
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 60, socket.TCP_KEEPINTVL: 20, socket.TCP_KEEPCNT: 12}
 
 
-class Holder(ServerProcess):
-    """Takes the arguments HOST and WORLD_SIZE. Its address is the one to ask for leases."""
+class LeaseServer(ServerProcess):
+    """Starts a lease server, given HOST and WORLD_SIZE. Trainers ask its address for leases."""
 
     COMMAND = ("-c", f"from {__name__} import main; main()")
 
 
 class Lease:
-    """Raises OSError if no holder with this token is at `address`."""
+    """One trainer's lease. Raises OSError if no lease server with this token is at `address`."""
 
     def __init__(self, address: str, token: str, rank: int) -> None:
         host, port = parse_address(address)
@@ -40,7 +41,7 @@ class Lease:
         try:
             self._socket.sendall(_REQUEST.pack(_proof(token, b"trainer"), rank))
             answer = self._socket.recv(_ANSWER.size)
-            if len(answer) != _ANSWER.size or not answer.startswith(_proof(token, b"holder")):
+            if len(answer) != _ANSWER.size or not answer.startswith(_proof(token, b"server")):
                 raise ConnectionRefusedError("it refused the token")
         except OSError:
             self.close()
@@ -48,7 +49,7 @@ class Lease:
         self.server = format_address(host, _ANSWER.unpack(answer)[1])
 
     def wait_for_all(self, seconds: float) -> None:
-        """Until every rank has taken a lease, after which any of them may exit."""
+        """Waits until every rank has taken a lease, after which any of them may exit."""
         self._socket.settimeout(max(seconds, 0.01))
         if self._socket.recv(1) != _ALL_HERE:
             raise ConnectionResetError("it has stopped")
@@ -58,21 +59,24 @@ class Lease:
 
 
 def main() -> None:
+    """Runs the lease server's process."""
     host, world_size = sys.argv[1], int(sys.argv[2])
     try:
         with ServerProcess(["--host", host]) as server:
-            asyncio.run(_Holding(server, world_size).run(host))
+            asyncio.run(_Leases(server, world_size).run(host))
     except (Error, OSError) as error:
         sys.exit(f"aiops: cannot run this node's server on {host}: {error}")
 
 
-class _Holding:
+class _Leases:
+    """Grants leases and counts them. `run()` returns when the last has ended."""
+
     def __init__(self, server: ServerProcess, world_size: int) -> None:
         self._port = parse_address(server.wait_until_ready())[1]
         self._token = os.environ["AIOPS_TOKEN"]
         self._absent = set(range(world_size))
         self._waiting: list[asyncio.StreamWriter] = []
-        self._leases = 1  # The process that started this one holds its standard input.
+        self._leases = 1  # The starting process has one, through this one's standard input.
         self._released = asyncio.Event()
 
     async def run(self, host: str) -> None:
@@ -106,7 +110,7 @@ class _Holding:
                 self._release()
 
     def _admit(self, rank: int, writer: asyncio.StreamWriter) -> None:
-        writer.write(_ANSWER.pack(_proof(self._token, b"holder"), self._port))
+        writer.write(_ANSWER.pack(_proof(self._token, b"server"), self._port))
         self._absent.discard(rank)
         self._waiting.append(writer)
         while self._waiting and not self._absent:
@@ -123,6 +127,7 @@ def _proof(token: str, role: bytes) -> bytes:
 
 
 def _notice_dead_peer(sock: socket.socket) -> None:
+    """Turns on TCP keepalive, so that the lease of a vanished node ends too."""
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in _KEEPALIVE.items():
         sock.setsockopt(socket.IPPROTO_TCP, option, value)

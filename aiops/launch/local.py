@@ -1,4 +1,4 @@
-"""A job's servers on this machine, and the environment that leads its trainers to them."""
+"""Starts a job's servers on this machine, and builds the environment of its trainers."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ PROCESSES_MAX = 256  # Of each kind.
 
 @dataclass(frozen=True)
 class LocalServers:
+    """The addresses of running local servers, and the token that they ask for."""
+
     addresses: list[str]
     token: str = field(repr=False)
 
     def environments(self, gpus: Sequence[str]) -> list[dict[str, str]]:
-        """One for each trainer, given its CUDA_VISIBLE_DEVICES."""
+        """Returns each trainer's environment variables, given its CUDA_VISIBLE_DEVICES."""
         spare_cores = len(os.sched_getaffinity(0)) - len(self.addresses)
         shared = {
             "OMP_NUM_THREADS": str(max(1, spare_cores // len(gpus))),
@@ -46,6 +48,7 @@ class LocalServers:
 
 @contextlib.contextmanager
 def local_servers(count: int) -> Iterator[LocalServers]:
+    """Runs `count` servers with a fresh token until the block ends."""
     token = fresh_token()
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(ServerProcess(token=token)) for _ in range(count)]

@@ -8,20 +8,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TextIO
 
-# Takes a rank, and a piece of its output that holds at most one line end, as its last bytes.
+# Takes a rank, and a piece of its output that is one line, or part of one.
 Sink = Callable[[int, bytes], None]
 
 
 @dataclass
 class _Cursor:
-    """Who has left the last line of a file unfinished, and whether to draw over it."""
+    """Remembers which trainer left a stream's last line unfinished."""
 
     owner: object = None
-    returned: bool = False
+    returned: bool = False  # It ended in a carriage return, so the next piece draws over it.
 
 
 def prefixed_streams() -> tuple[Sink, Sink]:
-    """Sinks for standard output and standard error."""
+    """Returns sinks that write to standard output and standard error, with the rank in front."""
     cursor = _Cursor()
     other = cursor if _same_file(sys.stdout, sys.stderr) else _Cursor()
     return _prefixed(sys.stdout, cursor), _prefixed(sys.stderr, other)

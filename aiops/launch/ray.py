@@ -1,4 +1,4 @@
-"""Servers as Ray actors. Ray restarts one that dies, at its address and from its state folder."""
+"""Runs servers as Ray actors. Ray restarts a dead one at its address, from its state folder."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ class Servers:
 
 
 class _Server:
-    """The actor. It and its server process die together."""
+    """The Ray actor that runs one server process. When either dies, so does the other."""
 
     def __init__(self, host: str, port: int, args: list[str], token: str) -> None:
         _wait_until_free(host, port)
@@ -114,7 +114,10 @@ class _Server:
 
 
 def _wait_until_free(host: str, port: int) -> None:
-    """The last actor's server may still be stopping. If it never does, the new one says so."""
+    """Waits for the previous actor's server to give up the port.
+
+    If it never does, the new server reports that the port is in use.
+    """
     deadline = time.monotonic() + _SNAPSHOT_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError):

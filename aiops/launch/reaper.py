@@ -41,7 +41,7 @@ def _become(command: list[str]) -> None:
 
 
 def _wait_for(trainer: int) -> int:
-    """Its status as a shell gives it."""
+    """Passes signals on to the trainer until it exits. Returns its status, as a shell would."""
     while (received := signal.sigwait(_AWAITED)) != END_ALL:
         if received != signal.SIGCHLD:
             try:
@@ -56,7 +56,7 @@ def _wait_for(trainer: int) -> int:
 
 
 def _end_descendants() -> None:
-    """Each child that dies hands its own children to this process."""
+    """Kills children until none is left. This process inherits the children of each that dies."""
     out_of_reach: set[int] = set()  # Another user's, such as under sudo.
     with contextlib.suppress(ChildProcessError):
         while True:

@@ -1,7 +1,7 @@
 """Under torchrun with no servers named: each node starts one, and publishes it in torchrun's store.
 
 The store outlasts a restart, and nodes count restarts differently. So an entry is believed only
-once its holder has granted a lease.
+once the lease server that it names has granted a lease.
 """
 
 from __future__ import annotations
@@ -17,48 +17,54 @@ import time
 from typing import Any
 
 from aiops.errors import ConnectionLost, InvalidArgument, ServerUnavailable, Timeout
-from aiops.launch.leases import Holder, Lease
+from aiops.launch.leases import Lease, LeaseServer
 from aiops.spawn import fresh_token
 
 _POLL_SECONDS = 0.05
 
 _lock = threading.Lock()
-_meetings: list[_Meeting] = []  # The one that succeeded. Its leases last as long as the process.
+_completed: list[_Rendezvous] = []  # At most one. Its leases last as long as the process.
 
 
 def find_servers(token: str | None, timeout: float) -> tuple[list[str], str]:
-    """The job's servers and their token. The first call waits for all ranks to make theirs."""
+    """Returns the job's servers and their token. The first call waits for all ranks to call too."""
     with _lock:
-        if not _meetings:
-            meeting = _Meeting(token, timeout)
+        if not _completed:
+            rendezvous = _Rendezvous(token, timeout)
             try:
-                meeting.attend()
+                rendezvous.join()
             except BaseException:
-                meeting.leave()
+                rendezvous.leave()
                 raise
-            _meetings.append(meeting)
+            _completed.append(rendezvous)
             # Readonly clients and child processes find the servers there.
-            os.environ.update(AIOPS_SERVERS=",".join(meeting.servers()), AIOPS_TOKEN=meeting.token)
-        return _meetings[0].servers(), _meetings[0].token
+            os.environ.update(
+                AIOPS_SERVERS=",".join(rendezvous.servers()), AIOPS_TOKEN=rendezvous.token
+            )
+        return _completed[0].servers(), _completed[0].token
 
 
-class _Meeting:
+class _Rendezvous:
+    """One trainer's part in starting the nodes' servers, and in finding those of the others."""
+
     def __init__(self, token: str | None, timeout: float) -> None:
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
         self._rank, self._world_size = int(_variable("RANK")), int(_variable("WORLD_SIZE"))
         self._node, self._nodes = int(_variable("GROUP_RANK")), int(_variable("GROUP_WORLD_SIZE"))
         self._master = _variable("MASTER_ADDR").strip("[]"), int(_variable("MASTER_PORT"))
         self._leases: dict[int, Lease] = {}
-        self._holder: Holder | None = None
+        self._lease_server: LeaseServer | None = None
         self._store = self._open_store()
         # The store asks for no password, so a token of the user's own stays out of it.
         self.token: str = token or self._store.compare_set("token", "", fresh_token()).decode()
 
-    def attend(self) -> None:
+    def join(self) -> None:
         # A restarted trainer finds its node's server still there if other nodes have gone on.
         if _variable("LOCAL_RANK") == "0" and self._try_to_lease(self._node) is not None:
-            self._holder = Holder([self._own_host(), str(self._world_size)], token=self.token)
-            self._store.set(f"holder/{self._node}", self._holder.wait_until_ready())
+            self._lease_server = LeaseServer(
+                [self._own_host(), str(self._world_size)], token=self.token
+            )
+            self._store.set(f"leases/{self._node}", self._lease_server.wait_until_ready())
         for node in range(self._nodes):
             while (obstacle := self._try_to_lease(node)) is not None:
                 self._pause(f"the server of node {node} ({obstacle})")
@@ -76,8 +82,8 @@ class _Meeting:
     def leave(self) -> None:
         for lease in self._leases.values():
             lease.close()
-        if self._holder is not None:
-            self._holder.close_pipes()
+        if self._lease_server is not None:
+            self._lease_server.close_pipes()
 
     def _open_store(self) -> Any:
         distributed = importlib.import_module("torch.distributed")
@@ -99,9 +105,9 @@ class _Meeting:
         return distributed.PrefixStore(f"aiops/{_variable('TORCHELASTIC_RUN_ID')}", store)
 
     def _try_to_lease(self, node: int) -> str | None:
-        """Returns what is in the way, if anything."""
+        """Takes a lease on a node's server. Returns None, or else why that is not yet possible."""
         if node not in self._leases:
-            if (address := self._read(f"holder/{node}")) is None:
+            if (address := self._read(f"leases/{node}")) is None:
                 return "it has started none"
             try:
                 self._leases[node] = Lease(address, self.token, self._rank)
@@ -111,7 +117,7 @@ class _Meeting:
         return None
 
     def _own_host(self) -> str:
-        """The address with which this node reaches the master."""
+        """Returns the address with which this node reaches the master."""
         if self._nodes == 1:
             return "127.0.0.1"
         own, master = _route(*self._master)
@@ -145,7 +151,7 @@ class _Meeting:
 
 
 def _route(host: str, port: int) -> tuple[str, str]:
-    """This side's address and the other's. No packet is sent."""
+    """Returns the local and the remote IP address of a connection to `host`, sending nothing."""
     found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
     for family, kind, *_, address in sorted(found, key=lambda entry: entry[0] != socket.AF_INET):
         with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
@@ -163,10 +169,10 @@ def _variable(name: str) -> str:
     return value
 
 
-def _let_go_in_child() -> None:
-    """A forked child that kept the leases would keep the servers alive."""
-    for meeting in _meetings:
-        meeting.leave()
+def _close_leases_in_child() -> None:
+    """Closes a forked child's copies of the leases, which would keep the servers alive."""
+    for rendezvous in _completed:
+        rendezvous.leave()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_close_leases_in_child)

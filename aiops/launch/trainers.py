@@ -27,6 +27,8 @@ _LINE_BYTES_MAX = 1 << 20
 
 @dataclass(frozen=True)
 class Trainer:
+    """Describes how to start one trainer process."""
+
     arguments: Sequence[str]  # Those of the Python interpreter.
     environment: Mapping[str, str] = field(repr=False)
     descriptors: Sequence[int] = ()  # Open files that it inherits.
@@ -34,6 +36,8 @@ class Trainer:
 
 @dataclass(frozen=True)
 class Failure:
+    """Says which trainer failed, and with which exit status."""
+
     rank: int
     status: int
 
@@ -45,19 +49,24 @@ class Failure:
 
 
 class Signalled(KeyboardInterrupt):
-    """For a signal handler to raise, so that its signal is passed on as Ctrl-C is."""
+    """A signal handler raises this to have `run()` stop the trainers with that signal."""
 
     def __init__(self, number: int) -> None:
         self.number = number
 
 
 def run(trainers: Sequence[Trainer], stdout: Sink | None = None) -> Failure | None:
-    """Returns the first failure. Ctrl-C is passed on, and a second one kills the trainers."""
+    """Runs the trainers to their end, and returns the first failure, if any.
+
+    Ctrl-C is passed on to them, and a second one kills them.
+    """
     prefixed_stdout, stderr = output.prefixed_streams()
     with contextlib.ExitStack() as stack:
         group = _Group(stack.enter_context(selectors.DefaultSelector()))
         for rank, trainer in enumerate(trainers):
-            group.add(stack.enter_context(_kept(rank, trainer)), stdout or prefixed_stdout, stderr)
+            group.add(
+                stack.enter_context(_started(rank, trainer)), stdout or prefixed_stdout, stderr
+            )
         try:
             group.follow()
         except KeyboardInterrupt as interrupt:
@@ -69,10 +78,10 @@ def run(trainers: Sequence[Trainer], stdout: Sink | None = None) -> Failure | No
 
 
 @contextlib.contextmanager
-def _kept(rank: int, trainer: Trainer) -> Iterator[subprocess.Popen[bytes]]:
-    keep = [sys.executable, "-I", "-S", reaper.__file__, str(os.getpid())]
+def _started(rank: int, trainer: Trainer) -> Iterator[subprocess.Popen[bytes]]:
+    under_reaper = [sys.executable, "-I", "-S", reaper.__file__, str(os.getpid())]
     process = subprocess.Popen(
-        [*keep, sys.executable, *trainer.arguments],
+        [*under_reaper, sys.executable, *trainer.arguments],
         stdin=subprocess.DEVNULL if rank else None,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -115,6 +124,8 @@ class _Lines:
 
 
 class _Group:
+    """Watches the running trainers: shows their output, and stops them all when one fails."""
+
     def __init__(self, selector: selectors.BaseSelector) -> None:
         self.failure: Failure | None = None
         self._selector = selector
@@ -135,7 +146,7 @@ class _Group:
             process.send_signal(number)
 
     def follow(self) -> None:
-        """Until all have ended and their output is shown, or their time to stop is up."""
+        """Shows the trainers' output until all have ended, or their time to stop is up."""
         while self._running and time.monotonic() < self._deadline:
             self._read(_TICK_SECONDS)
             self._reap()

@@ -1,1 +1,1 @@
-"""`aiops status`."""
+"""`aiops status`, which shows the jobs and the load of running servers."""

@@ -1,4 +1,4 @@
-"""A survey, for a terminal. Whatever a server has said is shown as text."""
+"""Formats a survey for a terminal. What a server has sent is shown as text, never as markup."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def _job(job: Fields) -> Iterator[RenderableType]:
 
 
 def _ranks(ranks: list[int], count: int) -> str:
-    """Such as "ranks 0-5, 7"."""
+    """Formats a list of ranks briefly, as in "ranks 0-5, 7"."""
     runs = []
     for _, run in itertools.groupby(enumerate(ranks), lambda each: each[1] - each[0]):
         first, *rest = (rank for _, rank in run)

@@ -6,7 +6,7 @@ import torch.distributed
 
 import aiops
 from aiops.client import environment
-from aiops.launch.leases import Holder, Lease
+from aiops.launch.leases import Lease, LeaseServer
 from tests.launch.processes import ROOT, alive, descendants, output_of, reports, started
 from tests.support import free_port
 
@@ -43,9 +43,9 @@ def test_a_restart_resumes_on_named_servers_and_begins_anew_on_its_own(request, 
 
 
 def test_a_lease_needs_the_token_and_the_server_goes_with_the_last():
-    with Holder(["127.0.0.1", "2"], token="right") as holder:
-        address = holder.wait_until_ready()
-        pids = descendants(holder.process.pid)
+    with LeaseServer(["127.0.0.1", "2"], token="right") as lease_server:
+        address = lease_server.wait_until_ready()
+        pids = descendants(lease_server.process.pid)
         with pytest.raises(ConnectionRefusedError, match="token"):
             Lease(address, "wrong", 1)
         with contextlib.closing(Lease(address, "right", 0)) as first:
@@ -53,9 +53,9 @@ def test_a_lease_needs_the_token_and_the_server_goes_with_the_last():
                 first.wait_for_all(0)
             Lease(address, "right", 1).close()
             first.wait_for_all(30)
-            holder.close_pipes()
+            lease_server.close_pipes()
             aiops.connect_blocking(first.server, token="right", timeout=10).close()
-        assert holder.process.wait(30) == 0
+        assert lease_server.process.wait(30) == 0
     assert pids
     assert not alive(pids)
 
