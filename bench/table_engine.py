@@ -14,7 +14,8 @@ import numpy as np
 from aiops.kernels.routing import IdRouting
 from aiops.optim import Adagrad
 from aiops.protocol.tables import TableSpec
-from aiops.server.store.memory import Memory, physical_bytes
+from aiops.server.host_memory import physical_bytes
+from aiops.server.store.memory import Memory
 from aiops.server.store.tables import IdSums, Table
 from bench.machine import resident_bytes
 from bench.workloads import BATCH, uniform, wide_ids, zipf

@@ -20,9 +20,12 @@ class MemoryLink:
         if self.open:
             self.outbox.put(message, urgent=urgent, counted=counted)
 
-    def stream(self, messages, held_bytes=0, source=None):
+    def stream(self, messages, kept_bytes=0, source=None):
         if self.open:
-            self.outbox.put_stream(messages, held_bytes, source)
+            self.outbox.put_stream(messages, kept_bytes, source)
+
+    def may_touch(self):
+        return True
 
     def detach(self, memory):
         """No message is ever half-sent here."""

@@ -26,6 +26,7 @@ from aiops.protocol import DEFAULT_PORT, READY_LINE
 from aiops.protocol.access import TOKEN_VARIABLE, token_from_environment
 from aiops.protocol.addresses import format_address
 from aiops.server import listening, supervisor
+from aiops.server.host_memory import available_bytes
 from aiops.server.policy import (
     CONNECTIONS_MAX,
     GRACE_SECONDS,
@@ -34,7 +35,6 @@ from aiops.server.policy import (
     Policy,
     shares,
 )
-from aiops.server.store.memory import available_bytes
 
 log = logging.getLogger("aiops.server")
 
@@ -225,7 +225,7 @@ def _raise_descriptor_limit() -> None:
 
 
 def _stop_at_end_of_input() -> None:
-    """The pipe from a parent closes however the parent dies."""
+    """Stops the server when its input ends, which happens however its parent dies."""
     while os.read(0, 4096):
         pass
     os.kill(os.getpid(), signal.SIGTERM)
@@ -269,7 +269,7 @@ def _supervise(
 async def _serve(
     listener: socket.socket, policy: Policy, link: socket.socket | None = None
 ) -> None:
-    """`link` leads to the supervisor, if there is one."""
+    """Runs one shard until a signal. `link` leads to the supervisor, if there is one."""
     from aiops.server.service import Service  # Compiles the kernels, after the quick checks.
 
     stopped = asyncio.Event()
@@ -281,7 +281,7 @@ async def _serve(
             print(READY_LINE + address, flush=True)
             await stopped.wait()
         else:
-            answering = asyncio.create_task(supervisor.answer(link, service))
+            answering = asyncio.create_task(supervisor.answer(link, service.report))
             await stopped.wait()
             answering.cancel()
 

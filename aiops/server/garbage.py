@@ -11,8 +11,11 @@ _SHARE_OF_TIME_MAX = 0.002
 
 
 class Collector:
-    """Python counts objects, not bytes. An ended session is a cycle of few objects that may hold
-    large buffers, so by count alone hundreds would pile up."""
+    """Decides when to collect.
+
+    Python counts objects, not bytes. An ended session is a cycle of few objects that may hold
+    large buffers, so by count alone hundreds would pile up.
+    """
 
     def __init__(self) -> None:
         gc.freeze()  # Else each full collection walks all of numba's objects, and stalls the loop.

@@ -5,35 +5,75 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from aiops import errors
 from aiops.protocol import RESUME, UNSOLICITED
-from aiops.server.job import replicas
+from aiops.server.garbage import Collector
+from aiops.server.job.replicas import Replicas
+from aiops.server.job.shard import Shard
+from aiops.server.persistence.states import LinkState
+from aiops.server.requests import dispatch
 from aiops.server.requests.session import Session
+from aiops.server.scheduler import Scheduler
 from wire import Array, Connection, Ledger, Message, Outbox, WireError
-from wire.frames import Descriptor
+from wire.frames import Descriptor, field
 from wire.ledger import HEARTBEAT_SECONDS, SILENCE_SECONDS
 from wire.outbox import release
+from wire.segment import Segment
 from wire.sharing import Sharing
-
-if TYPE_CHECKING:
-    from aiops.server.service import Service
 
 _FAREWELL_SECONDS = 10.0
 _RETURN_SECONDS = 10.0
 
 
-class ResumableLink:
-    """One without an `id` cannot be resumed: it has no receipts, and ends with its connection."""
+class Links:
+    """A shard's links, and what they all use."""
 
-    def __init__(self, service: Service, id: str | None) -> None:
+    def __init__(
+        self,
+        shard: Shard,
+        scheduler: Scheduler,
+        collector: Collector,
+        grace_seconds: float,
+        stats: Callable[[], dict[str, Any]],
+    ) -> None:
+        self.shard, self.scheduler, self.collector = shard, scheduler, collector
+        self.grace_seconds, self.stats = grace_seconds, stats
+        self.all: set[ResumableLink] = set()
+        self.resumable: dict[str, ResumableLink] = {}
+
+    def add(self, link: ResumableLink) -> None:
+        self.all.add(link)
+        if link.id is not None:
+            self.resumable[link.id] = link
+
+    def remove(self, link: ResumableLink) -> None:
+        self.all.discard(link)
+        self.collector.note_ending()
+        if link.id is not None and self.resumable.get(link.id) is link:
+            del self.resumable[link.id]
+
+    def restored(self, state: LinkState) -> ResumableLink:
+        """Returns a link from a state folder, which waits for its client to come back."""
+        self.add(link := ResumableLink(self, state.id))
+        link.restore(state)
+        return link
+
+
+class ResumableLink:
+    """Queues a session's messages, and keeps them until the client has confirmed them.
+
+    One without an `id` cannot be resumed: it has no receipts, and ends with its connection.
+    """
+
+    def __init__(self, links: Links, id: str | None) -> None:
         self.id = id
-        self.session = Session(service.shard, self, service.stats)
+        self.session = Session(links.shard, self, links.stats)
         self.ledger = Ledger()
         self.outbox = Outbox(None if id is None else self.ledger)
-        self._service = service
+        self._links, self._scheduler = links, links.scheduler
         self._connection: Connection | None = None
         self._touching = False
         self._open = True
@@ -44,33 +84,33 @@ class ResumableLink:
         self._since_heartbeat = 0.0
 
     def greet(self, hello: Message) -> Message:
-        """Returns the answer, which is not among the messages that are counted."""
-        self.session.handle(hello, time.monotonic())
+        """Opens the session, and returns the answer to `hello`, which receipts do not count."""
+        dispatch.handle(self.session, hello, time.monotonic())
         (answer,) = self.outbox.withdraw(lambda _: True)
         self._patience = max(hello.fields["timeout"], SILENCE_SECONDS) + HEARTBEAT_SECONDS
-        self._service.lines.add(self)
+        self._links.add(self)
         if self.id is not None:
             answer.fields["features"] = [*answer.fields["features"], RESUME]
-            self._service.resumable[self.id] = self
         return answer
 
     def share(self, offer: object, peer: str) -> dict[str, object]:
-        """For the answer to `hello` or `resume`."""
+        """Maps the memory that a client offers, and returns the answer's fields about that."""
         if self.outbox.sharing is None and self.id is not None:
-            if isinstance(outcome := replicas.accept(offer, peer), str):
+            if isinstance(outcome := _map_offer(offer, peer), str):
                 return {"shared": False, "why_not": outcome}
             self.outbox.sharing = outcome
         return {"shared": self.outbox.sharing is not None}
 
-    def await_return(self) -> None:
-        """For one restored from a state folder, whose client has been trying in vain."""
+    def export(self) -> LinkState:
         assert self.id is not None
-        self._unheard_seconds = -_RETURN_SECONDS
-        self._service.lines.add(self)
-        self._service.resumable[self.id] = self
+        return LinkState(self.id, self._attempt, self._patience, self._open)
+
+    def restore(self, state: LinkState) -> None:
+        _, self._attempt, self._patience, self._open = state
+        self._unheard_seconds = -_RETURN_SECONDS  # Its client has backed off meanwhile.
 
     def suspend(self) -> None:
-        """The server stops, and its next start is to go on with this session."""
+        """Closes the connection for a stop, after which the next start goes on with the session."""
         if self.id is None:
             self._finish("was cut off: the server stops")
         elif (connection := self._connection) is not None:
@@ -101,32 +141,33 @@ class ResumableLink:
                 self._finish("lost its connection")
 
     def age(self, seconds: float) -> None:
-        """Time counts only as it is reported, so a pause of this server is held against nobody."""
+        """Lets time pass, for heartbeats and for the grace period. Only this time counts, so a
+        server that was frozen blames no client for it."""
         self._unheard_seconds += seconds
         if (connection := self._connection) is None:
-            if self._unheard_seconds > self._service.policy.grace_seconds:
+            if self._unheard_seconds > self._links.grace_seconds:
                 self._finish("lost its connection")
         elif self.id is not None and self._open:
             self._exchange_heartbeats(connection, seconds)
 
     def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array] | None:
-        return self.session.destinations(message, wanted) if self._open else None
+        return dispatch.destinations(self.session, message, wanted) if self._open else None
 
     def deliver(self, message: Message) -> None:
         if message.op == "goodbye":
             self._finish("closed its connection")
         elif self._open:
             if message.op == "commit":
-                self._service.note_commit()
+                self._scheduler.note_commit()
                 self._find_replicas(message)
-            self.session.handle(message, time.monotonic())
+            dispatch.handle(self.session, message, time.monotonic())
             self._delivered = True
 
     def after_read(self) -> None:
         if self._delivered:
             self._delivered = False
-            self._service.progress(self.session.job)
-            if len(self._service.shard.jobs) > 1 and self._connection is not None:
+            self._scheduler.progress(self.session.job)
+            if len(self._links.shard.jobs) > 1 and self._connection is not None:
                 self._connection.take_turns()
 
     def flush(self) -> None:
@@ -145,14 +186,14 @@ class ResumableLink:
             if message.places is not None:
                 self._fill_slot(message)
             self.outbox.put(message, urgent=urgent, counted=counted)
-            self._service.unflushed[self] = None
+            self._scheduler.unflushed[self] = None
 
     def stream(
-        self, messages: Iterator[Message], held_bytes: int = 0, source: Array | None = None
+        self, messages: Iterator[Message], kept_bytes: int = 0, source: Array | None = None
     ) -> None:
         if self._open:
-            self.outbox.put_stream(messages, held_bytes, source)
-            self._service.unflushed[self] = None
+            self.outbox.put_stream(messages, kept_bytes, source)
+            self._scheduler.unflushed[self] = None
 
     def may_touch(self) -> bool:
         if (sharing := self.outbox.sharing) is None:
@@ -170,7 +211,7 @@ class ResumableLink:
         self.outbox.freeze(memory)
 
     def dismiss(self, error: errors.Error) -> None:
-        """A client that is away just now is told when it resumes."""
+        """Ends the session with an error. A client that is away just now gets it on resuming."""
         if not self._open:
             return
         if not isinstance(error, errors.JobDeleted):
@@ -200,7 +241,7 @@ class ResumableLink:
             member.replicas = None
         elif member.replicas is None or member.replicas.places != commit.fields["into"]:
             places = commit.get("into", list)
-            member.replicas = replicas.Replicas(segment, job.parameters, places, self.may_touch)
+            member.replicas = Replicas(segment, job.store.parameters, places, self.may_touch)
 
     def _exchange_heartbeats(self, connection: Connection, seconds: float) -> None:
         self._since_heartbeat += seconds
@@ -221,10 +262,7 @@ class ResumableLink:
     def _finish(self, why: str) -> None:
         self._open = False
         self.outbox.sharing = None
-        self._service.lines.discard(self)
-        self._service.collector.note_ending()
-        if self.id is not None and self._service.resumable.get(self.id) is self:
-            del self._service.resumable[self.id]
+        self._links.remove(self)
         if (connection := self._connection) is not None:
             self._connection = None
             connection.abort()
@@ -234,4 +272,17 @@ class ResumableLink:
 
     def _end_session(self, why: str) -> None:
         self.session.end(time.monotonic(), why)
-        self._service.progress(self.session.job)
+        self._scheduler.progress(self.session.job)
+
+
+def _map_offer(offer: object, peer: str) -> Sharing | str:
+    """Maps a client's shared memory, or says why not. A client behind a proxy or a tunnel is meant
+    to use that."""
+    if type(offer) is not dict:
+        return "none was offered"
+    if offer.get("port") is not None and not peer.endswith(f":{field(offer, 'port', int)}"):
+        return "the connection is not a direct one"
+    try:
+        return Sharing(Segment.attach(offer), field(offer, "area", int), owner=False)
+    except (OSError, AttributeError) as error:
+        return f"the server cannot map it: {getattr(error, 'strerror', None) or error}"

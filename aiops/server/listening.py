@@ -38,7 +38,8 @@ def bind(host: str, port: int, anywhere: bool, way_out: str) -> socket.socket:
 
 
 def ports_for(first: int, shards: int, state_dir: Path | None) -> list[int]:
-    """Zeros ask for free ones. Trainers resume at the ports that they had."""
+    """Returns each shard's port, or 0 for a free one. Recorded ones come first, since trainers
+    resume at the ports that they had."""
     recorded = [] if state_dir is None else _recorded_ports(state_dir, shards)
     if recorded and first in (0, recorded[0]):
         return recorded
@@ -66,7 +67,8 @@ def record(state_dir: Path, ports: list[int], *, replace: bool) -> None:
 
 
 def _recorded_ports(state_dir: Path, shards: int) -> list[int]:
-    """Blocks and rows are dealt out over the shards, so their number cannot change."""
+    """Reads a state folder's ports. Refuses another number of shards, since blocks and rows are
+    dealt out over them."""
     file, ports, where = state_dir / _RECORD, [], f"the state folder {str(state_dir)!r}"
     try:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -74,12 +76,12 @@ def _recorded_ports(state_dir: Path, shards: int) -> list[int]:
         if not all(type(port) is int and 0 < port <= 65535 for port in ports):
             raise ValueError("a port is not from 1 to 65535")
         folders = len(list(state_dir.glob("shard-*/server.json")))
-        held = len(ports) or folders or int((state_dir / "server.json").exists())
+        stored = len(ports) or folders or int((state_dir / "server.json").exists())
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise BadCheckpoint(f"cannot read {str(file)!r} ({error}); restore or remove it") from None
-    if held not in (0, shards):
+    if stored not in (0, shards):
         raise Mismatch(
-            f"{where} was written with --shards {held}, got {shards}; start it with {held}, or "
+            f"{where} was written with --shards {stored}, got {shards}; start it with {stored}, or "
             "save() each job and load() it on a server with an empty folder"
         )
     for index in range(len(ports)):

@@ -1,4 +1,4 @@
-"""One connection: a stranger until it has proved the token, and opened or resumed a session."""
+"""A new connection, until it has proved the token and has opened or resumed a session."""
 
 from __future__ import annotations
 
@@ -6,39 +6,65 @@ import logging
 import secrets
 import ssl
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiops import errors
 from aiops.protocol import RESUME, UNSOLICITED
 from aiops.protocol.access import NONCE_BYTES, TOKEN_VARIABLE, Challenge
-from aiops.server.links import ResumableLink
-from aiops.server.policy import GREETING_BYTES_MAX, GREETING_SECONDS
+from aiops.server.links import Links, ResumableLink
+from aiops.server.policy import GREETING_BYTES_MAX, GREETING_SECONDS, GREETINGS_MAX, Policy
 from wire import Array, Connection, Message, TlsConnection, WireError
 from wire.connection import TlsExpected
 from wire.frames import Descriptor
-
-if TYPE_CHECKING:
-    from aiops.server.service import Service
 
 log = logging.getLogger("aiops.server")
 
 _FAREWELL_SECONDS = 1.0
 
 
+class Peers:
+    """A shard's connections."""
+
+    def __init__(self, policy: Policy, links: Links) -> None:
+        self.policy, self.links = policy, links
+        self.all: set[Peer] = set()
+        self.greeting: dict[Peer, None] = {}  # Those without a session, oldest first.
+        self.closed_bytes_sent = self.closed_bytes_received = 0
+
+    def add(self, peer: Peer) -> None:
+        """Takes a new connection. If too many have no session yet, the oldest of those is closed:
+        a real client is through in a few round trips."""
+        if len(self.greeting) >= GREETINGS_MAX:
+            del self.greeting[oldest := next(iter(self.greeting))]
+            oldest.turn_away(f"{GREETINGS_MAX} others are connecting")
+        self.all.add(peer)
+        self.greeting[peer] = None
+
+    def remove(self, peer: Peer) -> None:
+        self.all.discard(peer)
+        self.greeting.pop(peer, None)
+        self.links.collector.note_ending()
+        self.closed_bytes_sent += peer.connection.bytes_sent
+        self.closed_bytes_received += peer.connection.bytes_received
+
+
 class Peer:
-    def __init__(self, service: Service) -> None:
-        tls = service.policy.tls
+    """The other end of one connection. It answers the handshake, and then hands the connection
+    to the session's link."""
+
+    def __init__(self, peers: Peers) -> None:
+        tls = peers.policy.tls
         self.connection = Connection(self) if tls is None else TlsConnection(self, tls)
         self.connection.decoder.frame_bytes_max = GREETING_BYTES_MAX
-        self._service = service
-        self._line: ResumableLink | None = None
+        self._peers = peers
+        self._link: ResumableLink | None = None
         self._challenge: Challenge | None = None
         self._proved = False
         self._refused = False
         self._seconds_left = GREETING_SECONDS
 
     def connected(self) -> None:
-        self._service.meet(self)
+        self._peers.add(self)
 
     def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array] | None:
         raise WireError("the first message must be 'hello', which carries no tensors")
@@ -51,8 +77,8 @@ class Peer:
                 self._refuse(error)
 
     def after_read(self) -> None:
-        if self._line is not None:
-            self._line.after_read()
+        if self._link is not None:
+            self._link.after_read()
 
     def failed(self, error: Exception) -> None:
         if isinstance(error, TlsExpected):
@@ -64,16 +90,16 @@ class Peer:
             if not isinstance(error, WireError | errors.Error):
                 log.error("failed to serve %s", self.connection.peer, exc_info=error)
             reason = errors.ProtocolError(f"the server closed the connection: {error}")
-            if self._line is None:
+            if self._link is None:
                 self._refuse(reason)
             else:
                 log.warning("closing the connection of %s: %s", self.connection.peer, error)
-                self._line.expel(reason, "broke the protocol")
+                self._link.expel(reason, "broke the protocol")
 
     def disconnected(self) -> None:
-        self._service.part(self)
-        if self._line is not None:
-            self._line.lose(self.connection)
+        self._peers.remove(self)
+        if self._link is not None:
+            self._link.lose(self.connection)
 
     def age(self, seconds: float) -> None:
         self._seconds_left -= seconds
@@ -81,13 +107,13 @@ class Peer:
             self.turn_away(f"no greeting came within {GREETING_SECONDS:g} s")
 
     def turn_away(self, why: str) -> None:
-        """At once, and with an error that makes a real client try again."""
+        """Closes the connection at once, with an error that makes a real client try again."""
         if not self._refused:
             self._say("error", UNSOLICITED, errors.to_fields(errors.ServerUnavailable(why)))
         self.connection.abort()
 
     def _admit(self, message: Message) -> None:
-        token, challenge = self._service.policy.token, self._challenge
+        token, challenge = self._peers.policy.token, self._challenge
         if message.op == "challenge" and challenge is None:
             if token is None:
                 raise errors.AccessDenied(
@@ -118,53 +144,53 @@ class Peer:
             self._open(message)
 
     def _open(self, hello: Message) -> None:
-        service, features = self._service, hello.fields.get("features")
-        if len(service.lines) >= (limit := service.policy.connections_max):
+        links, features = self._peers.links, hello.fields.get("features")
+        if len(links.all) >= (limit := self._peers.policy.connections_max):
             raise errors.LimitExceeded(
                 f"this server has {limit} connections already, which is its limit; close some "
                 "clients, or raise its --max-connections"
             )
         resumable = type(features) is list and RESUME in features
-        line = ResumableLink(service, hello.get("session", str) if resumable else None)
-        if line.id in service.resumable:
+        link = ResumableLink(links, hello.get("session", str) if resumable else None)
+        if link.id in links.resumable:
             raise WireError("another session has this id")
-        shared = line.share(hello.fields.get("memory"), self.connection.peer)
-        answer = line.greet(hello)
+        shared = link.share(hello.fields.get("memory"), self.connection.peer)
+        answer = link.greet(hello)
         answer.fields |= shared
-        self._enter(line, answer)
+        self._enter(link, answer)
 
     def _resume(self, request: Message) -> None:
-        service = self._service
-        line, incarnation = (
-            service.resumable.get(request.get("session", str)),
-            service.shard.incarnation,
+        links = self._peers.links
+        link, incarnation = (
+            links.resumable.get(request.get("session", str)),
+            links.shard.incarnation,
         )
-        if line is None and request.get("incarnation", str) != incarnation:
+        if link is None and request.get("incarnation", str) != incarnation:
             name = request.fields.get("job")
-            job = service.shard.jobs.get(name) if type(name) is str else None
+            job = links.shard.jobs.get(name) if type(name) is str else None
             if job is not None and job.last_crash is not None:
-                raise errors.steps_lost(job.name, **job.last_crash)
+                raise job.last_crash.error(job.name)
             raise errors.ConnectionLost(
                 "the server restarted, and has lost this session; connect again"
             )
-        if line is None:
+        if link is None:
             raise errors.Dropped(
                 "the connection was down for longer than the server keeps a session "
-                f"({service.policy.grace_seconds:g} s after a break, or `timeout` of silence), "
+                f"({links.grace_seconds:g} s after a break, or `timeout` of silence), "
                 "and the job went on; connect again"
             )
-        received = line.rewind(request.get("attempt", int), request.get("received", int))
+        received = link.rewind(request.get("attempt", int), request.get("received", int))
         log.info("%s resumed its session", self.connection.peer)
-        shared = line.share(request.fields.get("memory"), self.connection.peer)
+        shared = link.share(request.fields.get("memory"), self.connection.peer)
         answer = {"received": received, "incarnation": incarnation, **shared}
-        self._enter(line, Message("ok", request.request, answer))
+        self._enter(link, Message("ok", request.request, answer))
 
-    def _enter(self, line: ResumableLink, answer: Message) -> None:
-        self._line = self.connection.decoder.receiver = line
-        self._service.strangers.pop(self, None)
+    def _enter(self, link: ResumableLink, answer: Message) -> None:
+        self._link = self.connection.decoder.receiver = link
+        self._peers.greeting.pop(self, None)
         self.connection.decoder.frame_bytes_max = None
         self.connection.outbox.put(answer)
-        line.attach(self.connection)
+        link.attach(self.connection)
 
     def _refuse(self, error: errors.Error) -> None:
         if not self._refused:

@@ -16,13 +16,15 @@ GRACE_SECONDS = 3.0
 SNAPSHOT_SECONDS = 60.0
 
 # For peers that have no session yet.
-STRANGERS_MAX = 1024
+GREETINGS_MAX = 1024
 GREETING_BYTES_MAX = 4096
 GREETING_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class Policy:
+    """A server's settings, from its command line."""
+
     memory_bytes: int
     token: str | None = field(default=None, repr=False)
     tls: ssl.SSLContext | None = None
@@ -34,7 +36,7 @@ class Policy:
 
 
 def shares(whole: Policy, ports: list[int]) -> list[Policy]:
-    """One for each shard."""
+    """Divides a server's policy among its shards."""
     id = secrets.token_hex(8)
     return [
         replace(

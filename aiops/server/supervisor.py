@@ -18,12 +18,9 @@ import signal
 import socket
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from aiops.errors import Error, ServerUnavailable
-
-if TYPE_CHECKING:
-    from aiops.server.service import Service
 
 log = logging.getLogger("aiops.server")
 
@@ -47,7 +44,7 @@ class Child:
         self._turn = asyncio.Lock()
 
     async def ask(self, question: bytes, seconds: float | None = ANSWER_SECONDS) -> Any:
-        """None if no answer comes in time. At most one question is on its way."""
+        """Returns the shard's answer, or None if it is late. One question is sent at a time."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds), self._turn:
                 if self._question is not None:
@@ -128,16 +125,16 @@ def _be_shard(index: int, parent: int, last_words: int, serve: Callable[[], None
         os._exit(status)
 
 
-async def answer(link: socket.socket, service: Service) -> None:
-    """In a shard: on its loop, so a report never sees a request half handled."""
+async def answer(link: socket.socket, report: Callable[[], dict[str, Any]]) -> None:
+    """Answers the supervisor from a shard's loop, so that a report sees no request half done."""
     reader, writer = await asyncio.open_connection(sock=link)
     with contextlib.closing(writer), contextlib.suppress(OSError):
         while question := await reader.read(1):
-            writer.write(json.dumps(question == PING or service.report()).encode() + b"\n")
+            writer.write(json.dumps(question == PING or report()).encode() + b"\n")
 
 
 async def supervise(children: list[Child], on_ready: Callable[[], None]) -> None:
-    """Until a signal, or raises once a shard has ended and the others have been stopped."""
+    """Runs until a signal. If a shard ends by itself, it stops the others and raises."""
     loop, changed, signalled = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
 
     def on_signal() -> None:

@@ -9,7 +9,8 @@ import numpy as np
 
 from aiops import errors
 from aiops.server.job.shard import Shard
-from aiops.server.requests import REQUESTS
+from aiops.server.requests import dispatch
+from aiops.server.requests.dispatch import REQUESTS
 from aiops.server.store.memory import Memory
 from tests.checkpoint.fuzz import places
 from tests.fuzz.conversations import CONVERSATIONS, SERVER, TABLE, Line
@@ -86,7 +87,7 @@ def _play(lines, stay):
 
 
 def _require_finite(job):
-    for parameter in job.parameters.values():
+    for parameter in job.store.parameters.values():
         if parameter.optimizer is not None and parameter.values.size < 100:
             assert np.isfinite(parameter.values).all()
 
@@ -120,13 +121,10 @@ class Speaker(MemoryLink):
         return offset, self._stay
 
     def destinations(self, message, wanted):
-        return self.session.destinations(message, wanted)
-
-    def may_touch(self):
-        return True
+        return dispatch.destinations(self.session, message, wanted)
 
     def deliver(self, message):
-        self.session.handle(message, self._now)
+        dispatch.handle(self.session, message, self._now)
 
     def listen(self):
         self.errors += [each for each in iter(self.take, None) if each.op == "error"]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aiops.server.requests import REQUESTS
+from aiops.server.requests.dispatch import REQUESTS
 from tests.fuzz.conversations import CONVERSATIONS
 from tests.fuzz.decoder import decode_frames
 from tests.fuzz.handlers import EDIT_BYTES, serve_requests

@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 import aiops
-from aiops.server.policy import GREETING_SECONDS, STRANGERS_MAX
+from aiops.server.policy import GREETING_SECONDS, GREETINGS_MAX
 from tests.support import PREFIX, Proxy, RawClient, frame, memory_of
 
 NONCE = bytes(range(32))
@@ -116,11 +116,11 @@ async def test_a_wrong_token_a_cut_frame_and_an_oversized_length_disturb_nobody(
 async def test_strangers_cost_little_and_not_for_long_and_keep_nobody_out(connect, special):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    pid, count = special.processes["guarded"].process.pid, STRANGERS_MAX + 10
+    pid, count = special.processes["guarded"].process.pid, GREETINGS_MAX + 10
     before = memory_of(pid, "VmRSS")
     with contextlib.ExitStack() as stack:
         crowd = [stack.enter_context(RawClient(special.guarded)) for _ in range(count)]
-        for raw in crowd[-STRANGERS_MAX:]:
+        for raw in crowd[-GREETINGS_MAX:]:
             raw.sock.sendall(frame(bytes(4000))[:-1])
         assert "others are connecting" in crowd[0].last_words()
         start, client = time.monotonic(), await connect(at=special.guarded, token=special.token)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import aiops
-from aiops.server.store.memory import available_bytes, physical_bytes
+from aiops.server.host_memory import available_bytes, physical_bytes
 from tests.support import MIB, step_all
 
 

@@ -5,6 +5,7 @@ import math
 from collections import deque
 
 from aiops import errors
+from aiops.server.requests import dispatch
 from tests.links import MemoryLink, as_received
 from wire import Message
 
@@ -40,12 +41,12 @@ class Wire(MemoryLink):
             self.bulk.remove(message)
         self.world.trace(self.world.now, self.client, "to", self.index, message.op, message.fields)
         if self.open and (message := self.land(as_received(message))):
-            self.session.handle(message, self.world.now)
+            dispatch.handle(self.session, message, self.world.now)
 
     def land(self, message):
         if message.tensors:
             wanted = [(each.dtype, each.size) for each in message.tensors]
-            if (places := self.session.destinations(message, wanted)) is None:
+            if (places := dispatch.destinations(self.session, message, wanted)) is None:
                 return None
             for place, tensor in zip(places, message.tensors, strict=True):
                 place[:] = tensor

@@ -1,5 +1,6 @@
 """Rounds and membership under faults. `python -m tests.simulation` runs 10,000 seeds."""
 
+import dataclasses
 import functools
 from collections import Counter
 
@@ -11,7 +12,7 @@ from aiops.server.job.immediate import ImmediateUpdates
 from aiops.server.job.job import Job
 from aiops.server.job.pauses import Pauses
 from aiops.server.job.rounds import Round
-from aiops.server.job.updates.base import Update
+from aiops.server.job.updates import Update
 from tests.simulation.world import MODES, simulate
 
 RARE_ORDERS = (1147, 1805, 3922, 9132)
@@ -48,7 +49,7 @@ def test_a_seed_replays():
 def twice(original):
     def apply(self, update, unit, *rest):
         if sums := getattr(update, "_sums", None):
-            total = sums[unit].copy()
+            total = dataclasses.replace(sums[unit], values=sums[unit].values.copy())
             original(self, update, unit, *rest)
             sums[unit] = total
         original(self, update, unit, *rest)
@@ -58,7 +59,7 @@ def twice(original):
 
 def without_reconsidering(original):
     def forget(self, member):
-        self._commits.pop(member, None)
+        self.commits.pop(member, None)
 
     return forget
 

@@ -134,7 +134,7 @@ class World:
     def tick(self):
         self.now += 1
         for index, shard in enumerate(self.shards):
-            if (job := shard.jobs.get("job")) is not None and (job.roster or job.holds):
+            if (job := shard.jobs.get("job")) is not None and (job.roster or job.pauses):
                 job.expire(self.now)
                 self.work(index)
         due, self.due = self.due, []

@@ -6,9 +6,12 @@ to the others by the trainers: any one survivor is enough.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
 from aiops.errors import Timeout
 from aiops.protocol import Verdict
-from aiops.server.job.clocks import Clocks
+from aiops.server.job.clocks import Clocks, ClocksState
 from aiops.server.job.collectives import Meetings
 from aiops.server.job.directory import Directory
 from aiops.server.job.link import Reply, name_ranks
@@ -18,7 +21,22 @@ from aiops.server.job.tuning import Proposals
 RESTART_SHIFT = 40  # Above them, an arbiter's numbers count its crashes.
 
 
+class ArbiterState(NamedTuple):
+    """An `Arbiter` as plain values, less the directory, which is in the job's snapshot."""
+
+    step: int
+    generation_began_at: int
+    members_admitted: int
+    last_verdict: dict[str, Any] | None
+    votes: dict[int, bool]  # By member: whether it asks to skip the round.
+    tickets: int
+    clocks: ClocksState
+    authors: dict[int, int]  # By parameter id: the member that is drafting it.
+
+
 class Arbiter:
+    """Numbers members and rounds, collects the commits as votes, and gives the verdict."""
+
     def __init__(self, job: str, shards: int, roster: Roster) -> None:
         self.directory = Directory(job, shards)
         self.meetings = Meetings(roster)
@@ -35,18 +53,19 @@ class Arbiter:
         self._members_admitted += 1
         return self._members_admitted
 
-    def start_anew(self, clock: int, epoch: int) -> None:
-        """After a crash: its numbers must be above all that the other shards have seen."""
-        self.step = self._members_admitted = self._roster.generation = epoch << RESTART_SHIFT
+    def start_anew(self, clock: int, restarts: int) -> None:
+        """Goes on after a crash, with numbers above all that the other shards have seen."""
+        self.step = self._members_admitted = self._roster.generation = restarts << RESTART_SHIFT
         self.clocks.latest = clock
 
-    def vote(self, member: Member, caller: Reply, skip: bool, clock: int) -> None:
+    def vote(self, member: Member, reply: Reply, skip: bool, clock: int) -> None:
         member.clock = clock
-        self._votes[member] = caller, skip
+        self._votes[member] = reply, skip
         member.voted = True
         self.meetings.reconsider()
 
     def try_to_decide(self, proposals: Proposals) -> Verdict | None:
+        """Returns the round's verdict once all have voted, and tells it to the voters."""
         if not self._votes or len(self._votes) < len(self._roster) or not self._roster.complete:
             return None
         members, skip, latest = [], False, 0
@@ -59,8 +78,8 @@ class Arbiter:
         self.step += 1
         self.clocks.latest = latest
         if self._shards > 1:
-            for caller, _ in self._votes.values():
-                caller.tell("verdict", verdict.to_fields())
+            for reply, _ in self._votes.values():
+                reply.tell("verdict", verdict.to_fields())
         self._votes.clear()
         return verdict
 
@@ -72,21 +91,22 @@ class Arbiter:
 
     def postpone(self, now: float) -> None:
         """Gives all that wait a whole timeout from now."""
-        callers = [(member, caller) for member, (caller, _) in self._votes.items()]
-        callers += self.meetings.callers() + self.directory.callers() + self.clocks.callers()
-        for member, caller in callers:
-            caller.deadline = now + member.timeout
+        replies = [(member, reply) for member, (reply, _) in self._votes.items()]
+        replies += self.meetings.replies() + self.directory.replies() + self.clocks.replies()
+        for member, reply in replies:
+            reply.deadline = now + member.timeout
 
     def expire(self, now: float) -> list[tuple[Member, Timeout | None]]:
-        """Who must go: with an error if it waited in vain, without if it kept others waiting."""
+        """Returns who must go: with an error if it waited in vain, and with None if it kept the
+        others waiting."""
         self.directory.expire(now)
         self.meetings.expire(now)
-        waiters = [member for member, (caller, _) in self._votes.items() if now > caller.deadline]
+        waiters = [member for member, (reply, _) in self._votes.items() if now > reply.deadline]
         late = [member for member in self._roster if member not in self._votes]
         if not waiters:
             waiters, late = self.clocks.overdue(now)
         if not waiters:
-            waiters, late = self.clocks.waiting_for_company(now), []
+            waiters, late = self.clocks.waiting_for_min_trainers(now), []
         if not waiters:
             return []
         roster, event = self._roster, "join"
@@ -112,3 +132,28 @@ class Arbiter:
             )
             for member in waiters
         ]
+
+    def export(self) -> ArbiterState:
+        return ArbiterState(
+            self.step,
+            self.generation_began_at,
+            self._members_admitted,
+            self.last_verdict.to_fields() if self.last_verdict else None,
+            {member.id: skip for member, (_, skip) in self._votes.items()},
+            self.meetings.tickets,
+            self.clocks.export(),
+            {id: author.id for id, author in self.directory.drafts.items() if author is not None},
+        )
+
+    def restore(
+        self, state: ArbiterState, members: Mapping[int, Member], commits: Mapping[Member, Reply]
+    ) -> None:
+        """Continues after a stop. `commits` has the reply that each voter is owed."""
+        self.step, self.generation_began_at = state.step, state.generation_began_at
+        self._members_admitted, self.meetings.tickets = state.members_admitted, state.tickets
+        self.last_verdict = Verdict.from_fields(state.last_verdict) if state.last_verdict else None
+        self._votes = {
+            members[id]: (commits[members[id]], skip) for id, skip in state.votes.items()
+        }
+        self.clocks.restore(state.clocks)
+        self.directory.drafts |= {id: members[author] for id, author in state.authors.items()}

@@ -26,25 +26,26 @@ BROADCAST = "broadcast"
 class _Meeting:
     call: str  # In words, with shape and dtype: all trainers must make the same one.
     root: int | None
-    callers: dict[Member, Reply] = field(default_factory=dict)
+    replies: dict[Member, Reply] = field(default_factory=dict)
 
 
 class Meetings:
-    """Matched by name, so concurrent collectives may come in any order."""
+    """The collectives that wait at the arbiter for their trainers. Calls are matched by name, so
+    concurrent ones may come in any order."""
 
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._open: dict[str, _Meeting] = {}
-        self._tickets = 0
+        self.tickets = 0  # How many meetings have taken place, which numbers them.
 
-    def arrive(self, member: Member, name: str, call: str, root: int | None, caller: Reply) -> None:
-        attended = [key for key, meeting in self._open.items() if member in meeting.callers]
+    def arrive(self, member: Member, name: str, call: str, root: int | None, reply: Reply) -> None:
+        attended = [key for key, meeting in self._open.items() if member in meeting.replies]
         if name in attended or len(attended) >= COLLECTIVES_MAX:
             raise WireError("too many collectives at once, or two of one name")
         meeting = self._open.setdefault(name, _Meeting(call, root))
-        meeting.callers[member] = caller
+        meeting.replies[member] = reply
         if (call, root) != (meeting.call, meeting.root):
-            first = next(iter(meeting.callers))
+            first = next(iter(meeting.replies))
             self._fail(
                 name,
                 Mismatch(
@@ -56,8 +57,8 @@ class Meetings:
 
     def forget(self, member: Member) -> None:
         for name, meeting in list(self._open.items()):
-            meeting.callers.pop(member, None)
-            if not meeting.callers:
+            meeting.replies.pop(member, None)
+            if not meeting.replies:
                 del self._open[name]
         self.reconsider()
 
@@ -67,8 +68,8 @@ class Meetings:
                 return
             # A joiner lands anywhere in the others' loop, and neither side may wait for the other
             # in a different call: that would last until somebody is dropped.
-            present = [member for member in self._roster if member in meeting.callers]
-            absent = [member for member in self._roster if member not in meeting.callers]
+            present = [member for member in self._roster if member in meeting.replies]
+            absent = [member for member in self._roster if member not in meeting.replies]
             if not all(member.newcomer and member.voted for member in absent):
                 if all(member.newcomer for member in present) and self._are_elsewhere(absent):
                     fault = "the other trainers are past it; after joining, call step() first"
@@ -80,36 +81,36 @@ class Meetings:
                 continue
             for member in present:
                 member.newcomer = False
-            self._tickets += 1
+            self.tickets += 1
             fields = {
-                "ticket": self._tickets,
+                "ticket": self.tickets,
                 "members": [member.id for member in present],
                 "root": present[0].rank if meeting.root is None else meeting.root,
             }
-            for caller in self._open.pop(name).callers.values():
-                caller.reply(fields)
+            for reply in self._open.pop(name).replies.values():
+                reply.send(fields)
 
-    def callers(self) -> list[tuple[Member, Reply]]:
-        return [each for meeting in self._open.values() for each in meeting.callers.items()]
+    def replies(self) -> list[tuple[Member, Reply]]:
+        return [each for meeting in self._open.values() for each in meeting.replies.items()]
 
     def expire(self, now: float) -> None:
         for name, meeting in list(self._open.items()):
-            late = [member for member, caller in meeting.callers.items() if now > caller.deadline]
+            late = [member for member, reply in meeting.replies.items() if now > reply.deadline]
             if late:
-                absent = [member.rank for member in self._roster if member not in meeting.callers]
+                absent = [member.rank for member in self._roster if member not in meeting.replies]
                 missing = name_ranks(absent + self._roster.ranks_never_seen())
                 waited = f"waited {late[0].timeout:g} s for {missing}"
                 self._fail(name, Timeout(f"{meeting.call} {waited}; every trainer must call it"))
 
     def _are_elsewhere(self, members: list[Member]) -> bool:
-        """Whether those of them that are not new all wait in another call."""
-        meeting = {member for each in self._open.values() for member in each.callers}
+        """Says whether those of them that are not newcomers all wait in another call."""
+        meeting = {member for each in self._open.values() for member in each.replies}
         established = [member for member in members if not member.newcomer]
         return bool(established) and all(each.voted or each in meeting for each in established)
 
     def _fail(self, name: str, error: Error) -> None:
-        for caller in self._open.pop(name).callers.values():
-            caller.fail(error)
+        for reply in self._open.pop(name).replies.values():
+            reply.fail(error)
 
 
 @dataclass
@@ -124,7 +125,8 @@ class _Chunk:
 
 
 class Reductions:
-    """Each chunk is combined once, in rank order, so all trainers get the same bits."""
+    """The chunks of collectives that wait on this shard. Each is combined once, in rank order,
+    so all trainers get the same bits."""
 
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
@@ -138,21 +140,19 @@ class Reductions:
         op: str,
         member_ids: list[int],
         data: Array | None,
-        caller: Reply,
+        reply: Reply,
     ) -> None:
         chunk = self._chunks.get(key)
         if chunk is None:
             ids = set(member_ids)
-            chunk = _Chunk(
-                op, [other for other in self._roster if other.id in ids], caller.deadline
-            )
+            chunk = _Chunk(op, [other for other in self._roster if other.id in ids], reply.deadline)
         if member not in chunk.missing() or op != chunk.op or not _fits(chunk, data):
             raise WireError("a chunk that does not fit its collective")
         if self._waiting[member] >= COLLECTIVES_MAX * COLLECTIVE_WINDOW:
             raise WireError("too many chunks of collectives at once")
         self._waiting[member] += 1
         self._chunks[key] = chunk
-        chunk.parts[member] = caller, data
+        chunk.parts[member] = reply, data
         self._finish_if_complete(key)
 
     def forget(self, member: Member) -> None:
@@ -171,16 +171,16 @@ class Reductions:
         parts = [chunk.parts[member][1] for member in chunk.members if member in chunk.parts]
         arrays = [part for part in parts if part is not None]
         result = _combine(chunk.op, arrays) if arrays else None
-        for member, (caller, data) in chunk.parts.items():
+        for member, (reply, data) in chunk.parts.items():
             if not member.present:
                 continue
             self._waiting[member] -= 1
             if result is None:
-                caller.fail(
+                reply.fail(
                     ConnectionLost("the root of the broadcast left before it had sent everything")
                 )
             else:
-                caller.reply({}, () if chunk.op == BROADCAST and data is not None else (result,))
+                reply.send({}, () if chunk.op == BROADCAST and data is not None else (result,))
 
 
 def _fits(chunk: _Chunk, data: Array | None) -> bool:

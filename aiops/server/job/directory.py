@@ -17,8 +17,11 @@ from wire import WireError
 
 
 class Directory:
-    """One trainer declares a parameter, uploads it, then publishes it. Until then it is a draft
-    that nobody else sees, so a trainer that dies half-way leaves no half-made parameter."""
+    """Gives names their ids and placements.
+
+    One trainer declares a parameter, uploads it, then publishes it. Until then it is a draft that
+    nobody else sees, so a trainer that dies half-way leaves no half-made parameter.
+    """
 
     def __init__(self, job: str, shards: int) -> None:
         self._job = job
@@ -27,30 +30,30 @@ class Directory:
         self.tables: dict[str, tuple[int, TableSpec]] = {}
         self._ids: dict[str, int] = {}
         self.anyone_drafts = False  # Else only rank 0 does.
-        self._drafts: dict[int, Member | None] = {}  # Each with its author, while that is at it.
+        self.drafts: dict[int, Member | None] = {}  # Each with its author, while that is at it.
         self._series, self._drafts_begun = secrets.randbits(62), 0  # Anew at each start.
         self._waiting: dict[Member, dict[str, tuple[Spec, str, Reply]]] = {}
 
     def names(self) -> list[str]:
-        return [name for name, id in self._ids.items() if id not in self._drafts] + [*self.tables]
+        return [name for name, id in self._ids.items() if id not in self.drafts] + [*self.tables]
 
     def listing(self) -> list[tuple[Placement, bool]]:
-        """In the order of their ids, each with whether it is a draft."""
-        return [(placement, placement.id in self._drafts) for placement in self._placements]
+        """Returns the placements in the order of their ids, each with whether it is a draft."""
+        return [(placement, placement.id in self.drafts) for placement in self._placements]
 
     def reinstate(self, placement: Placement, is_draft: bool) -> None:
         self._placements.append(placement)
         self._dispatcher.reinstate(placement)
         self._ids[placement.spec.name] = placement.id
         if is_draft:
-            self._drafts[placement.id] = None
+            self.drafts[placement.id] = None
 
     def by_id(self, id: int) -> Placement | None:
         return self._placements[id] if 0 <= id < len(self._placements) else None
 
     def find(self, name: str) -> Placement:
         id = self._ids.get(name)
-        if id is None or id in self._drafts:
+        if id is None or id in self.drafts:
             raise unknown_name(self._job, name)
         return self._placements[id]
 
@@ -74,50 +77,50 @@ class Directory:
         first.require_same(spec)
         return id
 
-    def declare(self, member: Member, spec: Spec, policy: str, caller: Reply) -> None:
+    def declare(self, member: Member, spec: Spec, policy: str, reply: Reply) -> None:
         if spec.name in self.tables:
             raise _taken(spec.name, "table")
         id = self._ids.get(spec.name)
-        if id is not None and id not in self._drafts:
-            self._answer(self._placements[id], spec, caller)
+        if id is not None and id not in self.drafts:
+            self._answer(self._placements[id], spec, reply)
         elif self._may_draft(member, id):
             placement = self._draft(id, spec, policy)
-            self._drafts[placement.id] = member
+            self.drafts[placement.id] = member
             self._drafts_begun += 1
             order = {"series": self._series, "number": self._drafts_begun}
-            caller.reply({**placement.to_fields(), "draft": True, **order})
+            reply.send({**placement.to_fields(), "draft": True, **order})
         else:
             waiting = self._waiting.setdefault(member, {})
             if len(waiting) >= PARAMETERS_MAX:
                 raise LimitExceeded(f"a job holds at most {PARAMETERS_MAX} parameters")
             if (earlier := waiting.get(spec.name)) is not None:
                 earlier[2].fail(InvalidArgument(f"this trainer registered {spec.name!r} again"))
-            waiting[spec.name] = spec, policy, caller
+            waiting[spec.name] = spec, policy, reply
 
     def publish(self, member: Member, id: int) -> None:
-        if self._drafts.get(id) is not member:
+        if self.drafts.get(id) is not member:
             raise WireError(f"parameter {id} is not a draft of this trainer")
-        del self._drafts[id]
+        del self.drafts[id]
         self._wake(id)
 
     def retract(self, member: Member, id: int) -> None:
-        if self._drafts.get(id) is member:
-            self._drafts[id] = None
+        if self.drafts.get(id) is member:
+            self.drafts[id] = None
             if self.anyone_drafts:
                 self._wake(id)
 
     def forget(self, member: Member) -> None:
         self._waiting.pop(member, None)
-        for id in list(self._drafts):
+        for id in list(self.drafts):
             self.retract(member, id)
 
-    def callers(self) -> list[tuple[Member, Reply]]:
+    def replies(self) -> list[tuple[Member, Reply]]:
         waiting = self._waiting.items()
-        return [(member, caller) for member, names in waiting for *_, caller in names.values()]
+        return [(member, reply) for member, names in waiting for *_, reply in names.values()]
 
     def expire(self, now: float) -> None:
         for member, waiting in self._waiting.items():
-            for name in [name for name, (*_, caller) in waiting.items() if now > caller.deadline]:
+            for name in [name for name, (*_, reply) in waiting.items() if now > reply.deadline]:
                 within = f"register {name!r} within {member.timeout:g} s"
                 fault = (
                     f"the trainer that came first did not {within}; check that it runs"
@@ -130,7 +133,7 @@ class Directory:
     def _may_draft(self, member: Member, id: int | None) -> bool:
         if not self.anyone_drafts:
             return member.rank == 0
-        return id is None or self._drafts[id] in (None, member)
+        return id is None or self.drafts[id] in (None, member)
 
     def _wake(self, id: int) -> None:
         name = self._placements[id].spec.name
@@ -153,13 +156,13 @@ class Directory:
         return self._placements[id]
 
     @staticmethod
-    def _answer(placement: Placement, spec: Spec, caller: Reply) -> None:
+    def _answer(placement: Placement, spec: Spec, reply: Reply) -> None:
         try:
             placement.spec.require_same(spec)
         except Mismatch as error:
-            caller.fail(error)
+            reply.fail(error)
         else:
-            caller.reply({**placement.to_fields(), "draft": False})
+            reply.send({**placement.to_fields(), "draft": False})
 
 
 def _taken(name: str, kind: str) -> Mismatch:

@@ -3,57 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
 from aiops.optim import SGD, Optimizer
-from aiops.protocol.modes import Async
+from aiops.protocol.modes import Async, Mode
 from aiops.protocol.rows import RowSet
 from aiops.server.job.link import Reply
-from aiops.server.job.members import Member
+from aiops.server.job.members import Member, Roster
 from aiops.server.job.pending import Pending
-from aiops.server.job.updates.base import ROWS, BlockUpdate, Contribution, Update
+from aiops.server.job.updates import ROWS, BlockUpdate, Contribution, Update, new_update
 from aiops.server.store.parameter import Parameter
+from aiops.server.store.store import Store
 from wire import Array, Message
-
-if TYPE_CHECKING:
-    from aiops.server.job.job import Job
 
 
 class ImmediateUpdates:
-    """An update and the record of it are made in one go, so no refresh can fall between them."""
+    """Applies pushes without rounds, and records what each member has yet to fetch. It does both
+    in one go, so no refresh can fall between them."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._faults: dict[Member, dict[str, set[int]]] = {}
-        self._refusals: dict[Member, str] = {}
+    def __init__(self, store: Store, roster: Roster, mode: Mode) -> None:
+        self._store, self._roster = store, roster
+        self._merge = mode.merge if isinstance(mode, Async) else "sum"
 
-    def apply(self, member: Member, held: Pending, unit: int, merged: int) -> None:
-        """`unit` is a block's index or ROWS, and holds the sum of `merged` steps."""
-        rule, sparse = held.target.rule, unit == ROWS
+    def apply(self, member: Member, pending: Pending, unit: int, merged: int) -> None:
+        """Applies a push, which is the sum of `merged` steps. `unit` is a block's index or ROWS."""
+        rule, sparse = pending.target.rule, unit == ROWS
         assert rule is not None
-        sender = Contribution(member, held, not sparse, sparse, 1.0)
-        update = held.plan(rule, [sender], [member], merged if self._takes_the_mean(rule) else 1)
+        contribution = Contribution(member, pending, not sparse, sparse, 1.0)
+        divisor = merged if self._takes_the_mean(rule) else 1
+        update = new_update(self._store, pending.target, rule, [contribution], [member], divisor)
         if update.add_up(unit):
             self._apply(update, unit)
         if sparse:
-            held.clear()
-        for fault, happened in (("rejected", sender.rejected), ("overflowed", update.overflowed)):
-            if happened:
-                self._faults.setdefault(member, {}).setdefault(fault, set()).add(held.target.id)
-        if sender.refusal is not None:
-            self._refusals[member] = sender.refusal
+            pending.clear()
+        if contribution.rejected:
+            member.rejected.add(pending.target.id)
+        if update.overflowed:
+            member.overflowed.add(pending.target.id)
+        if contribution.refusal is not None:
+            member.refusal = contribution.refusal
 
-    def take_faults(self, member: Member) -> dict[str, Any]:
-        faults = self._faults.pop(member, {})
-        named = {fault: sorted(faults.get(fault, ())) for fault in ("rejected", "overflowed")}
-        return {**named, "refusal": self._refusals.pop(member, None)}
-
-    def refresh(self, member: Member, params: list[int], caller: Reply) -> None:
+    def refresh(self, member: Member, params: list[int], reply: Reply) -> None:
         """Sends what has changed in these parameters since the member last asked."""
         changes: list[tuple[Parameter, list[int], Array | None]] = []
         for param in params:
             if param in member.stale or member.stale_rows.get(param):
-                parameter, blocks = self._job.parameters[param], member.stale.pop(param, set())
+                parameter, blocks = self._store.parameters[param], member.stale.pop(param, set())
                 rows = member.stale_rows[param].take() if param in member.stale_rows else None
                 whole = len(blocks) == len(parameter.blocks)
                 changes.append((parameter, sorted(blocks), None if whole else rows))
@@ -61,34 +55,25 @@ class ImmediateUpdates:
         def messages() -> Iterator[Message]:
             for parameter, blocks, rows in changes:
                 for index in blocks:
-                    yield parameter.block_message(caller.request, index)
+                    yield parameter.block_message(reply.request, index)
                 if rows is not None:
-                    yield from parameter.row_messages(caller.request, rows)
+                    yield from parameter.row_messages(reply.request, rows)
 
-        caller.link.stream(messages())
-        caller.reply()
-
-    def forget(self, member: Member) -> None:
-        self.take_faults(member)
+        reply.link.stream(messages())
+        reply.send()
 
     def _apply(self, update: Update, unit: int) -> None:
-        if not isinstance(update, BlockUpdate):
-            update.apply(unit, 1.0)
-            return
-        parameter, sparse = update.parameter, unit == ROWS
-        self._job.detach(parameter.values if sparse else parameter.block_values[unit])
         update.apply(unit, 1.0)
-        self._record(parameter, unit, update.changed_rows if sparse else None)
+        if isinstance(update, BlockUpdate):
+            self._record(update.parameter, unit, update.changed_rows if unit == ROWS else None)
 
     def _takes_the_mean(self, rule: Optimizer) -> bool:
-        mode = self._job.mode
-        merge = mode.merge if isinstance(mode, Async) else "sum"
         plain = isinstance(rule, SGD) and not rule.momentum
-        return merge == "mean" or (merge == "auto" and not plain)
+        return self._merge == "mean" or (self._merge == "auto" and not plain)
 
     def _record(self, parameter: Parameter, index: int, rows: Array | None) -> None:
         param = parameter.id
-        for member in self._job.roster:
+        for member in self._roster:
             if param not in member.gradients:
                 continue
             if rows is None:

@@ -9,46 +9,66 @@ from typing import Any
 from aiops.errors import Dropped, Error, StepsLost, Timeout
 from aiops.optim import Optimizer, optimizers
 from aiops.protocol import UNSOLICITED, Verdict, modes
+from aiops.protocol.crash import Crash
 from aiops.protocol.modes import Async, Mode, Sync
+from aiops.protocol.placement import Placement
 from aiops.server.job.arbiter import RESTART_SHIFT, Arbiter
+from aiops.server.job.bindings import Bindings
 from aiops.server.job.collectives import Reductions
 from aiops.server.job.immediate import ImmediateUpdates
 from aiops.server.job.link import Link, Reply
-from aiops.server.job.members import Member
+from aiops.server.job.members import Member, Roster
 from aiops.server.job.pauses import Pauses
+from aiops.server.job.prefetches import Prefetches
 from aiops.server.job.rounds import Commit, Round
+from aiops.server.job.tuning import Proposals
+from aiops.server.store.changes import AssignBlock, Retune
 from aiops.server.store.memory import Memory
+from aiops.server.store.parameter import Parameter
 from aiops.server.store.store import Store
-from wire import Message, WireError
+from wire import Array, Message, WireError
+from wire.frames import field, items
 
 log = logging.getLogger("aiops.server")
 
-_DEFERRED_BYTES = 1024
 TURN_BYTES = 2 << 20  # Work between two looks at the sockets.
 
 
-class Job(Store):
+class Job:
+    """Owns a job's parts, and tells each what has happened in the others."""
+
     def __init__(self, name: str, uid: str, servers: list[str], shard: int, memory: Memory) -> None:
-        super().__init__(servers, shard, memory)
         self.name = name
         self.uid = uid  # Tells it from a deleted job of the same name.
+        self.servers = servers
+        self.mode: Mode = Sync()
+        self.has_rounds = True
         self.clock = 0  # The steps that its foremost trainer has had applied here.
+        self.links: set[Link] = set()  # Those of readonly clients too.
+        self.store = Store(shard, len(servers), memory, self.links)
+        self.roster = Roster()
+        self.proposals = Proposals()
+        self.bindings = Bindings(self.store, self.roster, self.proposals)
+        self.pauses = Pauses(self.roster)
         self.arbiter = Arbiter(name, len(servers), self.roster) if shard == 0 else None
         self.reductions = Reductions(self.roster)
-        self.round = Round(self, 0)
-        self.arrivals = ImmediateUpdates(self)
-        self.holds = Pauses(self)
+        self.immediate = ImmediateUpdates(self.store, self.roster, self.mode)
+        self.open_round(0)
+        self.joining: dict[Member, tuple[Reply, dict[str, Any]]] = {}  # Each with its answer.
         self.loading = False
         self.changes = 0  # It rises with everything that a snapshot should hold.
-        self.crash: dict[str, Any] | None = None  # What one has cost, until a trainer accepts it.
+        self.crash: Crash | None = None  # Until a trainer accepts the loss.
+        self.last_crash: Crash | None = None
         self.on_boundary: Callable[[Job], None] | None = None
-        self.has_rounds = True
-        self._was_held = False
-        self._deferred: dict[Member, list[tuple[Callable[[], None], int]]] = {}
-        self._joining: dict[Member, tuple[Reply, dict[str, Any]]] = {}
+        self._prefetches = Prefetches(memory)
+        self._was_paused = False
+
+    def open_round(self, number: int) -> None:
+        self.round = Round(number, self.mode, self.store, self.roster, self.proposals, self.pauses)
 
     def begin_generation(self, generation: int, world_size: int, fewest: int, mode: Mode) -> None:
-        """The mode may change here, so nothing of the last generation may be left to do."""
+        """Starts over for a new group of trainers, which may use another mode. Whatever the last
+        generation has left is finished or dismissed first."""
         crash = StepsLost(
             f"another server of job {self.name!r} crashed, and a trainer has gone on from its "
             "snapshot; connect again"
@@ -62,7 +82,8 @@ class Job(Store):
         while self.work():
             pass
         self.mode, self.has_rounds = mode, modes.has_rounds(mode)
-        self.round = Round(self, self.round.step)
+        self.immediate = ImmediateUpdates(self.store, self.roster, mode)
+        self.open_round(self.round.number)
         self.roster.begin_generation(generation, world_size)
         self.roster.min_trainers = fewest
         if (arbiter := self.arbiter) is not None:
@@ -70,23 +91,24 @@ class Job(Store):
             arbiter.directory.anyone_drafts = isinstance(mode, Async)
             arbiter.clocks.begin_generation()
 
-    def add(self, member: Member, caller: Reply, answer: dict[str, Any], now: float) -> None:
-        """Answers once the rounds before the member's first are over, so what it pulls is whole."""
+    def add(self, member: Member, reply: Reply, answer: dict[str, Any], now: float) -> None:
+        """Adds a member. It gets `answer` once the rounds before its first are over, so that what
+        it pulls then is whole."""
         if (old := self.roster.of_rank(member.rank)) is None:
             self.roster.add(member)
         else:
             self._replace(old, member)
         member.newcomer &= self.has_rounds
-        self.holds.note_joiner()
+        self.pauses.note_joiner(self.round.number)
         log.info("job %r: rank %d joined at step %d", self.name, member.rank, member.clock)
         if self.crash is not None:
             self.crash, self.changes = None, self.changes + 1
-        self._joining[member] = caller, answer
+        self.joining[member] = reply, answer
         self._answer_joiners()
         self.reconsider(now)
 
     def is_joining(self, member: Member) -> bool:
-        return member in self._joining
+        return member in self.joining
 
     def remove(self, member: Member, now: float, why: str, level: int = logging.WARNING) -> None:
         if member.present:
@@ -94,47 +116,71 @@ class Job(Store):
             self._forget(member, why, level)
             self.reconsider(now)
 
+    def bind(self, member: Member, placement: Placement, draft: bool) -> None:
+        """Subscribes the member to a parameter, and sets aside room for its gradient."""
+        param, name = placement.id, placement.spec.name
+        if self.store.shard not in placement.blocks_by_shard:
+            raise WireError(f"no block of {name!r} is on this server")
+        if draft:
+            self.delete_draft(param)
+        elif param in self.store.parameters:
+            placement = self.store.parameters[param].placement
+        elif self.last_crash is not None:
+            raise StepsLost(
+                f"a server crashed before its snapshot held {name!r}; connect with "
+                "allow_lost_steps=True, call delete_job(), and start again or load()"
+            )
+        else:
+            raise WireError(f"this server does not hold {name!r}")
+        if param not in member.gradients:
+            outer = modes.outer_optimizer(self.mode, placement.spec)
+            self.bindings.bind(member, placement, outer, draft)
+
     def delete_draft(self, param: int) -> None:
         if self.round.involves(param):
             raise WireError(f"parameter {param} is being trained, so it is no draft")
-        super().delete_draft(param)
+        self.bindings.delete(param)
+
+    def assign(self, parameter: Parameter, index: int, values: Array, draft: bool) -> None:
+        """Overwrites a block. Members get it with their next refresh."""
+        self.store.apply(AssignBlock(parameter, index, values))
+        for member in () if draft else self.roster:
+            if parameter.id in member.gradients:
+                member.stale.setdefault(parameter.id, set()).add(index)
 
     def lift(self, link: Link, now: float) -> bool:
-        """Says whether the link had a hold, and it has held."""
-        if (hold := self.holds.lift(link)) is not None:
+        """Ends the link's pause, and says whether it had one that was never broken."""
+        if (pause := self.pauses.lift(link)) is not None:
             self.reconsider(now)
-        return hold is not None and not hold.broken
+        return pause is not None and not pause.broken
 
     def at_boundary(self, action: Callable[[Job], None]) -> None:
-        """Now, or as soon as the weights are all of one step."""
+        """Calls `action` now, or as soon as the weights are all of one step."""
         self.on_boundary = action if self.round.begun and self.roster else None
         if self.on_boundary is None:
             action(self)
 
-    def recover(self, reached: int, changed: bool, epoch: int) -> None:
-        """From a snapshot that a crash has left. The job had `reached` that step."""
-        for parameter in [each for each in self.parameters.values() if each.unfilled]:
+    def recover(self, reached: int, changed: bool, restarts: int) -> None:
+        """Goes on from a snapshot after a crash, before which the job had `reached` that step."""
+        for parameter in [each for each in self.store.parameters.values() if each.unfilled]:
             self.delete_draft(parameter.id)
-        earlier = self.crash or {"restored": self.clock, "reached": 0, "changed": False}
-        self.crash = self.last_crash = {
-            "restored": earlier["restored"],
-            "reached": (reached := max(reached, self.clock, earlier["reached"])),
-            "changed": changed or earlier["changed"],
-        }
-        self.clock = reached
+        earlier = self.crash or Crash(self.clock, 0, False)
+        self.clock = reached = max(reached, self.clock, earlier.reached)
+        self.crash = self.last_crash = Crash(earlier.restored, reached, changed or earlier.changed)
         if self.arbiter is not None:
-            self.arbiter.start_anew(reached, epoch)
-            self.round = Round(self, self.arbiter.step)
+            self.arbiter.start_anew(reached, restarts)
+            self.open_round(self.arbiter.step)
 
     def skip_to(self, round: int, clock: int) -> None:
-        """This shard, or the arbiter, has crashed, and the rounds between never took place here."""
-        self.round, self.clock = Round(self, round), clock
+        """Leaves out rounds that never took place here, as this shard or the arbiter crashed."""
+        self.open_round(round)
+        self.clock = clock
 
     def begin_load(self) -> None:
         self.loading = True
 
     def end_load(self, clock: int) -> None:
-        """Every trainer now pulls what it has registered."""
+        """Sets the job's step. Nothing is stale, as every trainer now pulls all that it has."""
         self.loading, self.clock = False, clock
         for member in self.roster:
             member.clock = clock
@@ -144,16 +190,17 @@ class Job(Store):
             self.arbiter.clocks.latest = clock
             self.arbiter.clocks.begin_generation()
 
-    def after_round(self, step: int, member: Member, work: Callable[[], None], nbytes: int) -> None:
-        """`work` holds `nbytes` until that round has ended here."""
-        if step != self.round.step or not self.has_rounds:
+    def after_round(
+        self, round: int, member: Member, work: Callable[[], None], nbytes: int
+    ) -> None:
+        """Calls `work` once that round has ended here. It takes `nbytes` until then."""
+        if round == self.round.number and self.has_rounds:
+            self._prefetches.add(member, work, nbytes)
+        else:
             work()
-            return
-        self.memory.require(nbytes := nbytes + _DEFERRED_BYTES, "a prefetch")
-        self.memory.used_bytes += nbytes
-        self._deferred.setdefault(member, []).append((work, nbytes))
 
     def propose(self, member: Member, params: list[int], values: dict[str, Any]) -> None:
+        """Takes a trainer's new hyperparameters. They apply with this round, or at once."""
         if self.round.verdict is not None:  # Another trainer has brought the outcome already.
             return
         checked: dict[Optimizer, dict[str, Any]] = {}
@@ -171,12 +218,12 @@ class Job(Store):
         self.round.commit(member, commit)
         member.clock = commit.clock
         if self.arbiter is not None:
-            self.arbiter.vote(member, commit.caller, skip, commit.clock)
+            self.arbiter.vote(member, commit.reply, skip, commit.clock)
             self._decide(self.arbiter, now)
 
     def accept(self, verdict: Verdict, now: float) -> None:
-        """Every trainer brings the same verdict, and the first to arrive counts."""
-        if verdict.step != self.round.step or self.round.verdict is not None:
+        """Takes the arbiter's verdict. Every trainer brings it, and the first to arrive counts."""
+        if verdict.step != self.round.number or self.round.verdict is not None:
             return
         self._retune(verdict.tuning)
         self.roster.formed = True
@@ -193,30 +240,30 @@ class Job(Store):
             done_bytes += self.round.work()
         if self.round.try_to_finish():
             self.clock = max(self.clock + isinstance(self.mode, Sync), self.round.clock)
-            self.round = Round(self, self.round.step + 1)
+            self.open_round(self.round.number + 1)
             self.changes += 1
             if self.on_boundary is not None:
                 self.at_boundary(self.on_boundary)
-            if self._joining:
+            if self.joining:
                 self._answer_joiners()
-            if self.holds.by_link:
-                self.holds.reconsider()
-            while self._deferred:
-                for work in self._take_deferred(next(iter(self._deferred))):
-                    work()
+            if self.pauses.by_link:
+                self._answer_pauses()
+            if self._prefetches.by_member:
+                self._prefetches.answer_all()
         return self.round.has_work
 
     def expire(self, now: float) -> None:
-        if self.holds.expire(now):
+        """Ends the waits that are past their deadline, and drops whoever is to blame."""
+        if self.pauses.expire(now, self.clock):
             self.reconsider(now)
-        released, self._was_held = self._was_held and not self.holds, bool(self.holds)
-        if self.holds and self.arbiter is not None:
+        released, self._was_paused = self._was_paused and not self.pauses, bool(self.pauses)
+        if self.pauses and self.arbiter is not None:
             self.arbiter.postpone(now)
         leavers = self.arbiter.expire(now) if self.arbiter is not None else []
         leavers += [(late, None) for late in self.round.overdue(now)]
         leavers += [(late, None) for late in self.reductions.overdue(now)]
-        for member, (caller, _) in self._joining.items():
-            if now > caller.deadline:
+        for member, (reply, _) in self.joining.items():
+            if now > reply.deadline:
                 waited = f"waited {member.timeout:g} s for step {self.clock + 1} to end"
                 leavers.append((member, Timeout(f"joining job {self.name!r} {waited}")))
         for member, error in leavers:
@@ -226,7 +273,7 @@ class Job(Store):
             self.reconsider(now)
         # Trainers that wait for a good reason must not take this server for dead.
         anew = released or bool(leavers)  # Their time has begun again.
-        for member in self.roster if self.holds or anew else self.round.waiters:
+        for member in self.roster if self.pauses or anew else self.round.waiters:
             if anew or now > member.reassured_at + member.timeout / 4:
                 member.reassured_at = now
                 member.link.send(Message("waiting", UNSOLICITED, {}), urgent=True)
@@ -237,8 +284,17 @@ class Job(Store):
             self._release(member)
         for link in self.links - {but}:
             link.dismiss(error)
-        self._free()
-        self.round = Round(self, self.round.step)  # The old one refers to the weights.
+        self.store.release()
+        self.open_round(self.round.number)  # The old one refers to the weights.
+
+    def reconsider(self, now: float) -> None:
+        """Answers or decides whatever a change of members or pauses has made possible."""
+        if self.arbiter is not None:
+            self.arbiter.meetings.reconsider()
+            self.arbiter.clocks.reconsider()
+            self._decide(self.arbiter, now)
+        self.round.reconsider()
+        self._answer_pauses()
 
     def _replace(self, old: Member, new: Member) -> None:
         # The new one is in before anything is reconsidered, so no round slips past the rank.
@@ -254,7 +310,7 @@ class Job(Store):
         self._forget(member, f"was dropped: {error}", logging.WARNING)
 
     def _leave_behind(self, member: Member) -> None:
-        """The arbiter has seen it go, and has logged why. Its `leave` may be on the way here."""
+        """Drops a member that the arbiter has seen go. Its `leave` may be on the way here."""
         self.roster.remove(member)
         member.link.dismiss(self._too_slow(member))
         self._forget(member, "is gone, as the first server has found", logging.INFO)
@@ -267,52 +323,49 @@ class Job(Store):
 
     def _forget(self, member: Member, why: str, level: int) -> None:
         log.log(level, "job %r: rank %d %s", self.name, member.rank, why)
-        self._joining.pop(member, None)
+        self.joining.pop(member, None)
         self._release(member)
         self.proposals.forget(member)
         if self.arbiter is not None:
             self.arbiter.forget(member)
         self.reductions.forget(member)
         self.round.forget(member)
-        self.arrivals.forget(member)
-
-    def _take_deferred(self, member: Member) -> list[Callable[[], None]]:
-        deferred = self._deferred.pop(member, [])
-        self.memory.used_bytes -= sum(nbytes for _, nbytes in deferred)
-        return [work for work, _ in deferred]
 
     def _release(self, member: Member) -> None:
-        self._take_deferred(member)
-        member.stale_rows.clear()
+        self._prefetches.take(member)
         member.replicas = None
-        while member.gradients:
-            if (held := member.gradients.popitem()[1]) is not None:
-                held.release()
+        for param in list(member.gradients):
+            member.unbind(param)
 
-    def reconsider(self, now: float) -> None:
-        if self.arbiter is not None:
-            self.arbiter.meetings.reconsider()
-            self.arbiter.clocks.reconsider()
-            self._decide(self.arbiter, now)
-        self.round.reconsider()
-        self.holds.reconsider()
+    def _retune(self, tuning: list[dict[str, Any]]) -> None:
+        store = self.store
+        for group in tuning:
+            ids = items(group, "params", int)
+            found = [store.parameters.get(id) or store.tables.get(id) for id in ids]
+            store.apply(Retune([each for each in found if each], field(group, "values", dict)))
+        self.proposals.clear()
+
+    def _answer_pauses(self) -> None:
+        round = self.round
+        self.pauses.reconsider(round.number, round.verdict is not None, round.begun, self.clock)
 
     def _decide(self, arbiter: Arbiter, now: float) -> None:
-        if self.holds and self.holds.block(arbiter.step):
+        if self.pauses and self.pauses.block(arbiter.step):
             return
         if (verdict := arbiter.try_to_decide(self.proposals)) is not None:
             self.accept(verdict, now)
 
     def _answer_joiners(self) -> None:
-        for member in [member for member in self._joining if member.first_step <= self.round.step]:
-            caller, answer = self._joining.pop(member)
-            caller.reply(answer)
+        for member in [member for member in self.joining if member.first_step <= self.round.number]:
+            reply, answer = self.joining.pop(member)
+            reply.send(answer)
 
     def _first_optimizer(self, param: int) -> Optimizer | None:
-        if param in self.tables:
-            return self.tables[param].spec.optimizer
+        if param in self.store.tables:
+            return self.store.tables[param].spec.optimizer
         if self.arbiter is not None:
             placement = self.arbiter.directory.by_id(param)
         else:
-            placement = self.parameters[param].placement if param in self.parameters else None
+            parameter = self.store.parameters.get(param)
+            placement = parameter.placement if parameter else None
         return placement.spec.optimizer if placement else None

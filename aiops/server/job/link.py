@@ -1,4 +1,4 @@
-"""What the server's logic needs of a connection. None of that logic does I/O or reads a clock."""
+"""What a job needs of a client's connection, and the replies that it owes."""
 
 from __future__ import annotations
 
@@ -7,31 +7,29 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from aiops import errors
+from aiops.server.store.store import Reader
 from wire import Array, Message
 
 _RANKS_NAMED_MAX = 16
 
 
-class Link(Protocol):
-    """A message may go out a second time, with its tensors as they are then, until the client has
+class Link(Reader, Protocol):
+    """The way to one client.
+
+    A message may go out a second time, with its tensors as they are then, until the client has
     confirmed it. So it counts as queued for that long, and its buffers are not free for reuse
-    before its `release` is called."""
+    before its `release` is called.
+    """
 
     def send(self, message: Message, *, urgent: bool = False, counted: bool = True) -> None: ...
 
     def stream(
-        self, messages: Iterator[Message], held_bytes: int = 0, source: Array | None = None
+        self, messages: Iterator[Message], kept_bytes: int = 0, source: Array | None = None
     ) -> None: ...
 
     def may_touch(self) -> bool:
         """Whether the client's arrays in shared memory may be used for the rest of this turn. One
         whose step was cancelled has them back, though its goodbye may not have come."""
-
-    def detach(self, memory: Array) -> None:
-        """Lets a half-sent message end as it began, although `memory` is about to change."""
-
-    def freeze(self, memory: Array) -> None:
-        """Does the same for queued messages, and for streams with that `source`."""
 
     def dismiss(self, error: errors.Error) -> None:
         """Ends the session, with this as its last message."""
@@ -39,15 +37,16 @@ class Link(Protocol):
 
 @dataclass(slots=True)
 class Reply:
-    """A request that is owed an answer."""
+    """The answer that a request is owed, which may be sent much later."""
 
     link: Link
     request: int
     deadline: float
     unanswered: dict[int, Message]  # Its session's requests, this one among them.
 
-    def reply_in_turn(self, tensor: Callable[[], Array | None], held_bytes: int) -> None:
-        """The tensor is made only when the link has room for it. None leaves the answer out."""
+    def send_in_turn(self, tensor: Callable[[], Array | None], kept_bytes: int) -> None:
+        """Answers with `tensor()`, which is called once the link has room, and may give None for no
+        answer. `kept_bytes` is the memory that it takes until then."""
 
         def answer() -> Iterator[Message]:
             if (made := tensor()) is not None:
@@ -56,21 +55,21 @@ class Reply:
                 yield message
 
         self.unanswered.pop(self.request, None)
-        self.link.stream(answer(), held_bytes)
+        self.link.stream(answer(), kept_bytes)
 
-    def reply(
+    def send(
         self,
         fields: dict[str, Any] | None = None,
         tensors: Sequence[Array] = (),
         *,
         urgent: bool = False,
     ) -> None:
-        """An urgent one overtakes the values that are queued, so it must promise none of them."""
+        """Answers. An urgent answer overtakes queued values, so it must promise none of them."""
         self.unanswered.pop(self.request, None)
         self.link.send(Message("ok", self.request, fields or {}, tensors), urgent=urgent)
 
     def tell(self, op: str, fields: dict[str, Any]) -> None:
-        """Sends news that the caller must act on before the answer can come."""
+        """Sends news that the client must act on before the answer can come."""
         self.link.send(Message(op, self.request, fields), urgent=True)
 
     def fail(self, error: errors.Error) -> None:

@@ -3,17 +3,50 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from aiops.protocol.rows import RowSet
 from aiops.server.job.link import Link
-from aiops.server.job.pending import Pending
+from aiops.server.job.pending import Pending, PendingState
 from aiops.server.job.replicas import Replicas
+from wire import Array
+
+
+class MemberState(NamedTuple):
+    """A `Member` as plain values."""
+
+    id: int
+    rank: int
+    first_step: int
+    timeout: float
+    newcomer: bool
+    voted: bool
+    leaving: bool
+    guest: bool
+    clock: int
+    gradients: dict[int, PendingState | None]
+    stale: dict[int, list[int]]
+    stale_rows: dict[int, Array]
+    faults: Faults
+
+
+class Faults(NamedTuple):
+    """What has been left out of a trainer's pushes since it last asked, without rounds."""
+
+    rejected: list[int]  # Parameters and tables whose gradient had NaN or infinity.
+    overflowed: list[int]
+    refusal: str | None  # Why there was no room for one.
+
+    def to_fields(self) -> dict[str, Any]:
+        return {"rejected": self.rejected, "overflowed": self.overflowed, "refusal": self.refusal}
 
 
 @dataclass(eq=False)
 class Member:
+    """A trainer's session in a job."""
+
     id: int  # Given by the arbiter, and rising: of two sessions of a rank, the later one wins.
     rank: int
     first_step: int
@@ -33,11 +66,61 @@ class Member:
     # By parameter id: indices of blocks that changed without being sent to it.
     stale: dict[int, set[int]] = field(default_factory=dict)
     stale_rows: dict[int, RowSet] = field(default_factory=dict)  # Likewise, local rows.
+    rejected: set[int] = field(default_factory=set)  # These three are its `Faults`.
+    overflowed: set[int] = field(default_factory=set)
+    refusal: str | None = None
+
+    def unbind(self, param: int) -> None:
+        """Forgets a parameter or table, and frees the room for its gradient."""
+        self.stale.pop(param, None)
+        self.stale_rows.pop(param, None)
+        if (pending := self.gradients.pop(param, None)) is not None:
+            pending.release()
+
+    def take_faults(self) -> Faults:
+        faults = Faults(sorted(self.rejected), sorted(self.overflowed), self.refusal)
+        self.rejected, self.overflowed, self.refusal = set(), set(), None
+        return faults
+
+    def export(self) -> MemberState:
+        return MemberState(
+            self.id,
+            self.rank,
+            self.first_step,
+            self.timeout,
+            self.newcomer,
+            self.voted,
+            self.leaving,
+            self.guest,
+            self.clock,
+            {id: pending.export() if pending else None for id, pending in self.gradients.items()},
+            {id: list(blocks) for id, blocks in self.stale.items()},
+            {id: rows.take() for id, rows in self.stale_rows.items()},
+            self.take_faults(),
+        )
+
+    def restore(self, state: MemberState, heights: Mapping[int, int]) -> None:
+        """Takes what the constructor was not given, once `gradients` has its entries. `heights`
+        has each parameter's number of rows on this shard."""
+        self.newcomer, self.voted, self.leaving = state.newcomer, state.voted, state.leaving
+        self.guest, self.clock = state.guest, state.clock
+        for id, saved in state.gradients.items():
+            if (pending := self.gradients[id]) is not None and saved is not None:
+                pending.restore(saved)
+        self.stale = {id: set(blocks) for id, blocks in state.stale.items()}
+        for id, rows in state.stale_rows.items():
+            self.stale_rows[id] = RowSet(heights[id])
+            self.stale_rows[id].add(rows)
+        self.rejected, self.overflowed = set(state.faults.rejected), set(state.faults.overflowed)
+        self.refusal = state.faults.refusal
 
 
 class Roster:
-    """A *generation* lasts from a trainer joining an empty job until the job is empty again.
-    Each waits for `world_size` trainers before its first round."""
+    """The members of a job, by rank.
+
+    A *generation* lasts from a trainer joining an empty job until the job is empty again. It is
+    *formed* once `world_size` ranks have joined, and its first round waits for that.
+    """
 
     def __init__(self) -> None:
         self.generation = 0
@@ -46,10 +129,10 @@ class Roster:
         self.formed = False
         self.finished: set[int] = set()  # Ranks that have left of their own accord.
         self._by_rank: dict[int, Member] = {}
-        self._ranks_seen: set[int] = set()
+        self.ranks_seen: set[int] = set()  # Until it is formed.
 
     def __iter__(self) -> Iterator[Member]:
-        """In rank order, and safe against members leaving meanwhile."""
+        """Goes through the members in rank order. They may leave meanwhile."""
         return iter(self._by_rank.values())
 
     def __len__(self) -> int:
@@ -57,7 +140,7 @@ class Roster:
 
     @property
     def complete(self) -> bool:
-        """Whether there are enough for a round."""
+        """Whether there are enough members for a round."""
         return self.formed and len(self._by_rank) >= self.min_trainers
 
     def of_rank(self, rank: int) -> Member | None:
@@ -69,7 +152,7 @@ class Roster:
     def begin_generation(self, generation: int, world_size: int) -> None:
         self.generation, self.world_size = generation, world_size
         self.formed = False
-        self._ranks_seen.clear()
+        self.ranks_seen.clear()
         self.finished.clear()
 
     def add(self, member: Member) -> None:
@@ -77,8 +160,8 @@ class Roster:
         member.newcomer = self.formed
         self.finished.discard(member.rank)
         if not self.formed:
-            self._ranks_seen.add(member.rank)
-            self.formed = len(self._ranks_seen) >= self.world_size
+            self.ranks_seen.add(member.rank)
+            self.formed = len(self.ranks_seen) >= self.world_size
 
     def remove(self, member: Member) -> None:
         member.present = False
@@ -86,7 +169,7 @@ class Roster:
         del self._by_rank[member.rank]
 
     def awaits(self, rank: int) -> bool:
-        return not self.formed and rank not in self._ranks_seen
+        return not self.formed and rank not in self.ranks_seen
 
     def ranks_never_seen(self) -> list[int]:
         return [rank for rank in range(self.world_size) if self.awaits(rank)]

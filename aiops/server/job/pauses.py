@@ -3,69 +3,68 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from aiops.errors import Timeout
 from aiops.server.job.link import Link, Reply
-
-if TYPE_CHECKING:
-    from aiops.server.job.job import Job
+from aiops.server.job.members import Roster
 
 
 @dataclass(slots=True)
 class Pause:
+    """One client's request that the job stop before a round."""
+
     round: int  # The first that may not begin.
     deadline: float
-    caller: Reply | None  # While it waits for the rounds before that one.
-    broken: bool = False
+    reply: Reply | None  # While it waits for the rounds before that one.
+    broken: bool = False  # The weights have changed in spite of it.
 
 
 class Pauses:
-    def __init__(self, job: Job) -> None:
+    """The pauses of one job. Each link has at most one."""
+
+    def __init__(self, roster: Roster) -> None:
         self.by_link: dict[Link, Pause] = {}
-        self._job = job
+        self._roster = roster
 
     def __bool__(self) -> bool:
         return bool(self.by_link)
 
     def block(self, round: int) -> bool:
-        return any(hold.round <= round for hold in self.by_link.values())
+        """Says whether that round must not begin yet."""
+        return any(pause.round <= round for pause in self.by_link.values())
 
-    def place(self, round: int, caller: Reply) -> None:
-        """Also renews or moves the caller's hold."""
-        if (old := self.by_link.get(caller.link)) is not None and old.caller is not None:
-            old.caller.fail(Timeout("this hold was replaced"))
+    def place(self, round: int, reply: Reply) -> None:
+        """Adds a link's pause, or renews or moves it. `reconsider()` answers it."""
+        if (old := self.by_link.get(reply.link)) is not None and old.reply is not None:
+            old.reply.fail(Timeout("this pause was replaced"))
         broken = old is not None and old.broken and old.round == round
-        self.by_link[caller.link] = Pause(round, caller.deadline, caller, broken)
-        self.reconsider()
+        self.by_link[reply.link] = Pause(round, reply.deadline, reply, broken)
 
-    def note_joiner(self) -> None:
-        """A hold granted early, as the job had no trainers, does not keep this one back."""
-        for hold in self.by_link.values():
-            hold.broken |= hold.caller is None and hold.round > self._job.round.step
+    def note_joiner(self, round: int) -> None:
+        """Breaks the pauses that were granted early because the job had no trainers: one that
+        joins at `round` is not kept back by them."""
+        for pause in self.by_link.values():
+            pause.broken |= pause.reply is None and pause.round > round
 
     def lift(self, link: Link) -> Pause | None:
-        hold = self.by_link.pop(link, None)
-        if hold is not None and hold.caller is not None:
-            hold.caller.fail(Timeout("this hold was lifted before it took effect"))
-        return hold
+        pause = self.by_link.pop(link, None)
+        if pause is not None and pause.reply is not None:
+            pause.reply.fail(Timeout("this pause was lifted before it took effect"))
+        return pause
 
-    def reconsider(self) -> None:
-        job = self._job
-        deserted = not job.roster and job.round.verdict is None
-        for hold in self.by_link.values():
-            reached = job.round.step >= hold.round
-            if hold.caller is not None and (reached or deserted):
-                clean = job.round.step <= hold.round and not (job.roster and job.round.begun)
-                hold.broken |= not clean
-                answer = {"round": hold.round, "clean": not hold.broken, "clock": job.clock}
-                hold.caller.reply(answer)
-                hold.caller = None
+    def reconsider(self, round: int, decided: bool, begun: bool, clock: int) -> None:
+        """Answers those that have taken effect, now that the job is at `round` and step `clock`."""
+        deserted = not self._roster and not decided
+        for pause in self.by_link.values():
+            if pause.reply is not None and (round >= pause.round or deserted):
+                pause.broken |= round > pause.round or bool(self._roster and begun)
+                pause.reply.send({"round": pause.round, "clean": not pause.broken, "clock": clock})
+                pause.reply = None
 
-    def expire(self, now: float) -> bool:
-        """Says whether any was lifted."""
-        late = [link for link, hold in self.by_link.items() if now > hold.deadline]
+    def expire(self, now: float, clock: int) -> bool:
+        """Lifts those that are past their deadline, and says whether there were any."""
+        late = [link for link, pause in self.by_link.items() if now > pause.deadline]
         for link in late:
-            if (caller := self.by_link.pop(link).caller) is not None:
-                caller.fail(Timeout(f"step {self._job.clock + 1} did not end within the timeout"))
+            if (reply := self.by_link.pop(link).reply) is not None:
+                reply.fail(Timeout(f"step {clock + 1} did not end within the timeout"))
         return bool(late)

@@ -1,4 +1,4 @@
-"""Clients on this machine, which share memory with the server."""
+"""A trainer's arrays in shared memory, which the server updates in place."""
 
 from __future__ import annotations
 
@@ -10,25 +10,11 @@ import numpy as np
 
 from aiops.server.store.parameter import Parameter
 from wire import Array, WireError
-from wire.frames import field
 from wire.segment import Segment
-from wire.sharing import Sharing
-
-
-def accept(offer: object, peer: str) -> Sharing | str:
-    """Or why not. A client behind a proxy or a tunnel is meant to use that."""
-    if type(offer) is not dict:
-        return "none was offered"
-    if offer.get("port") is not None and not peer.endswith(f":{field(offer, 'port', int)}"):
-        return "the connection is not a direct one"
-    try:
-        return Sharing(Segment.attach(offer), field(offer, "area", int), owner=False)
-    except (OSError, AttributeError) as error:
-        return f"the server cannot map it: {getattr(error, 'strerror', None) or error}"
 
 
 class Replicas:
-    """Those that a commit has named, in the shared memory. Blocks are written straight to them."""
+    """The arrays that a commit has named, each by a parameter's id and an offset."""
 
     def __init__(
         self,
@@ -47,7 +33,7 @@ class Replicas:
                 self._bytes[parameter] = replica.view(np.uint8)
 
     def block(self, parameter: Parameter, index: int) -> Array | None:
-        """Its bytes, which may be written for the rest of this turn."""
+        """Returns a block's bytes in the replica, if they may be written in this turn."""
         if (replica := self._bytes.get(parameter)) is None or not self._may_touch():
             return None
         block, bounds, size = (

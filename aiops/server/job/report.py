@@ -18,7 +18,7 @@ LARGEST_LISTED = 10
 
 
 def report(shard: Shard, stats: dict[str, Any]) -> dict[str, Any]:
-    """Jobs with trainers come first, and then by name, so that all shards list the same."""
+    """Describes a shard. Jobs with trainers come first, by name, so all shards list the same."""
     jobs = heapq.nsmallest(
         JOBS_LISTED, shard.jobs.values(), key=lambda job: (not job.roster, job.name)
     )
@@ -32,7 +32,7 @@ def report(shard: Shard, stats: dict[str, Any]) -> dict[str, Any]:
 
 
 def _job(job: Job) -> dict[str, Any]:
-    parameters, tables = job.parameters.values(), job.tables.values()
+    parameters, tables = job.store.parameters.values(), job.store.tables.values()
     event, awaited = _awaited(job)
     largest = heapq.nlargest(
         LARGEST_LISTED, parameters, key=lambda each: (each.placement.nbytes, each.name)
@@ -40,7 +40,7 @@ def _job(job: Job) -> dict[str, Any]:
     return {
         "name": job.name,
         "uid": job.uid,
-        "shard": job.shard,
+        "shard": job.store.shard,
         "shards": len(job.servers),
         "mode": type(job.mode).__name__,
         "step": job.clock,
@@ -63,7 +63,7 @@ def _job(job: Job) -> dict[str, Any]:
 
 
 def _awaited(job: Job) -> tuple[str, list[int]]:
-    """What some ranks have yet to do for the others to go on, and those ranks."""
+    """Returns what some ranks have yet to do for the others to go on, and those ranks."""
     roster, arbiter = job.roster, job.arbiter
 
     def ranks_but(members: set[Member]) -> list[int]:
@@ -76,13 +76,13 @@ def _awaited(job: Job) -> tuple[str, list[int]]:
     if not roster.complete and (job.has_rounds or len(roster) < roster.min_trainers):
         gone = [rank for rank in range(roster.world_size) if roster.of_rank(rank) is None]
         return "join", gone if roster.formed else roster.ranks_never_seen()
-    if met := {member for member, _ in arbiter.meetings.callers()}:
+    if met := {member for member, _ in arbiter.meetings.replies()}:
         return "reach a collective", ranks_but(met) + roster.ranks_never_seen()
-    if arbiter.directory.callers() and job.has_rounds:
+    if arbiter.directory.replies() and job.has_rounds:
         return "register", [0]
     if voted := {member for member in roster if member.voted}:
         return "step", ranks_but(voted)
-    if arbiter.clocks.callers():
+    if arbiter.clocks.replies():
         if not roster.formed:
             return "join", roster.ranks_never_seen()
         slowest = min(member.clock for member in roster)

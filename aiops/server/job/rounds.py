@@ -2,95 +2,138 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 from aiops.optim import optimizers
 from aiops.protocol import UNSOLICITED, Verdict
-from aiops.protocol.modes import Sync
+from aiops.protocol.modes import Mode, Sync
+from aiops.server.job.clipping import Clipping
 from aiops.server.job.link import Reply
-from aiops.server.job.members import Member
-from aiops.server.job.pending import Pending, Target
-from aiops.server.job.updates.base import ROWS, BlockUpdate, Contribution, Update
+from aiops.server.job.members import Member, Roster
+from aiops.server.job.pauses import Pauses
+from aiops.server.job.pending import Pending
+from aiops.server.job.tuning import Proposals
+from aiops.server.job.updates import (
+    ROWS,
+    BlockUpdate,
+    Contribution,
+    Update,
+    UpdateState,
+    new_update,
+)
+from aiops.server.store.store import Store, Target
 from wire import WireError
-
-if TYPE_CHECKING:
-    from aiops.server.job.job import Job
 
 _PLAIN = Sync()
 _CLOCK, _RANK = attrgetter("clock"), attrgetter("rank")
-_NORM_EPSILON = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
-# The other shards may spend one timeout on a silent trainer before their share of a norm exists.
+# The other shards may spend one timeout on a silent trainer before their part of a norm exists.
 _NORM_TIMEOUTS = 3
 
 
 @dataclass(slots=True)
 class Commit:
-    caller: Reply
+    """A trainer's word that its step is over, and which pushes belong to it."""
+
+    reply: Reply
     scale: float
     sent: dict[int, tuple[int, int]]  # By parameter id: how many dense and sparse pushes.
     clock: int  # The steps that the trainer has taken, with those of this round.
-    outstanding: int = 0  # Those that are still on their way.
+    outstanding: int = 0  # The pushes that are still on their way.
+
+
+class CommitState(NamedTuple):
+    """A `Commit` as plain values."""
+
+    member: int
+    request: int
+    scale: float
+    sent: dict[int, tuple[int, int]]
+    clock: int
+    outstanding: int
+
+
+class RoundState(NamedTuple):
+    """A `Round` that has no work ready, as plain values."""
+
+    number: int
+    verdict: dict[str, Any] | None
+    commits: list[CommitState]
+    planned: bool
+    updates: dict[int, UpdateState]
+    units_left: int
+    unclipped: list[tuple[int, int]]  # A parameter's or table's id, and a unit.
+    squares: list[float]
+    norm_asked: bool
+    shrink: float | None
 
 
 class Round:
-    def __init__(self, job: Job, step: int) -> None:
-        self.step = step
+    """Applies each unit as soon as its gradients are there and the verdict allows it, and sends
+    the new values to the members."""
+
+    def __init__(
+        self,
+        number: int,
+        mode: Mode,
+        store: Store,
+        roster: Roster,
+        proposals: Proposals,
+        pauses: Pauses,
+    ) -> None:
+        self.number = number
         self.verdict: Verdict | None = None
-        sync = job.mode if isinstance(job.mode, Sync) else _PLAIN
-        self.eager, self._max_norm = sync.eager, sync.max_grad_norm
-        self._job = job
+        sync = mode if isinstance(mode, Sync) else _PLAIN
+        self.eager = sync.eager
+        self.commits: dict[Member, Commit] = {}
+        self._clipping = None if sync.max_grad_norm is None else Clipping(sync.max_grad_norm)
+        self._store, self._roster, self._proposals, self._pauses = store, roster, proposals, pauses
         self._decided_at = 0.0
-        self._commits: dict[Member, Commit] = {}
         self._touched: set[Pending] = set()
-        self._planned = False
+        self._planned = False  # It has a verdict, and every commit.
         self._updates: dict[int, Update] = {}
         self._units_left = 0
         self._ready: deque[tuple[Update, int]] = deque()
-        # With max_grad_norm, sums wait here until the norm over all shards is known.
-        self._unclipped: list[tuple[Update, int]] = []
-        self._squares: list[float] = []
-        self._norm_asked = False
-        self._shrink: float | None = None  # What the gradient is divided by, once that is known.
 
-    def admit_push(self, member: Member, held: Pending, index: int) -> None:
+    def admit_push(self, member: Member, pending: Pending, index: int) -> None:
         """Refuses a push that contradicts what the trainer has said. `index` may be ROWS."""
-        count = held.row_pushes if index == ROWS else held.dense_pushes[index]
-        if (commit := self._commits.get(member)) is not None:
-            dense, sparse = commit.sent.get(held.target.id, (0, 0))
+        count = pending.row_pushes if index == ROWS else pending.dense_pushes[index]
+        if (commit := self.commits.get(member)) is not None:
+            dense, sparse = commit.sent.get(pending.target.id, (0, 0))
             if count >= (sparse if index == ROWS else dense):
-                raise WireError(f"a push to {held.target.name!r} that the commit did not name")
-        elif self.eager and (count or held.row_pushes or (index == ROWS and held.arrived)):
-            raise WireError(f"a second push to {held.target.name!r} in an eager round")
-        self._touched.add(held)
+                raise WireError(f"a push to {pending.target.name!r} that the commit did not name")
+        elif self.eager and (count or pending.row_pushes or (index == ROWS and pending.arrived)):
+            raise WireError(f"a second push to {pending.target.name!r} in an eager round")
+        self._touched.add(pending)
 
-    def pushed(self, member: Member, held: Pending, index: int) -> None:
-        if (commit := self._commits.get(member)) is not None:
+    def pushed(self, member: Member, pending: Pending, index: int) -> None:
+        """Notes that a push is whole, which may make a unit ready."""
+        if (commit := self.commits.get(member)) is not None:
             commit.outstanding -= 1
-        if (update := self._updates.get(held.target.id)) is not None:
+        if (update := self._updates.get(pending.target.id)) is not None:
             self._queue(update, None if index == ROWS else index)
         elif self.eager:
-            self._plan(held.target, self._trainers())
+            self._plan(pending.target, self._trainers())
 
-    def discard(self, member: Member, held: Pending) -> None:
-        if member in self._commits or self.eager:
+    def discard(self, member: Member, pending: Pending) -> None:
+        if member in self.commits or self.eager:
             raise WireError("a committed gradient cannot be discarded")
-        held.clear()
+        pending.clear()
 
     def commit(self, member: Member, commit: Commit) -> None:
-        if member in self._commits:
-            raise WireError(f"a second commit of step {self.step}")
+        if member in self.commits:
+            raise WireError(f"a second commit of step {self.number}")
         for param, (dense, sparse) in commit.sent.items():
-            held = member.gradients.get(param)
-            if held is None or not held.may_amount_to(dense, sparse):
+            pending = member.gradients.get(param)
+            if pending is None or not pending.may_amount_to(dense, sparse):
                 raise WireError(f"the commit does not match the pushes to parameter {param}")
-            commit.outstanding += dense * len(held.dense_pushes) + sparse - held.arrived
+            commit.outstanding += dense * len(pending.dense_pushes) + sparse - pending.arrived
         if self.eager and not self._names_all_pushes(member, commit):
             raise WireError("an eager push cannot be taken back")
-        self._commits[member] = commit
+        self.commits[member] = commit
         self.reconsider()
 
     def decide(self, verdict: Verdict, now: float) -> None:
@@ -98,54 +141,48 @@ class Round:
         self.reconsider()
 
     def forget(self, member: Member) -> None:
-        self._commits.pop(member, None)
+        self.commits.pop(member, None)
         for update in self._updates.values():
             self._queue(update)
         self.reconsider()
 
     def reconsider(self) -> None:
-        """Plans the updates whose senders are now known."""
+        """Plans the updates whose contributors are now known."""
         if self._planned or (self.verdict is None and not self.eager):
             return
         trainers = self._trainers()
-        if self.verdict is not None and all(map(self._commits.__contains__, trainers)):
+        if self.verdict is not None and all(map(self.commits.__contains__, trainers)):
             self._planned = True
             if self.verdict.skip:
                 return
             params: dict[int, object] = {}
             for member in trainers:
-                params |= self._commits[member].sent
+                params |= self.commits[member].sent
             for param in params:
-                self._plan(self._job.target(param), trainers)
+                self._plan(self._store.target(param), trainers)
         else:
             for parameter in self._pushed_to() if self.eager else ():
                 self._plan(parameter, trainers)
 
     def clip(self, squared_norm: float) -> None:
-        max_norm = self._max_norm
-        if self._shrink is None and self._norm_asked and max_norm is not None:
-            self._shrink = max(1.0, (math.sqrt(squared_norm) + _NORM_EPSILON) / max_norm)
-            if not math.isfinite(squared_norm):  # A sum overflowed, so no scale is right.
-                for update, _ in self._unclipped:
-                    update.overflowed = True
-                return
-            self._units_left = len(self._unclipped)
-            self._ready.extend(self._unclipped)
-            self._unclipped.clear()
+        """Takes the squared norm over all shards. The first trainer to bring it counts."""
+        if (clipping := self._clipping) is not None and clipping.asked and clipping.shrink is None:
+            self._ready.extend(ready := clipping.settle(squared_norm))
+            self._units_left = len(ready)
 
     def involves(self, param: int) -> bool:
         pushed = any(target.id == param for target in self._pushed_to())
-        named = any(param in commit.sent for commit in self._commits.values())
+        named = any(param in commit.sent for commit in self.commits.values())
         return pushed or named or param in self._updates
 
     @property
     def begun(self) -> bool:
-        """From then until its end, the weights are of no one step."""
+        """Whether it may have changed weights, which are then of no one step until it ends."""
         return self.verdict is not None or bool(self._updates)
 
     @property
     def clock(self) -> int:
-        return max(map(_CLOCK, self._commits.values()), default=0)
+        return max(map(_CLOCK, self.commits.values()), default=0)
 
     @property
     def has_work(self) -> bool:
@@ -155,92 +192,143 @@ class Round:
         """Does one unit of the ready work, and returns about how many bytes it touched."""
         update, unit = self._ready.popleft()
         self._units_left -= 1
-        # After the norm was asked for, every unit has been added up already.
-        if self._norm_asked or update.add_up(unit):
-            if self._awaits_norm():
-                self._squares.append(update.squared_norm(unit))
-                self._unclipped.append((update, unit))
-            else:
-                self._apply(update, unit, self._shrink or 1.0)
+        if (clipping := self._clipping) is None:
+            if update.add_up(unit):
+                self._apply(update, unit, 1.0)
+        elif clipping.shrink is not None:
+            self._apply(update, unit, clipping.shrink)
+        elif update.add_up(unit):
+            clipping.add(update, unit)
         return update.unit_bytes
 
     def try_to_finish(self) -> bool:
+        """Answers the commits if all is applied, and says whether it did."""
         if not self._planned or self._units_left or self.verdict is None:
             return False
-        for commit in self._commits.values():
+        for commit in self.commits.values():
             if commit.outstanding:
                 return False
-        if self._awaits_norm() and not self.verdict.skip and self._commits:
-            self._ask_for_norm()
-            if self._shrink is None or self._units_left:
+        clipping = self._clipping
+        if clipping and clipping.shrink is None and not self.verdict.skip and self.commits:
+            self._ask_for_norm(clipping)
+            if clipping.shrink is None or self._units_left:
                 return False
         self._finish(self.verdict)
         return True
 
     def overdue(self, now: float) -> list[Member]:
-        """Trainers of this decided round that have kept it waiting for too long."""
+        """Returns the trainers that have kept this decided round waiting for too long."""
         trainers = self._trainers() if self.verdict is not None else []
         if not trainers:
             return []
         timeout = min(member.timeout for member in trainers)
-        if self._norm_asked:
-            late = self._shrink is None and now > self._decided_at + _NORM_TIMEOUTS * timeout
-            return trainers if late else []
+        if self._clipping is not None and self._clipping.asked:
+            late = now > self._decided_at + _NORM_TIMEOUTS * timeout
+            return trainers if late and self._clipping.shrink is None else []
         return [
             member
             for member in trainers
-            if (member not in self._commits or self._commits[member].outstanding)
+            if (member not in self.commits or self.commits[member].outstanding)
             and now > max(self._decided_at, member.last_push) + timeout
         ]
 
     @property
     def waiters(self) -> list[Member]:
-        """Those that wait for another's gradients."""
-        return [] if self.verdict is None else list(self._commits)
+        """The trainers that have done their part, and wait for another's gradients."""
+        return [] if self.verdict is None else list(self.commits)
+
+    def export(self) -> RoundState:
+        ids = {update: id for id, update in self._updates.items()}
+        clipping = self._clipping or Clipping(0.0)
+        return RoundState(
+            self.number,
+            self.verdict.to_fields() if self.verdict else None,
+            [
+                CommitState(member.id, c.reply.request, c.scale, c.sent, c.clock, c.outstanding)
+                for member, c in self.commits.items()
+            ],
+            self._planned,
+            {id: update.export() for id, update in self._updates.items()},
+            self._units_left,
+            [(ids[update], unit) for update, unit in clipping.waiting],
+            clipping.squares,
+            clipping.asked,
+            clipping.shrink,
+        )
+
+    def restore(
+        self,
+        state: RoundState,
+        members: Mapping[int, Member],
+        reply_to: Callable[[Member, int], Reply],
+        now: float,
+    ) -> None:
+        """Continues a round whose members have their gradients again. `reply_to` takes a request's
+        number."""
+        self._planned, self._units_left = state.planned, state.units_left
+        if state.verdict is not None:
+            self.verdict, self._decided_at = Verdict.from_fields(state.verdict), now
+        for id, request, scale, sent, clock, outstanding in state.commits:
+            reply = reply_to(members[id], request)
+            self.commits[members[id]] = Commit(reply, scale, sent, clock, outstanding)
+        for member in members.values():
+            for pending in member.gradients.values():
+                if pending is not None and (pending.arrived or not self.eager):
+                    self._touched.add(pending)
+        for id, saved in state.updates.items():
+            self._updates[id] = update = new_update(
+                self._store,
+                self._store.target(id),
+                optimizers.from_fields(saved.optimizer),
+                [Contribution.restored(c, members[c.member], id) for c in saved.contributions],
+                [members[each] for each in saved.trainers],
+                saved.divisor,
+            )
+            update.restore(saved)
+        if (clipping := self._clipping) is not None:
+            clipping.waiting = [(self._updates[id], unit) for id, unit in state.unclipped]
+            clipping.squares, clipping.asked = state.squares, state.norm_asked
+            clipping.shrink = state.shrink
 
     def _trainers(self) -> list[Member]:
-        return [member for member in self._job.roster if member.first_step <= self.step]
+        return [member for member in self._roster if member.first_step <= self.number]
 
     def _pushed_to(self) -> list[Target]:
-        targets = {held.target for held in self._touched if held.arrived}
+        targets = {pending.target for pending in self._touched if pending.arrived}
         return sorted(targets, key=lambda target: target.id)
 
     def _may_run_ahead(self) -> bool:
         """Whether an eager update may come before the verdict."""
-        job = self._job
-        return job.roster.complete and (self.begun or not job.holds.block(self.step))
-
-    def _awaits_norm(self) -> bool:
-        return self._max_norm is not None and self._shrink is None
+        return self._roster.complete and (self.begun or not self._pauses.block(self.number))
 
     def _names_all_pushes(self, member: Member, commit: Commit) -> bool:
         return all(
             param in commit.sent
-            for param, held in member.gradients.items()
-            if held in self._touched
+            for param, pending in member.gradients.items()
+            if pending in self._touched
         )
 
     def _plan(self, parameter: Target, trainers: list[Member]) -> None:
         if parameter.id in self._updates or not (self.verdict or self._may_run_ahead()):
             return
-        senders = []
+        contributions = []
         for member in trainers:
-            held, commit = member.gradients.get(parameter.id), self._commits.get(member)
+            pending, commit = member.gradients.get(parameter.id), self.commits.get(member)
             if commit is not None:
                 (dense, sparse), scale = commit.sent.get(parameter.id, (0, 0)), commit.scale
-            elif held is not None and held.arrived:  # An eager push is its own commit.
-                dense, sparse, scale = 1 - held.row_pushes, held.row_pushes, 1.0
+            elif pending is not None and pending.arrived:  # An eager push is its own commit.
+                dense, sparse, scale = 1 - pending.row_pushes, pending.row_pushes, 1.0
             else:
                 return
-            if held is not None and dense + sparse:
-                senders.append(Contribution(member, held, dense, sparse, scale))
+            if pending is not None and dense + sparse:
+                contributions.append(Contribution(member, pending, dense, sparse, scale))
         optimizer = parameter.rule
-        if not senders or optimizer is None:
+        if not contributions or optimizer is None:
             return
-        if self.verdict is None and (changes := self._job.proposals.values(parameter.id)):
+        if self.verdict is None and (changes := self._proposals.values(parameter.id)):
             optimizer = optimizers.tuned(optimizer, changes)
         divisor = len(self.verdict.members if self.verdict else trainers)
-        update = senders[0].held.plan(optimizer, senders, trainers, divisor)
+        update = new_update(self._store, parameter, optimizer, contributions, trainers, divisor)
         self._updates[parameter.id] = update
         self._units_left += update.awaited_units
         self._queue(update)
@@ -254,11 +342,10 @@ class Round:
             update.apply(unit, shrink)
             return
         parameter, param = update.parameter, update.parameter.id
-        self._job.detach(parameter.values if unit == ROWS else parameter.block_values[unit])
         if unit == ROWS:
             update.apply(unit, shrink)
         readers, copies = [], []
-        for member in self._job.roster:
+        for member in self._roster:
             if param not in member.gradients:
                 continue
             if self.eager and member not in update.trainers:
@@ -281,44 +368,44 @@ class Round:
         for member in readers:
             message = parameter.block_message(UNSOLICITED, unit)
             message.lendable = True  # Its next update awaits this trainer, and so its receipt.
-            if (held := member.gradients[param]) is not None and held.slots:
-                message.places = held.slots.pop(unit, None)
+            if (pending := member.gradients[param]) is not None and pending.slots:
+                message.places = pending.slots.pop(unit, None)
             member.link.send(message, counted=False)
 
-    def _ask_for_norm(self) -> None:
-        if self._norm_asked:
+    def _ask_for_norm(self, clipping: Clipping) -> None:
+        if clipping.asked:
             return
-        self._norm_asked = True
-        share = float(sum(sorted(self._squares)))  # Sorted: the order of arrival must not matter.
-        if len(self._job.servers) == 1:
-            self.clip(share)
+        clipping.asked, squared = True, clipping.own_part()
+        if self._store.shards == 1:
+            self.clip(squared)
             return
-        for commit in self._commits.values():
-            commit.caller.tell("norm", {"squared": share})
+        for commit in self.commits.values():
+            commit.reply.tell("norm", {"squared": squared})
 
     def _finish(self, verdict: Verdict) -> None:
-        for update, unit in self._unclipped:  # The norm overflowed, or nobody stayed to bring it.
-            update.abandon(unit)
-        for held in self._touched:
-            held.clear()
+        if self._clipping is not None:  # The norm overflowed, or nobody stayed to bring it.
+            for update, unit in self._clipping.waiting:
+                update.abandon(unit)
+        for pending in self._touched:
+            pending.clear()
         rejected: dict[Member, list[int]] = {}
         overflowed, refusals = [], {}
         for param, update in self._updates.items():
             if update.overflowed:
                 overflowed.append(param)
-            for sender in update.senders:
-                if sender.rejected:
-                    rejected.setdefault(sender.member, []).append(param)
-                if sender.refusal is not None:
-                    refusals[sender.member] = sender.refusal
-        lowest_rank = min(map(_RANK, self._commits), default=0)
-        for member, commit in self._commits.items():
+            for contribution in update.contributions:
+                if contribution.rejected:
+                    rejected.setdefault(contribution.member, []).append(param)
+                if contribution.refusal is not None:
+                    refusals[contribution.member] = contribution.refusal
+        lowest_rank = min(map(_RANK, self.commits), default=0)
+        for member, commit in self.commits.items():
             while member.stale:
                 param, indices = member.stale.popitem()
                 for index in indices:
-                    message = self._job.parameters[param].block_message(UNSOLICITED, index)
+                    message = self._store.parameters[param].block_message(UNSOLICITED, index)
                     member.link.send(message, counted=False)
-            commit.caller.reply(
+            commit.reply.send(
                 {
                     "applied": not verdict.skip,
                     "trainers": len(verdict.members),

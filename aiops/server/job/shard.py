@@ -36,6 +36,8 @@ class JoinRequest:
 
 
 class Shard:
+    """One server process's jobs. `id` lasts with its state folder, and `incarnation` does not."""
+
     def __init__(self, memory: Memory) -> None:
         self.id = secrets.token_hex(8)
         self.incarnation = secrets.token_hex(8)
@@ -50,26 +52,26 @@ class Shard:
             raise other_servers(name, len(job.servers), len(servers))
         return job
 
-    def admit(self, wish: JoinRequest, caller: Reply, now: float) -> tuple[Job, Member]:
+    def admit(self, request: JoinRequest, reply: Reply, now: float) -> tuple[Job, Member]:
         """On the arbiter: decides on a trainer, and gives it a ticket for the other shards."""
-        job = self.find(wish.job, wish.servers)
-        existed = job is not None and not _is_founder(job, wish.rank)
-        if job is None and wish.exists:
-            raise no_such_job(wish.job)
-        if existed and wish.exists is False:
-            raise job_exists(wish.job)
-        job = job or self._create(wish, secrets.token_hex(8))
+        job = self.find(request.job, request.servers)
+        existed = job is not None and not _is_founder(job, request.rank)
+        if job is None and request.exists:
+            raise no_such_job(request.job)
+        if existed and request.exists is False:
+            raise job_exists(request.job)
+        job = job or self._create(request, secrets.token_hex(8))
         arbiter, roster = job.arbiter, job.roster
         assert arbiter is not None
         if not roster:
             job.begin_generation(
-                roster.generation + 1, wish.world_size, wish.min_trainers, wish.mode
+                roster.generation + 1, request.world_size, request.min_trainers, request.mode
             )
-        _require_same_settings(job, wish, running=arbiter.step > arbiter.generation_began_at)
-        rank = _rank_for(job, wish)
-        member = Member(arbiter.next_member_id(), rank, arbiter.step, wish.timeout, caller.link)
-        member.guest, member.clock = wish.rank is None, arbiter.clocks.start_for(rank)
-        company = len(roster) if wish.rank is None else 0
+        _require_same_settings(job, request, running=arbiter.step > arbiter.generation_began_at)
+        rank = _rank_for(job, request)
+        member = Member(arbiter.next_member_id(), rank, arbiter.step, request.timeout, reply.link)
+        member.guest, member.clock = request.rank is None, arbiter.clocks.start_for(rank)
+        others = len(roster) if request.rank is None else 0
         ticket = {
             "uid": job.uid,
             "member": member.id,
@@ -80,11 +82,11 @@ class Shard:
             "world_size": roster.world_size,
             "verdict": arbiter.last_verdict and arbiter.last_verdict.to_fields(),
         }
-        job.add(member, caller, {"ticket": ticket, "existed": existed, "others": company}, now)
+        job.add(member, reply, {"ticket": ticket, "existed": existed, "others": others}, now)
         return job, member
 
     def attach(
-        self, wish: JoinRequest, ticket: dict[str, Any], caller: Reply, now: float
+        self, request: JoinRequest, ticket: dict[str, Any], reply: Reply, now: float
     ) -> tuple[Job, Member]:
         """On the other shards: follows the arbiter's ticket."""
         uid = field(ticket, "uid", str)
@@ -92,25 +94,25 @@ class Shard:
             field(ticket, key, int)
             for key in ("member", "rank", "step", "clock", "generation", "world_size")
         )
-        job = self.find(wish.job, wish.servers)
+        job = self.find(request.job, request.servers)
         if job is not None and job.uid != uid:  # Its deletion did not get this far.
             self.delete(job)
-        job = self.jobs.get(wish.job) or self._create(wish, uid)
+        job = self.jobs.get(request.job) or self._create(request, uid)
         if ticket.get("verdict") is not None:
             # All trainers of that round may have died before any of them brought it here.
             job.accept(Verdict.from_fields(field(ticket, "verdict", dict)), now)
         rival = job.roster.of_rank(rank)
-        undecided = job.round.step + (job.round.verdict is not None)
+        undecided = job.round.number + (job.round.verdict is not None)
         if step < undecided or generation < job.roster.generation or (rival and rival.id >= id):
             raise Dropped(f"job {job.name!r} went on while rank {rank} joined; connect again")
         if step > undecided and generation == job.roster.generation:
             raise WireError(f"a ticket for step {step}, but this server is at step {undecided}")
         if generation > job.roster.generation:
-            job.begin_generation(generation, world_size, wish.min_trainers, wish.mode)
+            job.begin_generation(generation, world_size, request.min_trainers, request.mode)
             if step > undecided:
                 job.skip_to(step, clock)
-        member = Member(id, rank, step, wish.timeout, caller.link, clock=clock)
-        job.add(member, caller, {}, now)
+        member = Member(id, rank, step, request.timeout, reply.link, clock=clock)
+        job.add(member, reply, {}, now)
         return job, member
 
     def delete(self, job: Job, asker: Link | None = None) -> None:
@@ -119,49 +121,50 @@ class Shard:
         job.delete(JobDeleted(f"job {job.name!r} was deleted by another client"), but=asker)
         log.info("job %r deleted", job.name)
 
-    def _create(self, wish: JoinRequest, uid: str) -> Job:
-        shard = wish.servers.index(self.id)
-        self.on_create(job := Job(wish.job, uid, wish.servers, shard, self.memory))
-        self.jobs[wish.job] = job
-        log.info("job %r created, as part %d of %d", wish.job, shard + 1, len(wish.servers))
+    def _create(self, request: JoinRequest, uid: str) -> Job:
+        shard = request.servers.index(self.id)
+        self.on_create(job := Job(request.job, uid, request.servers, shard, self.memory))
+        self.jobs[request.job] = job
+        log.info("job %r created, as part %d of %d", request.job, shard + 1, len(request.servers))
         return job
 
 
 def _is_founder(job: Job, rank: int | None) -> bool:
-    """Trainers that start together all find the job new, whichever of them comes first."""
+    """Says whether a joiner is one of the trainers that start the job. They all find it new,
+    whichever of them comes first."""
     roster = job.roster
     awaited = not roster.formed if rank is None else roster.awaits(rank)
     return roster.generation == 1 and bool(roster) and awaited
 
 
-def _rank_for(job: Job, wish: JoinRequest) -> int:
-    if wish.rank is None:
-        return job.roster.free_rank(0 if wish.world_size else job.roster.world_size)
-    if (holder := job.roster.of_rank(wish.rank)) is not None and holder.guest:
+def _rank_for(job: Job, request: JoinRequest) -> int:
+    if request.rank is None:
+        return job.roster.free_rank(0 if request.world_size else job.roster.world_size)
+    if (rival := job.roster.of_rank(request.rank)) is not None and rival.guest:
         raise Mismatch(
-            f"job {job.name!r} has given rank {wish.rank} to a trainer that named none; leave out "
-            "rank= and RANK here too, or start the trainers with ranks first"
+            f"job {job.name!r} has given rank {request.rank} to a trainer that named none; leave "
+            "out rank= and RANK here too, or start the trainers with ranks first"
         )
-    return wish.rank
+    return request.rank
 
 
-def _require_same_settings(job: Job, wish: JoinRequest, running: bool) -> None:
-    if wish.mode != job.mode:
+def _require_same_settings(job: Job, request: JoinRequest, running: bool) -> None:
+    if request.mode != job.mode:
         raise Mismatch(
-            f"the trainers of job {job.name!r} use {job.mode}, got {wish.mode}; "
+            f"the trainers of job {job.name!r} use {job.mode}, got {request.mode}; "
             "give all of them the same mode, or use another job name"
         )
-    if wish.min_trainers != job.roster.min_trainers:
+    if request.min_trainers != job.roster.min_trainers:
         raise Mismatch(
             f"the trainers of job {job.name!r} use min_trainers={job.roster.min_trainers}, got "
-            f"{wish.min_trainers}; give all of them the same one"
+            f"{request.min_trainers}; give all of them the same one"
         )
     world_size = job.roster.world_size
-    if not (wish.world_size and world_size):
+    if not (request.world_size and world_size):
         return
     running |= not job.has_rounds and job.roster.formed
-    if wish.world_size < world_size or (wish.world_size > world_size and not running):
+    if request.world_size < world_size or (request.world_size > world_size and not running):
         raise Mismatch(
             f"the trainers of job {job.name!r} use world_size={world_size}, got "
-            f"{wish.world_size}; give all of them the same one, or use another job name"
+            f"{request.world_size}; give all of them the same one, or use another job name"
         )

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiops.server.job.members import Member
 
 
+class Proposal(NamedTuple):
+    """The values that one member has asked for, for one parameter or table."""
+
+    member: int
+    param: int
+    values: dict[str, Any]
+
+
 class Proposals:
-    """For each hyperparameter of each parameter, the lowest rank's last word wins."""
+    """Collects a round's changes. For each setting, the lowest rank's last value wins."""
 
     def __init__(self) -> None:
         self._by_param: dict[int, dict[Member, dict[str, Any]]] = {}
@@ -30,7 +38,8 @@ class Proposals:
         return values
 
     def grouped(self) -> list[dict[str, Any]]:
-        """As a verdict carries them. A scheduler gives many parameters the same values."""
+        """Returns the winning values as a verdict carries them: grouped, since a scheduler gives
+        many parameters the same."""
         if not self._by_param:
             return []
         groups: dict[tuple[tuple[str, Any], ...], list[int]] = {}
@@ -40,3 +49,10 @@ class Proposals:
 
     def clear(self) -> None:
         self._by_param.clear()
+
+    def export(self) -> list[Proposal]:
+        return [
+            Proposal(member.id, param, values)
+            for param, proposed in self._by_param.items()
+            for member, values in proposed.items()
+        ]

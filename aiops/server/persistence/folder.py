@@ -19,8 +19,9 @@ from pathlib import Path
 from aiops import checks
 from aiops.checkpoint import disk, manifest
 from aiops.errors import BadCheckpoint, StorageError
+from aiops.server.persistence.format1 import FORMAT, FORMAT_KEY, IDENTITY
+from aiops.server.persistence.states import Identity
 
-FORMAT = 1
 _STOPPING = b"stopping"
 _LOCK_SECONDS, _STOP_SECONDS = 2.0, 3600.0
 _PROGRESS_NAME = "progress"
@@ -29,7 +30,7 @@ _JOB_FOLDERS = "job-" + 32 * "[0-9a-f]"
 
 
 class StateFolder:
-    """One server at a time has it, and is the same server as the last."""
+    """A locked state folder. The server that opens it takes the id of the last one."""
 
     def __init__(self, path: Path) -> None:
         self.path = disk.absolute(path)
@@ -42,9 +43,9 @@ class StateFolder:
             self.rebooted = last_boot != _boot()  # Then what was not synced may be gone.
 
     def record_start(self) -> None:
-        """Only once the jobs are restored: a start that fails must not hide a reboot."""
+        """Counts this start. The jobs must be restored first, or a failure could hide a reboot."""
         draft, file = self.path / "server.json.tmp", self.path / "server.json"
-        identity = {"format": FORMAT, "id": self.id, "starts": self.starts, "boot": _boot()}
+        identity = IDENTITY.encode(Identity(FORMAT, self.id, self.starts, _boot()))
         with self.writing():
             draft.write_text(json.dumps(identity) + "\n")
             _sync(draft)
@@ -52,7 +53,7 @@ class StateFolder:
             _sync(self.path)
 
     def announce_stop(self) -> None:
-        """A successor that comes early then waits for the last snapshot."""
+        """Makes a successor that starts early wait for the last snapshot."""
         with contextlib.suppress(OSError):
             os.pwrite(self._lock, _STOPPING, 0)
 
@@ -60,7 +61,7 @@ class StateFolder:
         return self.path / f"job-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
 
     def jobs(self) -> list[Path]:
-        """One that has neither file was being made or deleted."""
+        """Returns the jobs' folders, less those that were being made or deleted."""
         return sorted(
             folder
             for folder in self.path.glob(_JOB_FOLDERS)
@@ -103,13 +104,14 @@ class StateFolder:
         if not file.exists() and not self.jobs():
             return secrets.token_hex(8), 1, None
         try:
-            found = json.loads(file.read_bytes())
-            if found["format"] != FORMAT:
-                raise ValueError(f"it has format {found['format']!r}; this aiops reads {FORMAT}")
-            starts = checks.integer("its count of starts", found["starts"], 1, 1 << 22)
-            if not re.fullmatch("[0-9a-f]{16}", found["id"]):
+            stored = json.loads(file.read_bytes())
+            if stored[FORMAT_KEY] != FORMAT:
+                raise ValueError(f"it has format {stored[FORMAT_KEY]!r}; this aiops reads {FORMAT}")
+            found = IDENTITY.decode(stored)
+            starts = checks.integer("its count of starts", found.starts, 1, 1 << 22)
+            if not re.fullmatch("[0-9a-f]{16}", found.id):
                 raise ValueError("its id is not 16 hexadecimal digits")
-            return found["id"], starts + 1, found["boot"]
+            return found.id, starts + 1, found.boot
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise BadCheckpoint(
                 f"cannot read {str(file)!r} ({error}); restore it, or use an empty folder"
@@ -126,7 +128,7 @@ class Progress:
             self._memory = mmap.mmap(file.fileno(), _PROGRESS.size)
 
     def read(self) -> tuple[int, int] | None:
-        """The job's step and its count of changes, unless the file was missing or damaged."""
+        """Returns the job's step and its count of changes, unless the file is damaged or new."""
         step, changes, check = _PROGRESS.unpack(self._memory)
         return (step, changes) if check == ~(step + changes) and min(step, changes) >= 0 else None
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Protocol, TypeAlias
 
 import msgpack
 import numpy as np
@@ -15,135 +16,150 @@ from aiops.server.job.job import Job
 from aiops.server.job.link import Link, Reply
 from aiops.server.job.members import Member
 from aiops.server.job.pauses import Pause
-from aiops.server.links import ResumableLink
-from aiops.server.persistence import rounds
-from aiops.server.persistence.rounds import State, put, take
-from wire import Array, Message
+from aiops.server.job.shard import Shard
+from aiops.server.persistence import format1, rounds
+from aiops.server.persistence.format1 import ARRAY_EXTENSION, ARRAY_NUMBER, ARRAY_VALUES
+from aiops.server.persistence.states import (
+    ClientState,
+    JobState,
+    KeptMessage,
+    LinkState,
+    MessageState,
+    StopMeta,
+    StopState,
+)
+from aiops.server.requests import dispatch
+from aiops.server.requests.session import Session
+from wire import Array, Ledger, Message, Outbox
 from wire.dtypes import CODES, DTYPES
 from wire.outbox import payload_bytes
 
-if TYPE_CHECKING:
-    from aiops.server.service import Service
-
-FORMAT = 1
-_ENTRY = Entry("sessions", "sessions")
-_ARRAY = 1
-_LINE = "_attempt", "_patience", "_open"
-_SESSION = "greeted", "done", "job_name", "timeout", "servers"
+_ENTRY = Entry(format1.STOP_ENTRY, format1.STOP_ENTRY)
 _IN_ROUNDS = "commit", "join"  # Other unanswered requests are simply handled again.
 
 
-def write(service: Service, folder: Path) -> None:
-    jobs = {name: rounds.suspend(job) for name, job in service.shard.jobs.items()}
-    state = {"jobs": jobs, "lines": [_suspend(line) for line in service.resumable.values()]}
+class StoredLink(Link, Protocol):
+    """A link that can last across a stop."""
+
+    session: Session
+    ledger: Ledger
+    outbox: Outbox
+
+    def export(self) -> LinkState: ...
+
+
+NewLink: TypeAlias = Callable[[LinkState], StoredLink]
+
+
+def write(shard: Shard, links: Iterable[StoredLink], folder: Path) -> None:
+    jobs = {name: rounds.suspend(job) for name, job in shard.jobs.items()}
+    state = format1.STOP.encode(StopState(jobs, [_suspend(link) for link in links]))
     with Writer(folder) as writer:
         count = 0
 
         def keep(array: Array) -> msgpack.ExtType:
             nonlocal count
             count += 1
-            writer.write(Part(_ENTRY, {"data": array.ravel()}, meta={"array": count}))
-            return msgpack.ExtType(_ARRAY, msgpack.packb([count, CODES[array.dtype]]))
+            writer.write(Part(_ENTRY, {ARRAY_VALUES: array.ravel()}, meta={ARRAY_NUMBER: count}))
+            return msgpack.ExtType(ARRAY_EXTENSION, msgpack.packb([count, CODES[array.dtype]]))
 
         packed = np.frombuffer(msgpack.packb(state, default=keep), np.uint8)
-        writer.write(Part(_ENTRY, {"data": packed}, meta={"array": 0}))
-        changes = {name: job.changes for name, job in service.shard.jobs.items()}
-        writer.commit({"format": FORMAT, "changes": changes})
+        writer.write(Part(_ENTRY, {ARRAY_VALUES: packed}, meta={ARRAY_NUMBER: 0}))
+        writer.commit(_meta(shard))
 
 
-def read(service: Service, folder: Path) -> bool:
-    """False, with nothing done, if they do not belong to the jobs' snapshots or to this release."""
-    jobs, cuts = service.shard.jobs, defaultdict[int, list[Array]](list)
+def read(shard: Shard, new_link: NewLink, folder: Path) -> bool:
+    """Resumes the sessions. Returns False, with nothing done, if they belong to other snapshots
+    than the jobs', or to another format."""
+    parts = defaultdict[int, list[Array]](list)
     with Reader(folder) as reader:
-        changes = {name: job.changes for name, job in jobs.items()}
-        if reader.meta != {"format": FORMAT, "changes": changes}:
+        if reader.meta != _meta(shard):
             return False
         for part in reader.parts():
-            cuts[part.meta["array"]].append(part.rows["data"])
+            parts[part.meta[ARRAY_NUMBER]].append(part.rows[ARRAY_VALUES])
 
     def array(_: int, data: bytes) -> Array:
         number, code = msgpack.unpackb(data)
-        return np.concatenate(cuts.pop(number, []) or [np.empty(0, DTYPES[code])])
+        return np.concatenate(parts.pop(number, []) or [np.empty(0, DTYPES[code])])
 
-    state = msgpack.unpackb(np.concatenate(cuts[0]), ext_hook=array, strict_map_key=False)
-    now = time.monotonic()
-    lines = [(_resume(service, saved, now), saved) for saved in state["lines"]]
-    for name, job in jobs.items():
-        own = {s["member"]: line for line, s in lines if line.session.job is job and s["member"]}
-        _resume_job(job, state["jobs"][name], own, now)
-    for line, _ in lines:
-        for message in list(line.session.unanswered.values()):
+    stored = msgpack.unpackb(np.concatenate(parts[0]), ext_hook=array, strict_map_key=False)
+    state, now = format1.STOP.decode(stored), time.monotonic()
+    links = [(_resume(new_link(saved.link), saved, now), saved.member) for saved in state.clients]
+    for name, job in shard.jobs.items():
+        own = {member: link for link, member in links if link.session.job is job and member}
+        _resume_job(job, state.jobs[name], own, now)
+    for link, _ in links:
+        for message in list(link.session.unanswered.values()):
             if message.op not in _IN_ROUNDS:
-                line.session.handle(message, now)
+                dispatch.handle(link.session, message, now)
     return True
 
 
-def _resume_job(job: Job, state: State, lines: dict[int, ResumableLink], now: float) -> None:
-    def caller(member: Member, request: int) -> Reply:
-        session = lines[member.id].session
-        return session.caller(session.unanswered[request])
-
-    links: dict[int, Link] = dict(lines)
-    for id, member in rounds.resume(job, state, links, caller, now).items():
-        lines[id].session.member = member
+def _meta(shard: Shard) -> dict[str, object]:
+    changes = {name: job.changes for name, job in shard.jobs.items()}
+    return dict(format1.STOP_META.encode(StopMeta(format1.FORMAT, changes)))
 
 
-def _suspend(line: ResumableLink) -> State:
-    session, ledger = line.session, line.ledger
+def _resume_job(job: Job, state: JobState, links: dict[int, StoredLink], now: float) -> None:
+    def reply_to(member: Member, request: int) -> Reply:
+        session = links[member.id].session
+        return session.reply(session.unanswered[request])
+
+    for id, member in rounds.resume(job, state, links, reply_to, now).items():
+        links[id].session.member = member
+
+
+def _suspend(link: StoredLink) -> ClientState:
+    session, ledger = link.session, link.ledger
     job = session.job if session.shard.jobs.get(session.job_name) is session.job else None
-    member = session.member if session.member is not None and session.member.present else None
-    hold = job and job.holds.by_link.get(line)
-    queued = [_pack(job, message) for message in line.outbox.take_all()]
-    return {
-        **take(line, _LINE),
-        **take(session, _SESSION),
-        "id": line.id,
-        "has_job": job is not None and line in job.links,
-        "member": member and member.id,
-        "hold": hold.round if hold else None,
-        "received": ledger.received,
-        "confirmed": ledger.sent - len(ledger.kept),
-        "kept": [[_pack(job, message), payload_bytes(message)] for message, _ in ledger.kept],
-        "queued": queued,
-        "unanswered": [_pack(None, each) for each in session.unanswered.values()],
-    }
+    pause = job.pauses.by_link.get(link) if job else None
+    queued = [_pack(job, message) for message in link.outbox.take_all()]
+    return ClientState(
+        link.export(),
+        session.export(),
+        has_job=job is not None and link in job.links,
+        member=session.member.id if session.member and session.member.present else None,
+        pause=pause.round if pause else None,
+        received=ledger.received,
+        confirmed=ledger.sent - len(ledger.kept),
+        kept=[KeptMessage(_pack(job, each), payload_bytes(each)) for each, _ in ledger.kept],
+        queued=queued,
+        unanswered=[_pack(None, each) for each in session.unanswered.values()],
+    )
 
 
-def _resume(service: Service, state: State, now: float) -> ResumableLink:
-    line = ResumableLink(service, state["id"])
-    session, ledger = line.session, line.ledger
-    put(line, _LINE, state)
-    put(session, _SESSION, state)
+def _resume(link: StoredLink, state: ClientState, now: float) -> StoredLink:
+    session, ledger = link.session, link.ledger
+    session.restore(state.session)
     session.now = now
-    job = session.job = service.shard.jobs[session.job_name] if state["has_job"] else None
+    job = session.job = session.shard.jobs[session.job_name] if state.has_job else None
     if job is not None:
-        job.links.add(line)
-        if state["hold"] is not None:
-            job.holds.by_link[line] = Pause(state["hold"], now + session.timeout, None)
-    ledger.received, ledger.sent = state["received"], state["confirmed"]
-    for packed, nbytes in state["kept"]:
-        ledger.keep(_unpack(job, packed), nbytes)
-    line.outbox.put_first(_unpack(job, packed) for packed in state["queued"])
-    if state["_open"] and not session.done:
-        for packed in state["unanswered"]:
-            session.unanswered[packed[1]] = _unpack(None, packed)
-    line.await_return()
-    return line
+        job.links.add(link)
+        if state.pause is not None:
+            job.pauses.by_link[link] = Pause(state.pause, now + session.timeout, None)
+    ledger.received, ledger.sent = state.received, state.confirmed
+    for saved, nbytes in state.kept:
+        ledger.keep(_unpack(job, saved), nbytes)
+    link.outbox.put_first(_unpack(job, saved) for saved in state.queued)
+    if state.link.open and not session.done:
+        for saved in state.unanswered:
+            session.unanswered[saved.request] = _unpack(None, saved)
+    return link
 
 
-def _pack(job: Job | None, message: Message) -> list[Any]:
-    """A block of the live weights is in the job's snapshot already."""
+def _pack(job: Job | None, message: Message) -> MessageState:
+    """Leaves out a block of the live weights, which is in the job's snapshot already."""
     tensors: list[Array] | None = list(message.tensors)
-    if job is not None and message.op == "values" and message.fields["param"] in job.parameters:
-        live = job.parameters[message.fields["param"]].values
-        tensors = None if np.may_share_memory(message.tensors[0], live) else tensors
-    return [message.op, message.request, message.fields, tensors]
+    if job is not None and message.op == "values":
+        parameter = job.store.parameters.get(message.fields["param"])
+        if parameter is not None and np.may_share_memory(message.tensors[0], parameter.values):
+            tensors = None
+    return MessageState(message.op, message.request, message.fields, tensors)
 
 
-def _unpack(job: Job | None, packed: list[Any]) -> Message:
-    op, request, fields, tensors = packed
-    if tensors is not None:
-        return Message(op, request, fields, tensors)
+def _unpack(job: Job | None, saved: MessageState) -> Message:
+    if saved.tensors is not None:
+        return Message(saved.op, saved.request, saved.fields, saved.tensors)
     assert job is not None
-    parameter = job.parameters[fields["param"]]
-    return parameter.block_message(request, parameter.index_of(fields["block"]))
+    parameter = job.store.parameters[saved.fields["param"]]
+    return parameter.block_message(saved.request, parameter.index_of(saved.fields["block"]))

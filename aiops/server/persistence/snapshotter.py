@@ -10,20 +10,18 @@ import os
 import signal
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from aiops.checkpoint import manifest
 from aiops.errors import BadCheckpoint, Error, LimitExceeded, StorageError
 from aiops.server.job.job import Job
+from aiops.server.job.shard import Shard
 from aiops.server.persistence import sessions, snapshots
 from aiops.server.persistence.folder import Progress, StateFolder
 from wire import WireError
-
-if TYPE_CHECKING:
-    from aiops.server.service import Service
 
 log = logging.getLogger("aiops.server")
 
@@ -32,7 +30,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 @dataclass
-class _Kept:
+class _Status:
+    """How up to date a job's snapshot is."""
+
     progress: Progress
     changes: int | None  # Those in its snapshot, unless that is out of date anyway.
     due: float
@@ -41,96 +41,98 @@ class _Kept:
 
 
 class Snapshotter:
-    """A forked child writes each snapshot, from pages that the kernel copies as they change."""
+    """Takes the snapshots. A forked child writes each, from pages that are copied on write."""
 
-    def __init__(self, service: Service, folder: StateFolder, seconds: float) -> None:
-        self._service, self._folder, self._seconds = service, folder, seconds
-        self._kept: dict[Job, _Kept] = {}
+    def __init__(self, shard: Shard, folder: StateFolder, seconds: float) -> None:
+        self._shard, self._folder, self._seconds = shard, folder, seconds
+        self._statuses: dict[Job, _Status] = {}
         self._child: tuple[int, Job, int, int] | None = None
         self._looked_at = 0.0
 
-    def restore(self) -> None:
-        shard, folder = self._service.shard, self._folder
+    def restore(self, new_link: sessions.NewLink) -> None:
+        """Reads the folder's jobs, and after a clean stop its sessions."""
+        shard, folder = self._shard, self._folder
         shard.id = folder.id
         for path in folder.jobs():
             with _restoring(path, "to give up that job"):
                 job = snapshots.read(path, shard.memory)
-                if folder.of_job(job.name) != path or job.servers[job.shard] != folder.id:
+                if folder.of_job(job.name) != path or job.servers[job.store.shard] != folder.id:
                     raise BadCheckpoint(f"{str(path)!r} is another job's, or another server's")
             shard.jobs[job.name] = job
-            self._keep(job)
+            self._track(job)
         with _restoring(folder.sessions, "and the stop counts as a crash"):
             stopped = (folder.sessions / manifest.NAME).exists()
-            stopped = stopped and sessions.read(self._service, folder.sessions)
-        for job, kept in self._kept.items():
+            stopped = stopped and sessions.read(shard, new_link, folder.sessions)
+        for job, status in self._statuses.items():
             if not stopped:
-                self._recover(job, kept)
+                self._recover(job, status)
             job.changes += job.round.begun  # Its snapshot is of no one step.
-            kept.progress.write(job.clock, job.changes)
-            kept.progress.sync()
+            status.progress.write(job.clock, job.changes)
+            status.progress.sync()
             log.info("job %r restored at step %d", job.name, job.clock)
         folder.record_start()
         folder.remove(folder.sessions)  # They hold for this start alone.
         shard.on_create, shard.on_delete = self._create, self._delete
 
     def note(self, job: Job) -> None:
-        """After a job's turn, and before any client hears of it."""
-        if (kept := self._kept.get(job)) is not None:
-            kept.progress.write(job.clock, job.changes)
-            kept.turns += 1
+        """Records how far a job has come. That must precede telling any client."""
+        if (status := self._statuses.get(job)) is not None:
+            status.progress.write(job.clock, job.changes)
+            status.turns += 1
 
     def tick(self, now: float) -> None:
+        """Starts the snapshots that are due."""
         if self._child is not None:
             self._reap(os.WNOHANG)
-        stale = [job for job, kept in self._kept.items() if kept.changes != job.changes]
+        stale = [job for job, status in self._statuses.items() if status.changes != job.changes]
         if now > self._looked_at + _SETTLE_SECONDS:
             self._looked_at = now
             for job in stale:
-                if (contents := _contents(job)) != (kept := self._kept[job]).contents:
-                    kept.contents, kept.due = contents, min(kept.due, now + _SETTLE_SECONDS)
-        for job in sorted(stale, key=lambda job: self._kept[job].due):
-            if self._kept[job].due <= now:
+                if (contents := _contents(job)) != (status := self._statuses[job]).contents:
+                    status.contents, status.due = contents, min(status.due, now + _SETTLE_SECONDS)
+        for job in sorted(stale, key=lambda job: self._statuses[job].due):
+            if self._statuses[job].due <= now:
                 job.at_boundary(self._fork)
 
-    def stop(self) -> None:
-        """Nothing is handled any more."""
+    def stop(self, links: Iterable[sessions.StoredLink]) -> None:
+        """Writes the last snapshots and the sessions. No request may be handled after it."""
         self._folder.announce_stop()
         self._end_child()
         failure: Error | None = None
-        for job, kept in self._kept.items():
+        for job, status in self._statuses.items():
             job.on_boundary = None
             while job.work():
                 pass
             job.changes += job.round.begun  # Without the sessions, that is no step's state.
             try:
                 # A session may refer to what counts as no change, such as a new draft.
-                if kept.changes != job.changes or kept.turns or job.links:
+                if status.changes != job.changes or status.turns or job.links:
                     snapshots.write(job, self._folder.of_job(job.name))
             except StorageError as error:
                 failure = error
-            kept.progress.write(job.clock, job.changes + job.round.begun)
+            status.progress.write(job.clock, job.changes + job.round.begun)
         if failure is not None:
             raise failure
-        sessions.write(self._service, self._folder.sessions)
+        sessions.write(self._shard, links, self._folder.sessions)
 
-    def _recover(self, job: Job, kept: _Kept) -> None:
-        reached, changes = kept.progress.read() or (job.clock, job.changes + 1)
+    def _recover(self, job: Job, status: _Status) -> None:
+        reached, changes = status.progress.read() or (job.clock, job.changes + 1)
         changes = max(changes, job.changes + self._folder.rebooted)
         job.recover(reached, changes > job.changes, self._folder.starts)
-        job.changes, kept.changes = changes, None  # No later stop may forget the crash.
+        job.changes, status.changes = changes, None  # No later stop may forget the crash.
 
-    def _keep(self, job: Job) -> None:
+    def _track(self, job: Job) -> None:
         with self._folder.writing():
             progress = Progress(self._folder.of_job(job.name))
         due = time.monotonic() + self._seconds
-        self._kept[job] = _Kept(progress, job.changes, due, _contents(job))
+        self._statuses[job] = _Status(progress, job.changes, due, _contents(job))
 
     def _create(self, job: Job) -> None:
-        """An empty snapshot at once, so that no crash can go unnoticed."""
+        """Gives a new job an empty snapshot at once, so that no crash can go unnoticed."""
         self._folder.remove(folder := self._folder.of_job(job.name))
         try:
             snapshots.write(job, folder)
-            self._keep(job)
+            self._track(job)
         except StorageError:
             self._folder.remove(folder)
             raise
@@ -140,12 +142,12 @@ class Snapshotter:
         if self._child is not None and self._child[1] is job:
             self._end_child()
         self._folder.remove(self._folder.of_job(job.name))
-        del self._kept[job]
+        del self._statuses[job]
 
     def _fork(self, job: Job) -> None:
-        if self._child is not None or job not in self._kept:
+        if self._child is not None or job not in self._statuses:
             return
-        self._kept[job].due, parent = time.monotonic() + self._seconds, os.getpid()
+        self._statuses[job].due, parent = time.monotonic() + self._seconds, os.getpid()
         try:
             with warnings.catch_warnings(action="ignore"):  # No other thread holds a lock.
                 pid = os.fork()
@@ -154,7 +156,7 @@ class Snapshotter:
             return
         if not pid:
             self._write_in_child(job, parent)
-        self._child = pid, job, job.changes, self._kept[job].turns
+        self._child = pid, job, job.changes, self._statuses[job].turns
 
     def _write_in_child(self, job: Job, parent: int) -> NoReturn:
         status = 1
@@ -175,12 +177,12 @@ class Snapshotter:
     def _reap(self, options: int) -> None:
         assert self._child is not None
         pid, job, changes, turns = self._child
-        ended, status = os.waitpid(pid, options)
+        ended, code = os.waitpid(pid, options)
         if ended:
             self._child = None
-            if status == 0:
-                self._kept[job].changes = changes
-                self._kept[job].turns -= turns
+            if code == 0:
+                self._statuses[job].changes = changes
+                self._statuses[job].turns -= turns
                 log.debug("job %r: snapshot written", job.name)
             elif options:
                 log.error("job %r: its snapshot failed, and the one before stands", job.name)
@@ -192,10 +194,10 @@ class Snapshotter:
 
 
 def _contents(job: Job) -> tuple[int, ...]:
-    """Differs whenever a parameter or table has come, or has got its first or loaded values."""
-    unfilled = sum(bool(parameter.unfilled) for parameter in job.parameters.values())
+    """Returns what differs once a parameter or table has come, or has its first values."""
+    unfilled = sum(bool(parameter.unfilled) for parameter in job.store.parameters.values())
     published = len(job.arbiter.directory.names()) if job.arbiter else 0
-    return len(job.parameters), len(job.tables), unfilled, published, job.loading
+    return len(job.store.parameters), len(job.store.tables), unfilled, published, job.loading
 
 
 @contextlib.contextmanager

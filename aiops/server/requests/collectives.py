@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from aiops import protocol
-from aiops.server.requests.registry import request
+from aiops.server.requests.registry import Requests
+from aiops.server.requests.session import Session
 from wire import Array, Message, WireError
 from wire.frames import Descriptor, items
 
-if TYPE_CHECKING:
-    from aiops.server.requests.session import Session
+requests = Requests()
 
 _CALL_CHARACTERS_MAX = 8192
 
@@ -26,16 +25,16 @@ def _for_chunk(session: Session, message: Message, wanted: list[Descriptor]) -> 
     return (np.empty(count, dtype),)
 
 
-@request()
+@requests.serves("meet")
 def meet(session: Session, message: Message) -> None:
     member, name, call = session.trainer()[1], message.get("name", str), message.get("call", str)
     root = None if message.fields.get("root") is None else message.get("root", int)
     if len(name) + len(call) > _CALL_CHARACTERS_MAX:
         raise WireError("the description of a collective is too long")
-    session.arbiter().meetings.arrive(member, name, call, root, session.caller(message))
+    session.arbiter().meetings.arrive(member, name, call, root, session.reply(message))
 
 
-@request(_for_chunk)
+@requests.serves("reduce", _for_chunk)
 def reduce(session: Session, message: Message) -> None:
     job, member = session.trainer()
     job.reductions.add(
@@ -44,5 +43,5 @@ def reduce(session: Session, message: Message) -> None:
         message.get("op", str),
         items(message.fields, "members", int),
         message.tensors[0] if message.tensors else None,
-        session.caller(message),
+        session.reply(message),
     )

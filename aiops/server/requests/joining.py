@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING
 
 from aiops import checks, protocol
 from aiops.errors import ProtocolError
@@ -11,16 +10,16 @@ from aiops.protocol import modes
 from aiops.protocol.modes import Async
 from aiops.server.job.report import report
 from aiops.server.job.shard import JoinRequest
-from aiops.server.requests.registry import request
+from aiops.server.requests.registry import Requests
+from aiops.server.requests.session import Session
 from aiops.version import __version__
 from wire import Message, WireError
 from wire.frames import items
 
-if TYPE_CHECKING:
-    from aiops.server.requests.session import Session
+requests = Requests()
 
 
-@request()
+@requests.serves("hello")
 def hello(session: Session, message: Message) -> None:
     if session.greeted:
         raise WireError("a second 'hello'")
@@ -40,7 +39,8 @@ def hello(session: Session, message: Message) -> None:
     )
     session.greeted = True
     job = session.shard.jobs.get(session.job_name)
-    session.caller(message).reply(
+    crash = job.crash.to_fields() if job and job.crash else None
+    session.reply(message).send(
         {
             "version": protocol.VERSION,
             "software": __version__,
@@ -48,12 +48,12 @@ def hello(session: Session, message: Message) -> None:
             "server": session.shard.id,
             "incarnation": session.shard.incarnation,
             "group": session.shard_stats().get("group"),
-            "job": job and {"servers": job.servers, "step": job.clock, "crash": job.crash},
+            "job": job and {"servers": job.servers, "step": job.clock, "crash": crash},
         }
     )
 
 
-@request()
+@requests.serves("join")
 def join(session: Session, message: Message) -> None:
     servers = _servers_of(session, message)
     limit, mode = protocol.WORLD_SIZE_MAX, modes.from_fields(message.get("mode", dict))
@@ -62,7 +62,7 @@ def join(session: Session, message: Message) -> None:
     rank, exists = message.fields.get("rank"), message.fields.get("exists")
     if rank is not None or not optional:
         rank = checks.integer("rank", message.get("rank", int), 0, (world_size or limit) - 1)
-    wish = JoinRequest(
+    asked = JoinRequest(
         session.job_name,
         servers,
         rank,
@@ -72,57 +72,57 @@ def join(session: Session, message: Message) -> None:
         session.timeout,
         None if exists is None else checks.flag("exists", exists),
     )
-    caller = session.caller(message)
+    reply = session.reply(message)
     if servers[0] == session.shard.id:
-        session.job, session.member = session.shard.admit(wish, caller, session.now)
+        session.job, session.member = session.shard.admit(asked, reply, session.now)
     else:
         ticket = message.get("ticket", dict)
-        session.job, session.member = session.shard.attach(wish, ticket, caller, session.now)
+        session.job, session.member = session.shard.attach(asked, ticket, reply, session.now)
     session.servers = servers
     session.job.links.add(session.link)
 
 
-@request()
+@requests.serves("observe")
 def observe(session: Session, message: Message) -> None:
     session.servers = _servers_of(session, message)
-    session.caller(message).reply()
+    session.reply(message).send()
 
 
-@request()
+@requests.serves("leave")
 def leave(session: Session, message: Message) -> None:
     if session.job is not None and session.member is not None and session.member.present:
         session.job.roster.finished.add(session.member.rank)
     session.end(session.now, "left", logging.INFO)
     session.done = True
-    session.caller(message).reply()
+    session.reply(message).send()
 
 
-@request()
+@requests.serves("delete_job")
 def delete_job(session: Session, message: Message) -> None:
     job, _ = session.trainer()
     session.shard.delete(job, session.link)
     session.done = True
-    session.caller(message).reply()
+    session.reply(message).send()
 
 
-@request()
+@requests.serves("stats")
 def stats(session: Session, message: Message) -> None:
     job = session.find_job()
-    parameters = job.parameters.values() if job else ()
+    parameters = job.store.parameters.values() if job else ()
     job_stats = {
         "step": job.clock if job else 0,
         "ranks": [member.rank for member in job.roster] if job else [],
         "blocks": sum(len(parameter.blocks) for parameter in parameters),
         "weight_bytes": sum(parameter.values.nbytes for parameter in parameters),
         "stored_bytes": sum(parameter.nbytes for parameter in parameters),
-        "table_bytes": sum(table.nbytes for table in job.tables.values()) if job else 0,
+        "table_bytes": sum(table.nbytes for table in job.store.tables.values()) if job else 0,
     }
-    session.caller(message).reply({**job_stats, "server": session.shard_stats()})
+    session.reply(message).send({**job_stats, "server": session.shard_stats()})
 
 
-@request()
+@requests.serves("status")
 def status(session: Session, message: Message) -> None:
-    session.caller(message).reply(report(session.shard, session.shard_stats()))
+    session.reply(message).send(report(session.shard, session.shard_stats()))
 
 
 def _servers_of(session: Session, message: Message) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,14 +11,14 @@ from aiops.errors import NonFinite
 from aiops.protocol.modes import Async
 from aiops.protocol.placement import DISPATCHERS, Placement
 from aiops.protocol.spec import INT64, Spec
+from aiops.server.job.bindings import superseded
 from aiops.server.job.directory import unknown_name
-from aiops.server.requests.registry import block_size, request, row_count, tensors
-from aiops.server.store.store import superseded
+from aiops.server.requests.registry import Requests, block_size, row_count, tensors
+from aiops.server.requests.session import Session
 from wire import Array, Message, WireError
 from wire.frames import Descriptor
 
-if TYPE_CHECKING:
-    from aiops.server.requests.session import Session
+requests = Requests()
 
 _NAMES_PER_MESSAGE = 1024
 
@@ -27,21 +26,23 @@ _NAMES_PER_MESSAGE = 1024
 def _for_block(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
     session.trainer()
     parameter = session.parameter(message)
-    return (session.lend(parameter.dtype, block_size(parameter, message)),)
+    return session.receive_in(
+        session.shard.memory.take(parameter.dtype, block_size(parameter, message))
+    )
 
 
 def _for_ids(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
     return (np.empty(row_count(session.parameter(message), wanted), INT64),)
 
 
-@request()
+@requests.serves("declare")
 def declare(session: Session, message: Message) -> None:
     policy = checks.choice("dispatcher", message.fields.get("dispatcher"), DISPATCHERS)
     spec, member = Spec.from_fields(message.fields), session.trainer()[1]
-    session.arbiter().directory.declare(member, spec, policy, session.caller(message))
+    session.arbiter().directory.declare(member, spec, policy, session.reply(message))
 
 
-@request()
+@requests.serves("bind")
 def bind(session: Session, message: Message) -> None:
     job, member = session.trainer()
     placement = Placement.from_fields(message.fields, len(job.servers))
@@ -50,36 +51,38 @@ def bind(session: Session, message: Message) -> None:
     if not 0 <= placement.id < protocol.PARAMETERS_MAX or (draft and not may_draft):
         raise WireError("only rank 0 binds a draft, under the id that the arbiter gave it")
     if draft and "number" in message.fields:
-        job.require_latest(placement, message.get("series", int), message.get("number", int))
+        job.bindings.require_latest(
+            placement, message.get("series", int), message.get("number", int)
+        )
     job.bind(member, placement, draft)
-    session.caller(message).reply()
+    session.reply(message).send()
 
 
-@request(answered=False, changes=True)
+@requests.serves("retract", answered=False, changes=True)
 def retract(session: Session, message: Message) -> None:
     (job, member), param = session.trainer(), message.get("param", int)
-    if job.is_drafter(member, param):
+    if job.bindings.is_author(member, param):
         job.delete_draft(param)
     if job.arbiter is not None:
         job.arbiter.directory.retract(member, param)
 
 
-@request(changes=True)
+@requests.serves("publish", changes=True)
 def publish(session: Session, message: Message) -> None:
     member = session.trainer()[1]
     session.arbiter().directory.publish(member, message.get("param", int))
-    session.caller(message).reply()
+    session.reply(message).send()
 
 
-@request()
+@requests.serves("lookup")
 def lookup(session: Session, message: Message) -> None:
     name = checks.name("a parameter's name", message.get("name", str))
     if session.find_job() is None:
         raise unknown_name(session.job_name, name)
-    session.caller(message).reply(session.arbiter().directory.describe(name))
+    session.reply(message).send(session.arbiter().directory.describe(name))
 
 
-@request()
+@requests.serves("names")
 def names(session: Session, message: Message) -> None:
     names = session.arbiter().directory.names() if session.find_job() else []
     session.link.stream(
@@ -89,36 +92,36 @@ def names(session: Session, message: Message) -> None:
         ),
         8 * len(names),
     )
-    session.caller(message).reply()
+    session.reply(message).send()
 
 
-@request(_for_block, changes=True)
+@requests.serves("assign", _for_block, changes=True)
 def assign(session: Session, message: Message) -> None:
     (job, member), parameter = session.trainer(), session.parameter(message)
-    (values,) = tensors(message, 1)
+    buffer = session.take_received(message)
     index, draft = parameter.index_of(message.get("block", int)), message.get("draft", bool)
     try:
-        if draft and not job.is_drafter(member, parameter.id):
+        if draft and not job.bindings.is_author(member, parameter.id):
             raise superseded(parameter.name)
-        if parameter.optimizer is not None and not np.isfinite(values).all():
+        if parameter.optimizer is not None and not np.isfinite(buffer.values).all():
             raise NonFinite(f"the value of {parameter.name!r} holds NaN or infinity")
-        job.assign(parameter, index, values, draft)
+        job.assign(parameter, index, buffer.values, draft)
     finally:
-        session.shard.memory.give(values)
-    session.caller(message).reply()
+        session.shard.memory.give(buffer)
+    session.reply(message).send()
 
 
-@request()
+@requests.serves("pull")
 def pull(session: Session, message: Message) -> None:
     parameter, request = session.parameter(message), message.request
     indices = range(len(parameter.blocks))
     session.link.stream(parameter.block_message(request, index) for index in indices)
-    session.caller(message).reply()
+    session.reply(message).send()
 
 
-@request(_for_ids)
+@requests.serves("pull_rows", _for_ids)
 def pull_rows(session: Session, message: Message) -> None:
     parameter, (rows,) = session.parameter(message), tensors(message, 1)
     local = parameter.local_rows(rows)
 
-    session.caller(message).reply_in_turn(lambda: parameter.gather(local), local.nbytes)
+    session.reply(message).send_in_turn(lambda: parameter.gather(local), local.nbytes)

@@ -1,44 +1,47 @@
-"""The table of requests, and the checks that several of them share."""
+"""How handlers are declared, and the checks that several of them share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from aiops.protocol.placement import BLOCK_BYTES_MAX
+from aiops.server.requests.session import Session
 from aiops.server.store.parameter import Parameter
 from wire import Array, Message, WireError
 from wire.frames import Descriptor
 
-if TYPE_CHECKING:
-    from aiops.server.requests.session import Session
-
-Handler: TypeAlias = Callable[["Session", Message], None]
-Landing: TypeAlias = Callable[["Session", Message, list[Descriptor]], Sequence[Array]]
+Handler: TypeAlias = Callable[[Session, Message], None]
+Landing: TypeAlias = Callable[[Session, Message, list[Descriptor]], Sequence[Array]]
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """How one operation is served."""
+
     handler: Handler
     landing: Landing | None  # Gives the arrays that its tensors are received in.
     answered: bool
     changes: bool  # Whether it changes what a snapshot holds. A round does so when it ends.
 
 
-REQUESTS: dict[str, Request] = {}
+class Requests:
+    """One module's handlers, by the names that their operations have on the wire."""
 
+    def __init__(self) -> None:
+        self.by_op: dict[str, Request] = {}
 
-def request(
-    landing: Landing | None = None, answered: bool = True, changes: bool = False
-) -> Callable[[Handler], Handler]:
-    """Makes a function the handler of the operation that it is named after."""
+    def serves(
+        self, op: str, landing: Landing | None = None, answered: bool = True, changes: bool = False
+    ) -> Callable[[Handler], Handler]:
+        """Returns a decorator that makes a function the handler of `op`."""
 
-    def enter(handler: Handler) -> Handler:
-        REQUESTS[handler.__name__] = Request(handler, landing, answered, changes)
-        return handler
+        def enter(handler: Handler) -> Handler:
+            self.by_op[op] = Request(handler, landing, answered, changes)
+            return handler
 
-    return enter
+        return enter
 
 
 def tensors(message: Message, count: int) -> Sequence[Array]:

@@ -1,24 +1,34 @@
-"""One client's session: who it is, and what it may ask. Bad requests end this session alone."""
+"""One client's session: who it is, and what it may ask."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from aiops.errors import Error, InvalidArgument, LimitExceeded
 from aiops.server.job.arbiter import Arbiter
 from aiops.server.job.job import Job
 from aiops.server.job.link import Link, Reply
 from aiops.server.job.members import Member
 from aiops.server.job.shard import Shard
-from aiops.server.requests import REQUESTS
+from aiops.server.store.memory import Buffer
 from aiops.server.store.parameter import Parameter
-from wire import Array, DType, Message, WireError
-from wire.frames import Descriptor
+from wire import Array, Message, WireError
+
+
+class SessionState(NamedTuple):
+    """What a `Session` keeps across a stop, apart from its job and its member."""
+
+    greeted: bool
+    done: bool
+    job_name: str
+    timeout: float
+    servers: list[str] | None
 
 
 class Session:
+    """What the handlers know of one client, and the checks of what it may ask."""
+
     def __init__(self, shard: Shard, link: Link, stats: Callable[[], dict[str, Any]]) -> None:
         self.shard = shard
         self.link = link
@@ -32,56 +42,37 @@ class Session:
         self.member: Member | None = None
         self.now = 0.0
         self.unanswered: dict[int, Message] = {}
-        self._lent: Array | None = None
-
-    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array] | None:
-        """The decoder refuses the message unless these match what it announced."""
-        if self.done:
-            return None
-        request = REQUESTS.get(message.op)
-        if request is None or request.landing is None:
-            raise WireError(f"{message.op[:64]!r} cannot carry tensors")
-        return request.landing(self, message, wanted)
-
-    def handle(self, message: Message, now: float) -> None:
-        self.now, self._lent = now, None
-        if self.done:
-            return
-        if not self.greeted and message.op != "hello":
-            raise WireError("the first message must be 'hello'")
-        request = REQUESTS.get(message.op)
-        try:
-            if request is None:
-                raise InvalidArgument(f"this server does not know the request {message.op[:64]!r}")
-            request.handler(self, message)
-            if request.changes and self.job is not None:
-                self.job.changes += 1
-        except MemoryError:
-            self._refuse(message, LimitExceeded("the server is out of memory; add servers"))
-        except Error as error:
-            self._refuse(message, error)
+        self.receiving: Buffer | None = None  # That of the block on its way in.
 
     def end(self, now: float, why: str, level: int = logging.WARNING) -> None:
-        if self._lent is not None:
-            self.shard.memory.give(self._lent)
-        self._lent = None
+        """Takes the client out of its job. `why` completes a line of the log."""
+        if self.receiving is not None:
+            self.shard.memory.give(self.receiving)
+        self.receiving = None
         if self.job is not None:
             self.job.links.discard(self.link)
             self.job.lift(self.link, now)
             if self.member is not None:
                 self.job.remove(self.member, now, why, level)
 
-    def lend(self, dtype: DType, count: int) -> Array:
-        """A buffer for the message being received. Its handler gives it back to `Memory`."""
-        self._lent = self.shard.memory.take(dtype, count)
-        return self._lent
+    def receive_in(self, buffer: Buffer) -> Sequence[Array]:
+        """Returns the destinations for a message whose block is to land in this buffer."""
+        self.receiving = buffer
+        return (buffer.values,)
 
-    def caller(self, message: Message) -> Reply:
+    def take_received(self, message: Message) -> Buffer:
+        """Hands a handler the buffer of its message, for `Memory.give()` after its use."""
+        buffer, self.receiving = self.receiving, None
+        if buffer is None or len(message.tensors) != 1:
+            raise WireError(f"{message.op!r} takes one tensor, got {len(message.tensors)}")
+        return buffer
+
+    def reply(self, message: Message) -> Reply:
         self.unanswered[message.request] = message
         return Reply(self.link, message.request, self.now + self.timeout, self.unanswered)
 
     def find_job(self) -> Job | None:
-        """A readonly client may come before its job does."""
+        """Returns the session's job, or None for a readonly client that has come before it."""
         if self.servers is None:
             raise WireError("'join' or 'observe' must come first")
         if self.job is None:
@@ -103,12 +94,12 @@ class Session:
 
     def parameter(self, message: Message) -> Parameter:
         job, param = self.find_job(), message.get("param", int)
-        if job is None or param not in job.parameters:
+        if job is None or param not in job.store.parameters:
             raise WireError(f"parameter {param} is not on this server")
-        return job.parameters[param]
+        return job.store.parameters[param]
 
-    def _refuse(self, message: Message, error: Error) -> None:
-        request = REQUESTS.get(message.op)
-        if not self.greeted or (request is not None and not request.answered):
-            raise WireError(str(error))
-        self.caller(message).fail(error)
+    def export(self) -> SessionState:
+        return SessionState(self.greeted, self.done, self.job_name, self.timeout, self.servers)
+
+    def restore(self, state: SessionState) -> None:
+        self.greeted, self.done, self.job_name, self.timeout, self.servers = state

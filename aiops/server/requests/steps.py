@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiops import checks
 from aiops.errors import InvalidArgument
@@ -10,23 +10,23 @@ from aiops.protocol import Verdict
 from aiops.server.job.job import Job
 from aiops.server.job.members import Member
 from aiops.server.job.rounds import Commit
-from aiops.server.requests.registry import request
+from aiops.server.requests.registry import Requests
+from aiops.server.requests.session import Session
 from wire import Message, WireError
 from wire.frames import items
 
-if TYPE_CHECKING:
-    from aiops.server.requests.session import Session
+requests = Requests()
 
 _NO_ENTRY: list[Any] = [None] * 3
 
 
-@request(answered=False, changes=True)
+@requests.serves("tune", answered=False, changes=True)
 def tune(session: Session, message: Message) -> None:
     job, member = session.trainer()
     job.propose(member, items(message.fields, "params", int), message.get("values", dict))
 
 
-@request()
+@requests.serves("commit")
 def commit(session: Session, message: Message) -> None:
     job, member = _trainer(session, rounds=True)
     step, skip = message.get("step", int), message.get("skip", bool)
@@ -37,8 +37,8 @@ def commit(session: Session, message: Message) -> None:
         if not type(param) is type(dense) is type(sparse) is int:
             raise WireError("a commit lists [parameter, dense pushes, sparse pushes]")
         sent[param] = dense, sparse
-    if step != job.round.step:
-        raise WireError(f"a commit of step {step}, but this server is at {job.round.step}")
+    if step != job.round.number:
+        raise WireError(f"a commit of step {step}, but this server is at {job.round.number}")
     if job.round.eager and (skip or scale != 1):
         raise WireError("an eager round cannot be skipped or scaled")
     if job.arbiter is None:
@@ -48,39 +48,39 @@ def commit(session: Session, message: Message) -> None:
         job.accept(verdict, session.now)
     member.leaving = message.fields.get("leaving") is True
     clock = _clock(message) if "clock" in message.fields else member.clock + 1
-    job.commit(member, Commit(session.caller(message), scale, sent, clock), skip, session.now)
+    job.commit(member, Commit(session.reply(message), scale, sent, clock), skip, session.now)
 
 
-@request(answered=False)
+@requests.serves("clip", answered=False)
 def clip(session: Session, message: Message) -> None:
     job, squared = session.trainer()[0], message.get("squared", float)
     if squared < 0:
         raise WireError("a squared norm cannot be negative")
-    if message.get("step", int) == job.round.step:  # Else another trainer was quicker.
+    if message.get("step", int) == job.round.number:  # Else another trainer was quicker.
         job.round.clip(squared)
 
 
-@request(changes=True)
+@requests.serves("advance", changes=True)
 def advance(session: Session, message: Message) -> None:
     job, member = _trainer(session, rounds=False)
-    clock, caller = _clock(message), session.caller(message)
+    clock, reply = _clock(message), session.reply(message)
     job.clock = max(job.clock, clock)
     if job.arbiter is None:
-        caller.reply(job.arrivals.take_faults(member), urgent=True)
+        reply.send(member.take_faults().to_fields(), urgent=True)
     else:
-        job.arbiter.clocks.advance(member, clock, caller, job.arrivals.take_faults(member))
+        job.arbiter.clocks.advance(member, clock, reply, member.take_faults().to_fields())
 
 
-@request()
+@requests.serves("await_slowest")
 def await_slowest(session: Session, message: Message) -> None:
     member = _trainer(session, rounds=False)[1]
-    session.arbiter().clocks.wait(member, _clock(message), session.caller(message))
+    session.arbiter().clocks.wait(member, _clock(message), session.reply(message))
 
 
-@request()
+@requests.serves("refresh")
 def refresh(session: Session, message: Message) -> None:
     job, member = _trainer(session, rounds=False)
-    job.arrivals.refresh(member, items(message.fields, "params", int), session.caller(message))
+    job.immediate.refresh(member, items(message.fields, "params", int), session.reply(message))
 
 
 def _trainer(session: Session, rounds: bool) -> tuple[Job, Member]:

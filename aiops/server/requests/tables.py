@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,19 +12,21 @@ from aiops.protocol.compression import WORD
 from aiops.protocol.placement import BLOCK_BYTES_MAX
 from aiops.protocol.spec import FLOAT32, INT64
 from aiops.protocol.tables import TABLE_IDS, TableSpec
-from aiops.server.job.updates.base import ROWS
-from aiops.server.job.updates.tables import JobTable, PendingIds
+from aiops.server.job.pending import PendingIds
+from aiops.server.job.updates import ROWS
 from aiops.server.requests.pushes import layout_in, pushed
-from aiops.server.requests.registry import request, tensors
+from aiops.server.requests.registry import Requests, tensors
+from aiops.server.requests.session import Session
+from aiops.server.store.changes import AssignIds, DeleteIds
+from aiops.server.store.tables import Table
 from wire import Array, Message, WireError
 from wire.frames import Descriptor
 
-if TYPE_CHECKING:
-    from aiops.server.requests.session import Session
+requests = Requests()
 
 
 def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-    """Ids; in a push, their counts; then, in a push or an assignment, their values."""
+    """Gives room for ids; in a push, their counts; and in a push or an assignment, their values."""
     count, width, dtype = wanted[0][1], table_in(session, message).spec.dim, FLOAT32
     if count * (width * dtype.itemsize + INT64.itemsize) > BLOCK_BYTES_MAX:
         raise WireError(f"{count} rows in one message: the limit is {BLOCK_BYTES_MAX} bytes")
@@ -37,37 +38,42 @@ def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> S
     return integers if len(wanted) == 1 else [*integers, np.empty(count * width, dtype)]
 
 
-@request(changes=True)
+@requests.serves("declare_table", changes=True)
 def declare_table(session: Session, message: Message) -> None:
     (job, _), spec = session.trainer(), TableSpec.from_fields(message.fields)
-    id = session.arbiter().directory.declare_table(spec, lambda id: job.open_table(id, spec))
-    session.caller(message).reply({"table": id, **spec.to_fields()})
+    id = session.arbiter().directory.declare_table(spec, lambda id: job.store.open_table(id, spec))
+    session.reply(message).send({"table": id, **spec.to_fields()})
 
 
-@request()
+@requests.serves("open_table")
 def open_table(session: Session, message: Message) -> None:
     job, id = session.find_job(), message.get("table", int)
-    if job is None or id not in TABLE_IDS or (job.arbiter is not None and id not in job.tables):
+    if (
+        job is None
+        or id not in TABLE_IDS
+        or (job.arbiter is not None and id not in job.store.tables)
+    ):
         raise WireError("a table is opened under the id that the arbiter gave it")
-    table = job.open_table(id, TableSpec.from_fields(message.fields))
+    table = job.store.open_table(id, TableSpec.from_fields(message.fields))
     if session.member is not None and table.optimizer is not None:
         gradients = session.trainer()[1].gradients
         if id not in gradients:
-            gradients[id] = PendingIds(table, job.memory)
-    session.caller(message).reply()
+            gradients[id] = PendingIds(table, job.store.memory)
+    session.reply(message).send()
 
 
-@request(_for_rows)
+@requests.serves("pull_ids", _for_rows)
 def pull_ids(session: Session, message: Message) -> None:
-    table, (ids,), caller = table_in(session, message), tensors(message, 1), session.caller(message)
+    table, (ids,), reply = table_in(session, message), tensors(message, 1), session.reply(message)
+    require_own(table, ids)
     job = session.job
 
     def rows() -> Array | None:
-        deleted = job is None or table.id not in job.tables
+        deleted = job is None or table.id not in job.store.tables
         return None if deleted else table.gather(ids)
 
     def answer() -> None:
-        caller.reply_in_turn(rows, ids.nbytes)
+        reply.send_in_turn(rows, ids.nbytes)
 
     if message.fields.get("after") is None:
         answer()
@@ -76,63 +82,64 @@ def pull_ids(session: Session, message: Message) -> None:
         job.after_round(message.get("after", int), member, answer, ids.nbytes)
 
 
-@request(_for_rows, answered=False)
+@requests.serves("push_ids", _for_rows, answered=False)
 def push_ids(session: Session, message: Message) -> None:
     (job, member), (ids, counts, values) = session.trainer(), tensors(message, 3)
-    held, last = member.gradients.get(message.get("table", int)), message.get("last", bool)
-    if not isinstance(held, PendingIds):
+    pending, last = member.gradients.get(message.get("table", int)), message.get("last", bool)
+    if not isinstance(pending, PendingIds):
         raise WireError("this session has not opened that table, or it has no optimizer")
-    require_own(held.table, ids)
+    require_own(pending.table, ids)
     if counts.min(initial=1) < 1:
         raise WireError("each id of a push has occurred at least once")
     if values.dtype == WORD:
-        dim = held.table.spec.dim
+        dim = pending.table.spec.dim
         values = codecs.decode(layout_in(message, dim), values, np.empty(len(ids) * dim, FLOAT32))
     if job.has_rounds:
-        job.round.admit_push(member, held, ROWS)
-    held.add(ids, counts, values, last)
+        job.round.admit_push(member, pending, ROWS)
+    pending.add(ids, counts, values, last)
     member.last_push = session.now
     if last:
-        pushed(job, member, held, ROWS, message)
+        pushed(job, member, pending, ROWS, message)
 
 
-@request(_for_rows, changes=True)
+@requests.serves("assign_ids", _for_rows, changes=True)
 def assign_ids(session: Session, message: Message) -> None:
-    session.trainer()
+    store = session.trainer()[0].store
     table, (ids, values) = table_in(session, message), tensors(message, 2)
     require_own(table, ids)
-    table.assign(ids, values)
-    session.caller(message).reply()
+    store.apply(AssignIds(table, ids, values))
+    session.reply(message).send()
 
 
-@request(_for_rows, changes=True)
+@requests.serves("delete_ids", _for_rows, changes=True)
 def delete_ids(session: Session, message: Message) -> None:
-    session.trainer()
+    store = session.trainer()[0].store
     table, (ids,) = table_in(session, message), tensors(message, 1)
-    session.caller(message).reply({"count": table.delete(ids)})
+    require_own(table, ids)
+    session.reply(message).send({"count": store.apply(DeleteIds(table, ids))})
 
 
-@request()
+@requests.serves("count_ids")
 def count_ids(session: Session, message: Message) -> None:
-    session.caller(message).reply({"count": table_in(session, message).count()})
+    session.reply(message).send({"count": table_in(session, message).count()})
 
 
-@request()
+@requests.serves("scan_ids")
 def scan_ids(session: Session, message: Message) -> None:
     table = table_in(session, message)
     cursor = checks.integer("cursor", message.get("cursor", int), 0, 1 << 62)
     chunk, cursor_after = table.scan(cursor, 4 * protocol.rows_per_chunk(4 * table.spec.dim))
     rows = chunk["ids"], chunk["values"].ravel()
-    session.caller(message).reply({"cursor": cursor_after}, rows)
+    session.reply(message).send({"cursor": cursor_after}, rows)
 
 
-def table_in(session: Session, message: Message) -> JobTable:
+def table_in(session: Session, message: Message) -> Table:
     job, id = session.find_job(), message.get("table", int)
-    if job is None or id not in job.tables:
+    if job is None or id not in job.store.tables:
         raise WireError(f"table {id} is not open on this server")
-    return job.tables[id]
+    return job.store.tables[id]
 
 
-def require_own(table: JobTable, ids: Array) -> None:
+def require_own(table: Table, ids: Array) -> None:
     if not table.owns(ids):
         raise WireError(f"an id of table {table.name!r} belongs to another server")

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections import Counter, defaultdict, deque
-from pathlib import Path
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
@@ -15,90 +13,108 @@ from wire import Array, DType
 
 _SPARES = 4  # Scratch blocks kept beyond the reservations, for sums and conversions.
 
-Sizes: TypeAlias = Counter[tuple[DType, int]]
+Sizes: TypeAlias = Counter[tuple[DType, int]]  # How many buffers of each dtype and length.
 
 
-def physical_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+class Owner(Protocol):
+    """Whose memory a buffer is: the server's `Memory`, or a client that shares its own."""
+
+    def may_touch(self) -> bool:
+        """Says whether the memory may be used now. A client can take its own back."""
 
 
-def available_bytes(root: Path = Path("/")) -> int:
-    """The machine's memory, or less if a cgroup of this process or one above it says so."""
-    limits = [physical_bytes()]
-    for file in _limit_files(root):
-        with contextlib.suppress(OSError, ValueError):  # Not there, or "max".
-            limits.append(int(file.read_text()))
-    return min(limits)
+@dataclass(slots=True, eq=False)
+class Buffer:
+    """Received values and their owner. Those of a client are only for reading."""
 
-
-def _limit_files(root: Path) -> list[Path]:
-    files = []
-    with contextlib.suppress(OSError, ValueError):
-        for entry in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = entry.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            mount = root / "sys/fs/cgroup" / controllers
-            name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 1, or 2.
-            group = Path(path.lstrip("/"))  # In a container, only the top may be visible.
-            files += [mount / folder / name for folder in (group, *group.parents)]
-    return files
+    values: Array
+    owner: Owner
 
 
 class Memory:
-    """The buffer given back last is lent first. So while blocks are applied as they arrive, a
-    few buffers that are still in the cache do all the work, and the rest are never touched."""
+    """A shard's memory limit, and its pool of buffers.
+
+    The buffer given back last is taken first. So while blocks are applied as they arrive, a few
+    buffers that are still in the cache do all the work, and the rest are never touched.
+    """
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
-        self.used_bytes = 0
+        self._used_bytes = 0
         self._reserved: Sizes = Counter()
-        self._free: defaultdict[tuple[DType, int], list[Array]] = defaultdict(list)
-        self._spares: deque[Array] = deque(maxlen=_SPARES)
+        self._free: defaultdict[tuple[DType, int], list[Buffer]] = defaultdict(list)
+        self._spares: deque[Buffer] = deque(maxlen=_SPARES)
+
+    @property
+    def used_bytes(self) -> int:
+        return self._used_bytes
+
+    @property
+    def free_bytes(self) -> int:
+        return max(0, self.limit_bytes - self._used_bytes)
 
     def require(self, nbytes: int, what: str) -> None:
-        if self.used_bytes + nbytes > self.limit_bytes:
+        """Raises `LimitExceeded` unless that much more would fit."""
+        if self._used_bytes + nbytes > self.limit_bytes:
             raise LimitExceeded(
-                f"{what} needs {nbytes} bytes on a server that has "
-                f"{max(0, self.limit_bytes - self.used_bytes)} of {self.limit_bytes} left; "
-                "add servers, delete a job, or raise the server's --max-memory"
+                f"{what} needs {nbytes} bytes on a server that has {self.free_bytes} of "
+                f"{self.limit_bytes} left; add servers, delete a job, or raise the server's "
+                "--max-memory"
             )
 
+    def charge(self, nbytes: int) -> None:
+        """Counts memory as used. `require()` comes first, while the work can still be refused."""
+        self._used_bytes += nbytes
+
+    def refund(self, nbytes: int) -> None:
+        self._used_bytes -= nbytes
+
     def reserve(self, sizes: Sizes) -> None:
+        """Adds buffers to the pool, and charges for them."""
         self._reserved.update(sizes)
         for (dtype, count), buffers in sizes.items():
-            self.used_bytes += dtype.itemsize * count * buffers
-            self._free[dtype, count][:0] = [np.empty(count, dtype) for _ in range(buffers)]
+            self.charge(dtype.itemsize * count * buffers)
+            self._free[dtype, count][:0] = [self._new(dtype, count) for _ in range(buffers)]
 
     def release(self, sizes: Sizes) -> None:
+        """Undoes `reserve()`."""
         self._reserved.subtract(sizes)
         for key, buffers in sizes.items():
-            self.used_bytes -= key[0].itemsize * key[1] * buffers
+            self.refund(key[0].itemsize * key[1] * buffers)
             del self._free[key][self._reserved[key] :]
             if not self._reserved[key]:
                 del self._free[key], self._reserved[key]
 
-    def take(self, dtype: DType, count: int) -> Array:
+    def take(self, dtype: DType, count: int) -> Buffer:
+        """Returns a buffer of the pool, or a new one if none is free."""
         if free := self._free.get((dtype, count)):
             return free.pop()
         for index, spare in enumerate(self._spares):
-            if spare.size == count and spare.dtype == dtype:
+            if spare.values.size == count and spare.values.dtype == dtype:
                 del self._spares[index]
                 return spare
-        return np.empty(count, dtype)
+        return self._new(dtype, count)
 
-    def own(self, buffer: Array) -> Array:
-        """A copy if it lies in a client's shared memory, and else itself."""
-        if buffer.base is None:
+    def own(self, buffer: Buffer) -> Buffer:
+        """Returns a buffer that may be written and kept: this one, or a copy of a client's."""
+        if buffer.owner is self:
             return buffer
-        np.copyto(copy := self.take(buffer.dtype, buffer.size), buffer)
+        copy = self.take(buffer.values.dtype, buffer.values.size)
+        np.copyto(copy.values, buffer.values)
         return copy
 
-    def give(self, buffer: Array) -> None:
-        if buffer.base is not None:  # A view of a client's shared memory.
+    def give(self, buffer: Buffer) -> None:
+        """Puts a buffer back into the pool, unless it is a client's."""
+        if buffer.owner is not self:
             return
-        key = buffer.dtype, buffer.size
+        key = buffer.values.dtype, buffer.values.size
         if len(self._free.get(key, ())) < self._reserved[key]:
             self._free[key].append(buffer)
         else:
             self._spares.appendleft(buffer)
+
+    def may_touch(self) -> bool:
+        return True
+
+    def _new(self, dtype: DType, count: int) -> Buffer:
+        return Buffer(np.empty(count, dtype), self)

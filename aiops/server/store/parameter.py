@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -16,11 +16,9 @@ from aiops.protocol.spec import sum_dtype
 from wire import Array, Message, WireError
 from wire.pages import aligned_zeros
 
-_BYTE = np.dtype(np.uint8)
-
 
 def bytes_needed(placement: Placement, shard: int, rule: Optimizer | None) -> tuple[int, int]:
-    """For the weights with the state of `rule`, and for one gradient."""
+    """Returns the bytes of a shard's weights with the state of `rule`, and of one gradient."""
     spec, bounds = placement.spec, placement.bounds
     blocks = placement.blocks_by_shard.get(shard, [])
     elements = sum(bounds[block + 1] - bounds[block] for block in blocks)
@@ -33,8 +31,9 @@ def bytes_needed(placement: Placement, shard: int, rule: Optimizer | None) -> tu
 
 
 class Parameter:
-    """The blocks lie end to end in one array, so a sparse update is a single kernel call.
+    """One shard's blocks of a parameter. Only `Store.apply()` may change their values.
 
+    They lie end to end in one array, so a sparse update is a single kernel call.
     A *block* is numbered within the whole parameter, and an *index* among this shard's blocks.
     *Local rows* are likewise numbered within this shard's array.
     """
@@ -59,20 +58,20 @@ class Parameter:
         self._row_shifts = np.array([edges[block] for block in self.blocks]) - self.first_rows[:-1]
         self._indices = np.full(len(placement.owners), -1, np.int64)
         self._indices[self.blocks] = range(len(self.blocks))
-        self._starts = self.first_rows * self.width
+        self.starts = self.first_rows * self.width
 
         self.values = aligned_zeros(self.height * self.width, self.dtype)
-        self.block_values = np.split(self.values, self._starts[1:-1])
+        self.block_values = np.split(self.values, self.starts[1:-1])
         self.master = self.values
         # Apart, so that a job that changes its mode loses neither.
         self.own_state, self.outer_state = (
             OptimizerState(self.values.size, self.sum_dtype, len(self.blocks)) for _ in range(2)
         )
-        self._state = self.own_state
+        self.state = self.own_state
 
     @property
     def rule(self) -> Optimizer | None:
-        """What is done with a push."""
+        """The optimizer that pushes are applied with."""
         return self.outer or self.optimizer
 
     @property
@@ -81,15 +80,16 @@ class Parameter:
         return self.values.nbytes + master + self.own_state.nbytes + self.outer_state.nbytes
 
     def prepare(self, outer: Optimizer | None) -> None:
-        """Before the first push of a mode."""
+        """Allocates the state that a mode needs. `outer` is its optimizer, if it has its own."""
         self.outer = outer
-        self._state = self.own_state if outer is None else self.outer_state
+        self.state = self.own_state if outer is None else self.outer_state
         if self.rule is None:
             return
-        self._state.arrays(self.rule)
+        self.state.arrays(self.rule)
         self.keep_master()
 
     def keep_master(self) -> None:
+        """Gives 16-bit weights a float32 copy, which updates work on."""
         if self.master is self.values and self.sum_dtype != self.dtype:
             self.master = rules.widen(self.values, np.empty(self.values.size, self.sum_dtype))
 
@@ -99,10 +99,10 @@ class Parameter:
         return self._index_of[block]
 
     def local_span(self, index: int) -> slice:
-        return slice(self._starts.item(index), self._starts.item(index + 1))
+        return slice(self.starts.item(index), self.starts.item(index + 1))
 
     def local_rows(self, rows: Array) -> Array:
-        """Also the check that keeps the kernels inside their arrays."""
+        """Converts row ids to local rows. Its checks keep the kernels inside their arrays."""
         if len(rows) and (rows.min() < 0 or rows.max() >= self.placement.height):
             raise WireError(f"a row id of {self.name!r} is out of range")
         if self.height == self.placement.height:
@@ -117,7 +117,7 @@ class Parameter:
         return np.searchsorted(self.first_rows, local_rows, side="right") - 1
 
     def block_message(self, request: int, index: int) -> Message:
-        """Points into the live weights."""
+        """Returns a message whose tensor is a view of the live weights."""
         fields = {"param": self.id, "block": self.blocks[index]}
         return Message("values", request, fields, (self.block_values[index],))
 
@@ -130,7 +130,7 @@ class Parameter:
         return rows
 
     def row_messages(self, request: int, local_rows: Array) -> Iterator[Message]:
-        """Each chunk is gathered when its turn comes, so a large update is never copied whole."""
+        """Yields rows in chunks, each gathered in its turn, so they are never all copied."""
         chunk = rows_per_chunk(self.width * self.dtype.itemsize)
         for start in range(0, len(local_rows), chunk):
             local = rows = local_rows[start : start + chunk]
@@ -139,70 +139,3 @@ class Parameter:
             message = Message("rows", request, {"param": self.id}, (rows, self.gather(local)))
             message.lendable = True
             yield message
-
-    def assign(self, index: int, values: Array) -> None:
-        self.unfilled.discard(index)
-        self.block_values[index][:] = values
-        if self.master is not self.values:
-            rules.widen(values, self._master_block(index))
-
-    def update_block(
-        self, optimizer: Optimizer, index: int, grad: Array, divisor: float, copies: Sequence[Array]
-    ) -> bool:
-        """Returns False if some elements would have overflowed, and were left alone. The block's
-        new bytes also go to each of `copies`."""
-        state, steps = self._state.arrays(optimizer), self._state.steps
-        steps[index] = step = steps.item(index) + 1
-        rule = rules.rule(optimizer, self.dtype, step, divisor, sparse=False)
-        start, block = self._starts[index : index + 1], self.block_values[index]
-        if copies and self.master is self.values:
-            both = block.view(_BYTE), copies[0]
-            fine = arithmetic.update_and_stream(*rule, grad, self.master, *state, start, *both)
-            copies = copies[1:]
-        else:
-            fine = arithmetic.update(*rule, grad, self.master, *state, start, grad.size)
-        if self.master is not self.values:
-            rules.narrow(self._master_block(index), block)
-        for copy in copies:
-            arithmetic.stream(block.view(_BYTE), copy)
-        return fine
-
-    def update_rows(
-        self, optimizer: Optimizer, local_rows: Array, grad: Array, divisor: float, sent: Array
-    ) -> bool:
-        """The rows are distinct. The step advances in the blocks marked `sent`, rows or no rows."""
-        state = self._state.arrays(optimizer)
-        self._state.steps += sent
-        fine = True
-        for step, rows, part in self._by_step(local_rows, grad):
-            rule = rules.rule(optimizer, self.dtype, step, divisor, sparse=True)
-            fine &= arithmetic.update(
-                *rule, part, self.master, *state, rows * self.width, self.width
-            )
-        if self.master is not self.values:
-            self._narrow_rows(local_rows)
-        return fine
-
-    def _by_step(self, local_rows: Array, grad: Array) -> Iterator[tuple[int, Array, Array]]:
-        if not len(local_rows):
-            return
-        steps = self._state.steps
-        if steps.min() == steps.max():
-            yield steps.item(0), local_rows, grad
-            return
-        steps = steps[self.indices_of_rows(local_rows)]
-        for step in np.unique(steps).tolist():
-            chosen = steps == step
-            yield step, local_rows[chosen], grad.reshape(-1, self.width)[chosen].reshape(-1)
-
-    def _narrow_rows(self, local_rows: Array) -> None:
-        master, values = (array.reshape(-1, self.width) for array in (self.master, self.values))
-        chunk = rows_per_chunk(self.width * self.sum_dtype.itemsize)
-        for start in range(0, len(local_rows), chunk):
-            rows = local_rows[start : start + chunk]
-            wide = master.take(rows, axis=0).reshape(-1)
-            narrow = rules.narrow(wide, np.empty(wide.size, self.dtype))
-            values[rows] = narrow.reshape(-1, self.width)
-
-    def _master_block(self, index: int) -> Array:
-        return self.master[self.local_span(index)]

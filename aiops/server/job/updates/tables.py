@@ -1,4 +1,4 @@
-"""A table in a job: the gradients that trainers hold for it, and one step's update."""
+"""One step's update of a table."""
 
 from __future__ import annotations
 
@@ -7,66 +7,14 @@ import numpy as np
 from aiops.errors import LimitExceeded
 from aiops.kernels import arithmetic
 from aiops.optim import Optimizer
-from aiops.protocol.tables import TableSpec
 from aiops.server.job.members import Member
-from aiops.server.job.pending import Pending
-from aiops.server.job.updates.base import Contribution, Update
-from aiops.server.store.memory import Memory
+from aiops.server.job.pending import PendingIds
+from aiops.server.job.updates.base import Contribution, Update, UpdateState
+from aiops.server.store.changes import UpdateTable
+from aiops.server.store.store import Store
 from aiops.server.store.tables import IdSums, Table
-from wire import Array
 
 _NO_IDS, _NO_VALUES = np.empty(0, np.int64), np.empty(0, np.float32)
-
-
-class JobTable(Table):
-    def __init__(self, id: int, spec: TableSpec, memory: Memory, shard: int, shards: int) -> None:
-        super().__init__(spec, memory, shard, shards)
-        self.id, self.name = id, spec.name
-        self._made_of = spec, memory, shard, shards
-
-    def clear(self) -> None:
-        self.release()
-        super().__init__(*self._made_of)
-
-    @property
-    def rule(self) -> Optimizer | None:
-        return self.optimizer
-
-
-class PendingIds(Pending):
-    """Its room is not known ahead, so a push may not fit. The step then says so."""
-
-    def __init__(self, table: JobTable, memory: Memory) -> None:
-        super().__init__(table, 0)
-        self.table = table
-        self.sums = IdSums(table.spec, memory)
-        self.refusal: str | None = None
-
-    def add(self, ids: Array, counts: Array, values: Array, last: bool) -> None:
-        try:
-            self.sums.add(ids, values, counts)
-        except LimitExceeded as error:
-            self.refusal = str(error)
-        self.row_pushes += last
-        self.arrived += last
-
-    def clear(self) -> None:
-        super().clear()
-        self.sums.clear()
-        self.refusal = None
-
-    def release(self) -> None:
-        self.clear()
-        self.sums.release()
-
-    def plan(
-        self,
-        optimizer: Optimizer,
-        senders: list[Contribution],
-        trainers: list[Member],
-        divisor: float,
-    ) -> Update:
-        return TableUpdate(self.table, optimizer, senders, trainers, divisor)
 
 
 class TableUpdate(Update):
@@ -74,13 +22,14 @@ class TableUpdate(Update):
 
     def __init__(
         self,
-        table: JobTable,
+        store: Store,
+        table: Table,
         optimizer: Optimizer,
-        senders: list[Contribution],
+        contributions: list[Contribution],
         trainers: list[Member],
         divisor: float,
     ) -> None:
-        super().__init__(optimizer, senders, trainers, divisor, 0)
+        super().__init__(store, optimizer, contributions, trainers, divisor, 0)
         self._table = table
         self._total = _NO_IDS, _NO_VALUES, _NO_IDS
 
@@ -90,24 +39,24 @@ class TableUpdate(Update):
 
     def add_up(self, unit: int) -> bool:
         total: IdSums | None = None
-        for sender in self.senders:
-            if not sender.member.present:
+        for contribution in self.contributions:
+            if not contribution.member.present:
                 continue
-            assert isinstance(sender.held, PendingIds)
-            sums, sender.refusal = sender.held.sums, sender.held.refusal
-            if sender.refusal is not None:
+            assert isinstance(contribution.pending, PendingIds)
+            sums, contribution.refusal = contribution.pending.sums, contribution.pending.refusal
+            if contribution.refusal is not None:
                 continue
             if not sums.all_finite():
-                sender.rejected = True
+                contribution.rejected = True
                 _keep_finite_rows(sums)
             if total is None:
                 total = sums
-                total.divide(sender.scale)
+                total.divide(contribution.scale)
                 continue
             try:
-                total.add(sums.ids, sums.values, sums.counts, sender.scale)
+                total.add(sums.ids, sums.values, sums.counts, contribution.scale)
             except LimitExceeded as error:
-                sender.refusal = str(error)
+                contribution.refusal = str(error)
         if total is not None:  # They stay whole even if that trainer leaves.
             self._total = total.ids, total.values, total.counts.copy()
         return True
@@ -116,20 +65,29 @@ class TableUpdate(Update):
         return arithmetic.sum_of_squares(self._total[1]) / self._divisor**2
 
     def apply(self, unit: int, shrink: float) -> None:
-        table, divisor = self._table, self._divisor * shrink
+        (ids, grad, counts), divisor = self._total, self._divisor * shrink
+        change = UpdateTable(self._table, ids, self._optimizer, grad, divisor, counts)
         try:
-            self.overflowed = not table.update(*self._total, divisor, self._optimizer)
+            self.overflowed = not self._store.apply(change)
         except LimitExceeded as error:
-            for sender in self.senders:
-                sender.refusal = str(error)
-            table.step += 1
+            for contribution in self.contributions:
+                contribution.refusal = str(error)
 
     def abandon(self, unit: int) -> None:
         return
 
+    def export(self) -> UpdateState:
+        return super().export()._replace(table_sum=list(self._total))
+
+    def restore(self, state: UpdateState) -> None:
+        super().restore(state)
+        if state.table_sum is not None:
+            ids, values, counts = state.table_sum
+            self._total = ids, values, counts
+
 
 def _keep_finite_rows(sums: IdSums) -> None:
-    """Row by row, so that the result does not depend on the number of servers."""
+    """Drops single rows, so that the result does not depend on the number of servers."""
     values = sums.values.reshape(len(sums), -1)
     finite = np.isfinite(values).all(axis=1)
     kept = sums.ids[finite], values[finite], sums.counts[finite]

@@ -1,4 +1,4 @@
-"""One shard's part of an embedding table, and the gradients that wait for it. No I/O."""
+"""One shard's part of an embedding table, and the sums of gradients that wait for it."""
 
 from aiops.server.store.tables.sums import IdSums
 from aiops.server.store.tables.table import Chunk, Table

@@ -12,9 +12,12 @@ from wire import Array
 
 
 class Candidates:
-    """Exact counts in small buckets, where a newcomer displaces the id seen longest ago. So an id
+    """How often each id without a row has occurred.
+
+    Counts are exact, in small buckets where a new id displaces the one seen longest ago. So an id
     can be admitted late, but never early. A bucket belongs to one partition, and sees the same
-    ids in the same order however many shards there are."""
+    ids in the same order however many shards there are.
+    """
 
     def __init__(self, spec: TableSpec, shard: int, shards: int) -> None:
         first, stop = (-(-PARTITIONS * each // shards) for each in (shard, shard + 1))

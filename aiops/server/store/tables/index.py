@@ -15,8 +15,10 @@ _MAP_BYTES_PER_ROW = 15  # Slots of 8 bytes, in pages that are 55% full on avera
 
 
 class Index:
-    """Extendible hashing over pages of linear probing: a full page splits in two, so growth
-    never moves more than one page at a time. A row keeps its number until it is removed.
+    """A hash map from ids to rows, by extendible hashing over pages of linear probing.
+
+    A full page splits in two, so growth never moves more than one page at a time. A row keeps its
+    number until it is removed.
 
     A row's *stamp* is zero while it is free. If `ordered`, stamps rise with each `touch()`.
     """
@@ -37,7 +39,7 @@ class Index:
 
     @property
     def height(self) -> int:
-        """No row from this one on was ever used."""
+        """One more than the highest row that was ever used."""
         return int(self._tally[table_kernels.HEIGHT])
 
     def grow(self, rows: int) -> None:
@@ -48,12 +50,12 @@ class Index:
         self._grow_pages(4 + 3 * rows // PAGE_SLOTS)  # So that no split has to ask for memory.
 
     def find(self, ids: Array) -> tuple[Array, int]:
-        """Each id's row or -1, and how many have none."""
+        """Returns each id's row or -1, and how many have none."""
         rows = np.empty_like(ids)
         return rows, table_kernels.find(*self._map(), ids, rows)
 
     def insert(self, ids: Array) -> Array:
-        """The rows of ids that had none. There must be room, and `touch()` must follow."""
+        """Gives new ids rows, and returns them. There must be room, and `touch()` must follow."""
         rows, done = np.empty_like(ids), 0
         while True:
             count, tag = table_kernels.insert(
@@ -68,7 +70,7 @@ class Index:
         return rows
 
     def remove(self, rows: Array) -> None:
-        """The rows are distinct and in use."""
+        """Frees these rows, which must be distinct and in use."""
         if self.ordered:
             table_kernels.restamp(self._links.flat, self.stamps.flat, rows, 0)
         else:

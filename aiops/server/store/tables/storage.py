@@ -29,12 +29,12 @@ class Field:
 
     @property
     def rows(self) -> Array:
-        """Index it with brackets: `take()` would first copy all of it."""
+        """A strided view. Index it with brackets, as `take()` would first copy all of it."""
         return self.column.rows[:, self._offset : self._offset + self.width]
 
 
 class Storage:
-    """Room is set aside a slab at a time. It is reused, and given back only by `release()`.
+    """The arrays of a table. Room is set aside a slab at a time, and kept until `release()`.
 
     A row's state lies right behind its values, so that an update waits for one page and not for
     several. That cannot be where state may be added later, or has another width.
@@ -72,7 +72,7 @@ class Storage:
         memory, each = self._memory, self.bytes_per_row
         memory.require((needed - self._room) * each, self._what)
         slab = min(max(self._room * each // 64, _SLAB_BYTES_MIN), _SLAB_BYTES_MAX)
-        room = max(needed, self._room + min(slab, memory.limit_bytes - memory.used_bytes) // each)
+        room = max(needed, self._room + min(slab, memory.free_bytes) // each)
         self.index.grow(room)
         for field in (self.values, *self.state.values()):
             field.column.grow(room)
@@ -80,7 +80,7 @@ class Storage:
         self._room = room
 
     def add_state(self, slot: str) -> None:
-        """Only state that starts at zero may be added once there are rows."""
+        """Adds a column of optimizer state. Rows that exist already get zeros in it."""
         if slot not in self.state:
             width = 1 if isinstance(self._spec.optimizer, RowwiseAdagrad) else self._spec.dim
             self._memory.require(4 * width * self._room, f"{slot} of {self._what}")
@@ -90,7 +90,7 @@ class Storage:
             self._charge(4 * width * self._room)
 
     def create(self, ids: Array) -> Array:
-        """Rows with fresh state for ids that had none. The caller writes their values."""
+        """Gives new ids rows with fresh state, and returns those. Their values are not set."""
         rows = self.index.insert(ids)
         optimizer = self._spec.optimizer
         initial = 0.0 if optimizer is None else rules.initial_state(optimizer)
@@ -111,7 +111,7 @@ class Storage:
         self.write_first_values(ids, rows * self._stride, self.values.flat)
 
     def take(self, rows: Array, target: Array) -> int:
-        """Skips the rows that are negative, and returns their number."""
+        """Copies rows to `target`. Negative ones are skipped, and their number is returned."""
         return routing.take_rows(self.values.flat, rows * self._stride, self._spec.dim, target)
 
     def write_first_values(self, ids: Array, rows: Array, target: Array) -> None:
@@ -134,11 +134,12 @@ class Storage:
         )
 
     def release(self) -> None:
-        self._charge(-self.nbytes)
+        self._memory.refund(self.nbytes)
+        self.nbytes = 0
         self.index, dim = Index(self.index.ordered), self._spec.dim
         self.values = Field(Column(np.float32, dim), 0, dim)
         self.state, self._room = {}, 0
 
     def _charge(self, nbytes: int) -> None:
         self.nbytes += nbytes
-        self._memory.used_bytes += nbytes
+        self._memory.charge(nbytes)

@@ -49,7 +49,7 @@ class IdSums:
             return
         memory = self._memory
         memory.require((needed - room) * self._bytes_per_id, f"a gradient of {self._name!r}")
-        spare = (memory.limit_bytes - memory.used_bytes) // self._bytes_per_id
+        spare = memory.free_bytes // self._bytes_per_id
         self._resize(max(needed, room + min(room, spare // 2)))
 
     def add(
@@ -69,7 +69,7 @@ class IdSums:
                 np.divide(self.values, np.float32(divisor), out=self.values)
 
     def clear(self) -> None:
-        """Keeps the room."""
+        """Forgets the sums, and keeps their room."""
         if self._count:
             self._slots = routing.empty_slots(self._count)
             self.counts.fill(0)
@@ -82,8 +82,8 @@ class IdSums:
 
     def _number(self, ids: Array) -> Array:
         if 2 * (self._count + len(ids)) > len(self._slots):
-            self._slots, held = routing.empty_slots(self._count + len(ids)), self.ids
-            routing.number_ids(self._slots, routing.SALT, held, 0, held, np.empty_like(held))
+            self._slots, known = routing.empty_slots(self._count + len(ids)), self.ids
+            routing.number_ids(self._slots, routing.SALT, known, 0, known, np.empty_like(known))
         places = np.empty_like(ids)
         self._count = routing.number_ids(
             self._slots, routing.SALT, self._ids, self._count, ids, places
@@ -95,5 +95,6 @@ class IdSums:
         sums = np.empty(room * self._dim, np.float32)
         ids[: self._count], counts[: self._count] = self.ids, self.counts
         sums[: self.values.size] = self.values
-        self._memory.used_bytes += (room - len(self._ids)) * self._bytes_per_id
+        self._memory.refund(len(self._ids) * self._bytes_per_id)
+        self._memory.charge(room * self._bytes_per_id)
         self._ids, self._counts, self._sums = ids, counts, sums

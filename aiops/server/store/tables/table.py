@@ -26,23 +26,32 @@ _CANDIDATES_CURSOR = 1 << 40
 
 
 class Table:
-    """Ids are int64 and rows float32, flat or not. A call that raises has changed nothing.
+    """One shard's rows of a table. In a job, only `Store.apply()` may change them.
 
+    Ids are int64 and rows float32, flat or not. A call that raises has changed nothing.
     Results do not depend on the number of shards, except for which rows `max_rows` drops.
     """
 
-    def __init__(self, spec: TableSpec, memory: Memory, shard: int = 0, shards: int = 1) -> None:
-        self.spec = spec
-        self.optimizer = spec.optimizer
-        self.step = 0
-        self._shard, self._shards = shard, shards
+    def __init__(
+        self, spec: TableSpec, memory: Memory, shard: int = 0, shards: int = 1, id: int = 0
+    ) -> None:
+        self.id, self.name, self.spec = id, spec.name, spec
+        self._memory, self._shard, self._shards = memory, shard, shards
         self._share = None if spec.max_rows is None else len(range(shard, spec.max_rows, shards))
-        self._clock = 0
-        self._momentum_steps = 0
-        self._candidates = Candidates(spec, shard, shards)
-        self._storage = Storage(spec, memory, self._candidates.nbytes)
+        self._start_empty()
+
+    def _start_empty(self) -> None:
+        self.optimizer = self.spec.optimizer
+        self.step = self._clock = self._momentum_steps = 0
+        self._candidates = Candidates(self.spec, self._shard, self._shards)
+        self._storage = Storage(self.spec, self._memory, self._candidates.nbytes)
         self._candidates.allocate()
         self.reserve(0)
+
+    @property
+    def rule(self) -> Optimizer | None:
+        """The optimizer that pushes are applied with."""
+        return self.optimizer
 
     @property
     def nbytes(self) -> int:
@@ -134,10 +143,15 @@ class Table:
         self._evict(len(rows))
 
     def delete(self, ids: Array) -> int:
-        """Returns how many rows there were. An id that comes again starts anew."""
+        """Removes rows, and returns how many there were. An id that comes again starts anew."""
         rows = _distinct(self._find(flat_integers(ids))[0])
         self._storage.index.remove(rows)
         return len(rows)
+
+    def clear(self) -> None:
+        """Makes the table as it was when it was created."""
+        self.release()
+        self._start_empty()
 
     def release(self) -> None:
         """Gives all memory back. The table must not be used again."""
@@ -208,7 +222,7 @@ class Table:
             storage.index.stamps.flat[rows] = stamps
 
     def finish_restore(self, progress: dict[str, Any]) -> None:
-        """With `ttl_steps` or `max_rows` this sorts the rows by age, which is not spread out."""
+        """Takes a saved `progress()`. Where rows can be evicted, it also sorts them by age."""
         steps = field(progress, "step", int), field(progress, "momentum_steps", int)
         if not 0 <= steps[1] <= steps[0] <= _STEPS_MAX:
             raise BadCheckpoint(f"table {self.spec.name!r} has an impossible step {steps[0]}")
@@ -245,14 +259,14 @@ class Table:
         return ttl is not None and len(index.oldest(0, self._horizon, 1)) > 0
 
     def _make_room(self, new_rows: int) -> None:
-        """Expired rows go first: on a full server, no later call would get far enough to evict."""
+        """Evicts expired rows first: on a full server, no later call would get that far."""
         if new_rows and self._has_expired_rows():
             index = self._storage.index
             index.remove(index.oldest(0, self._horizon, new_rows))
         self._storage.reserve(new_rows)
 
     def _without_rows(self, ids: Array, rows: Array) -> Array:
-        """The places of the absent ids, whose expired rows are now gone."""
+        """Returns the positions of the absent ids, and removes any expired rows that they had."""
         places = np.flatnonzero(rows < 0)
         if self._has_expired_rows():
             expired, _ = self._storage.index.find(ids[places])

@@ -1,0 +1,60 @@
+"""Gives jobs their turns on the loop, and sends what each turn has queued."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from aiops.protocol import POLL_SECONDS
+from aiops.server.job.job import Job
+
+
+class Flushable(Protocol):
+    def flush(self) -> None: ...
+
+
+class Scheduler:
+    """A job works for a short while, and then the sockets and the other jobs have their turn."""
+
+    def __init__(self) -> None:
+        self.unflushed: dict[Flushable, None] = {}  # Links with new messages to send.
+        self.update_seconds = 0.0
+        self.after_turn: Callable[[Job], None] | None = None  # Before any client hears of it.
+        self._loop = asyncio.get_running_loop()
+        self._busy_jobs: set[Job] = set()
+        self._last_commit = 0.0
+        self._polling = False
+
+    def progress(self, job: Job | None) -> None:
+        """Gives the job a turn, then sends what is queued: a block leaves while still cached."""
+        if job is not None:
+            start = time.perf_counter()
+            if job.work() and job not in self._busy_jobs:
+                self._busy_jobs.add(job)
+                self._loop.call_soon(self._resume, job)
+            self.update_seconds += time.perf_counter() - start
+            if self.after_turn is not None:
+                self.after_turn(job)
+        while self.unflushed:
+            self.unflushed.popitem()[0].flush()
+
+    def note_commit(self) -> None:
+        """Keeps the loop awake while small rounds come fast: waking takes as long as one."""
+        now = time.monotonic()
+        if now - self._last_commit < POLL_SECONDS and not self._polling:
+            self._polling = True
+            self._loop.call_soon(self._stay_awake)
+        self._last_commit = now
+
+    def _stay_awake(self) -> None:
+        self._polling = time.monotonic() - self._last_commit < POLL_SECONDS
+        if self._polling:
+            os.sched_yield()
+            self._loop.call_soon(self._stay_awake)
+
+    def _resume(self, job: Job) -> None:
+        self._busy_jobs.remove(job)
+        self.progress(job)

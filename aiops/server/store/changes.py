@@ -1,0 +1,282 @@
+"""Every way in which weights change. `Store.apply()` is the only caller of `write()`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+
+from aiops.errors import LimitExceeded
+from aiops.kernels import arithmetic, rules
+from aiops.optim import Optimizer, optimizers
+from aiops.protocol import rows_per_chunk
+from aiops.protocol.pieces import Piece
+from aiops.server.store import contents
+from aiops.server.store.parameter import Parameter
+from aiops.server.store.tables import Chunk, Table
+from wire import Array
+from wire.frames import field
+
+T = TypeVar("T")
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Change(ABC, Generic[T]):
+    """One write to a parameter or a table, whose result is a `T`."""
+
+    __slots__ = ()
+
+    # Whether replies that are queued keep the old values. Else they leave with the new ones.
+    preserves_replies: ClassVar[bool] = False
+
+    def overwrites(self) -> Array | None:
+        """Returns the memory that it writes and that replies may point into."""
+        return None
+
+    @abstractmethod
+    def write(self) -> T: ...
+
+
+@dataclass(slots=True)
+class UpdateBlock(Change[bool]):
+    """An optimizer's step on one block, with `grad / divisor`. The block's new bytes also go to
+    each of `copies`. Gives False if some elements would have overflowed, and were left alone."""
+
+    parameter: Parameter
+    index: int
+    optimizer: Optimizer
+    grad: Array
+    divisor: float
+    copies: Sequence[Array]
+
+    def overwrites(self) -> Array:
+        return self.parameter.block_values[self.index]
+
+    def write(self) -> bool:
+        parameter, index, grad, copies = self.parameter, self.index, self.grad, self.copies
+        state, steps = parameter.state.arrays(self.optimizer), parameter.state.steps
+        steps[index] = step = steps.item(index) + 1
+        rule = rules.rule(self.optimizer, parameter.dtype, step, self.divisor, sparse=False)
+        start, block = parameter.starts[index : index + 1], parameter.block_values[index]
+        master = parameter.master
+        if copies and master is parameter.values:
+            both = block.view(_BYTE), copies[0]
+            fine = arithmetic.update_and_stream(*rule, grad, master, *state, start, *both)
+            copies = copies[1:]
+        else:
+            fine = arithmetic.update(*rule, grad, master, *state, start, grad.size)
+        if master is not parameter.values:
+            rules.narrow(master[parameter.local_span(index)], block)
+        for copy in copies:
+            arithmetic.stream(block.view(_BYTE), copy)
+        return fine
+
+
+@dataclass(slots=True)
+class UpdateRows(Change[bool]):
+    """An optimizer's step on distinct local rows of a parameter. The step count advances in the
+    blocks marked in `sent`, rows or no rows. Gives False as `UpdateBlock` does."""
+
+    parameter: Parameter
+    rows: Array
+    optimizer: Optimizer
+    grad: Array
+    divisor: float
+    sent: Array
+
+    def overwrites(self) -> Array:
+        return self.parameter.values
+
+    def write(self) -> bool:
+        parameter, width = self.parameter, self.parameter.width
+        state = parameter.state.arrays(self.optimizer)
+        parameter.state.steps += self.sent
+        fine = True
+        for step, rows, grad in self._by_step():
+            rule = rules.rule(self.optimizer, parameter.dtype, step, self.divisor, sparse=True)
+            fine &= arithmetic.update(*rule, grad, parameter.master, *state, rows * width, width)
+        if parameter.master is not parameter.values:
+            self._narrow()
+        return fine
+
+    def _by_step(self) -> Iterator[tuple[int, Array, Array]]:
+        """Groups the rows and their gradients by the step count of their block."""
+        parameter, rows, steps = self.parameter, self.rows, self.parameter.state.steps
+        if not len(rows):
+            return
+        if steps.min() == steps.max():
+            yield steps.item(0), rows, self.grad
+            return
+        steps = steps[parameter.indices_of_rows(rows)]
+        for step in np.unique(steps).tolist():
+            chosen = steps == step
+            yield step, rows[chosen], self.grad.reshape(-1, parameter.width)[chosen].reshape(-1)
+
+    def _narrow(self) -> None:
+        """Rounds the rows' float32 values into the 16-bit weights."""
+        parameter, width = self.parameter, self.parameter.width
+        master, values = parameter.master.reshape(-1, width), parameter.values.reshape(-1, width)
+        chunk = rows_per_chunk(width * parameter.sum_dtype.itemsize)
+        for start in range(0, len(self.rows), chunk):
+            rows = self.rows[start : start + chunk]
+            wide = master.take(rows, axis=0).reshape(-1)
+            narrow = rules.narrow(wide, np.empty(wide.size, parameter.dtype))
+            values[rows] = narrow.reshape(-1, width)
+
+
+@dataclass(slots=True)
+class AssignBlock(Change[None]):
+    """New values for one block. Its optimizer state stays."""
+
+    # A slow trainer's last results may still be queued, and must match the other trainers'.
+    preserves_replies = True
+
+    parameter: Parameter
+    index: int
+    values: Array
+
+    def overwrites(self) -> Array:
+        return self.parameter.block_values[self.index]
+
+    def write(self) -> None:
+        parameter, index = self.parameter, self.index
+        parameter.unfilled.discard(index)
+        parameter.block_values[index][:] = self.values
+        if parameter.master is not parameter.values:
+            rules.widen(self.values, parameter.master[parameter.local_span(index)])
+
+
+@dataclass(slots=True)
+class LoadBlock(Change[None]):
+    """Saved values and state for a piece of one block. Slots that the piece lacks start anew."""
+
+    parameter: Parameter
+    index: int
+    piece: Piece
+
+    def overwrites(self) -> Array:
+        return self.parameter.block_values[self.index]
+
+    def write(self) -> None:
+        parameter, index, piece = self.parameter, self.index, self.piece
+        contents.check_piece(parameter, index, piece)
+        states = contents.states(parameter)
+        steps = [contents.saved_step(piece, prefix) for prefix, _ in states]
+        if (first := parameter.placement.spec.optimizer) is not None:
+            saved = piece.meta.get("optimizer") and field(piece.meta, "optimizer", dict)
+            settings = optimizers.settings(optimizers.from_fields(saved)) if saved else {}
+            parameter.optimizer = optimizers.tuned(first, settings)
+        block_start = parameter.placement.bounds[parameter.blocks[index]]
+        start = parameter.local_span(index).start + piece.start - block_start
+        span = slice(start, start + piece.length)
+        parameter.values[span] = values = piece.rows["values"]
+        parameter.unfilled.discard(index)
+        if "master" in piece.rows:
+            parameter.keep_master()
+        if parameter.master is not parameter.values:
+            parameter.master[span] = piece.rows.get("master", values)
+        rules_in_use = parameter.optimizer, parameter.outer
+        for (prefix, state), step, rule in zip(states, steps, rules_in_use, strict=True):
+            for slot in contents.SLOTS:
+                if prefix + slot in piece.rows:
+                    state.slot(slot)[span] = piece.rows[prefix + slot]
+                elif rule is not None and slot in rules.slots(rule):
+                    state.slot(slot)[span] = rules.initial_state(rule)
+                else:
+                    state.forget(slot)
+            state.steps[index] = step
+
+
+@dataclass(slots=True)
+class UpdateTable(Change[bool]):
+    """An optimizer's step on distinct ids of a table, which occurred `counts` times. Gives False
+    as `UpdateBlock` does."""
+
+    table: Table
+    ids: Array
+    optimizer: Optimizer
+    grad: Array
+    divisor: float
+    counts: Array
+
+    def write(self) -> bool:
+        try:
+            return self.table.update(self.ids, self.grad, self.counts, self.divisor, self.optimizer)
+        except LimitExceeded:
+            self.table.step += 1  # The other shards take this step, and all must count alike.
+            raise
+
+
+@dataclass(slots=True)
+class AssignIds(Change[None]):
+    """New values for rows of a table. Their optimizer state stays."""
+
+    table: Table
+    ids: Array
+    values: Array
+
+    def write(self) -> None:
+        self.table.assign(self.ids, self.values)
+
+
+@dataclass(slots=True)
+class DeleteIds(Change[int]):
+    """Removes rows of a table, and gives the number that there were."""
+
+    table: Table
+    ids: Array
+
+    def write(self) -> int:
+        return self.table.delete(self.ids)
+
+
+@dataclass(slots=True)
+class ClearTable(Change[None]):
+    """Empties a table, for a load."""
+
+    table: Table
+
+    def write(self) -> None:
+        self.table.clear()
+
+
+@dataclass(slots=True)
+class LoadRows(Change[None]):
+    """Saved rows of a table, with their state."""
+
+    table: Table
+    chunk: Chunk
+
+    def write(self) -> None:
+        self.table.restore(self.chunk)
+
+
+@dataclass(slots=True)
+class FinishTable(Change[None]):
+    """A table's saved step counts and hyperparameters, which follow its last rows."""
+
+    table: Table
+    progress: dict[str, Any]
+
+    def write(self) -> None:
+        self.table.finish_restore(self.progress)
+
+
+@dataclass(slots=True)
+class Retune(Change[None]):
+    """New values of some hyperparameters, for each of these that has an optimizer."""
+
+    targets: list[Parameter | Table]
+    values: dict[str, Any]
+
+    def write(self) -> None:
+        tuned: dict[Optimizer, Optimizer] = {}
+        for target in self.targets:
+            if (optimizer := target.optimizer) is not None:
+                if optimizer not in tuned:
+                    tuned[optimizer] = optimizers.tuned(optimizer, self.values)
+                target.optimizer = tuned[optimizer]
