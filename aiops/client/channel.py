@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, cast
 
 from aiops import errors
+from aiops.client.tracing import ChannelObserver, Tracer
 from aiops.client.waiting import Monitor
 from aiops.device import DeviceSpan, Flat, Uploader
 from aiops.dialing.dialer import Dialer
@@ -53,12 +54,21 @@ class Channel:
     often the connection breaks."""
 
     def __init__(
-        self, dialer: Dialer, stream: Stream, monitor: Monitor, replicas: Mapping[int, Sink]
+        self,
+        dialer: Dialer,
+        stream: Stream,
+        monitor: Monitor,
+        replicas: Mapping[int, Sink],
+        tracer: Tracer | None,
     ) -> None:
         self.dialer = dialer
         self.address = dialer.address
+        self.observer = None if tracer is None else ChannelObserver(tracer, self.address)
+        ledger = Ledger()
+        if self.observer is not None:
+            ledger.on_sent = self.observer.framed
         self.connection = ThreadedConnection(
-            stream, self, f"aiops {self.address}", Ledger(), dialer.sharing
+            stream, self, f"aiops {self.address}", ledger, dialer.sharing
         )
         self.slots = None if dialer.sharing is None else dialer.sharing.slots
         self.failure: errors.Error | None = None
@@ -90,6 +100,8 @@ class Channel:
     ) -> None:
         """Queues messages without blocking. Either each has one tensor on a GPU, which is first
         copied to the host, or none has any."""
+        if self.observer is not None:
+            self.observer.queued(messages, urgent, counted)
         tensors = messages[0].tensors if messages else ()
         if not tensors or not isinstance(tensors[0], DeviceSpan):
             self.connection.send(messages, urgent=urgent, counted=counted, may_linger=may_linger)
@@ -113,6 +125,8 @@ class Channel:
         if self._uploader is not None:
             self._uploader.withdraw(unwanted)
         self.connection.withdraw(lambda message: unwanted(message.tag))
+        if self.observer is not None:
+            self.observer.withdrawn(unwanted)
 
     @property
     def shares_memory(self) -> bool:
@@ -163,6 +177,8 @@ class Channel:
             self._landing_ended.wait_for(lambda: self._landing is not call, _ABANDON_SECONDS)
 
     def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array] | None:
+        if self.observer is not None:
+            self.observer.arriving(message, self._request_of(message))
         if message.request == UNSOLICITED:
             self._sink = self._replicas.get(message.get("param", int))
         else:
@@ -181,6 +197,8 @@ class Channel:
         return True
 
     def deliver(self, message: Message) -> None:
+        if self.observer is not None:
+            self.observer.arrived(message, self._request_of(message))
         if message.tensors and self._sink is not None:
             self._sink.landed(message)
             self._end_landing()
@@ -211,6 +229,8 @@ class Channel:
         return answered and self.answers_quickly and not self._requests
 
     def frame_sent(self) -> None:
+        if self.observer is not None:
+            self.observer.frame_sent()
         self._monitor.notify()
 
     def reconnect(self, error: OSError | None, received: int) -> tuple[Stream, int]:
@@ -230,10 +250,16 @@ class Channel:
     def _send_staged(
         self, message: Message, urgent: bool, copy: Array, release: Callable[[], None]
     ) -> None:
+        if self.observer is not None:
+            self.observer.copied_from_gpu(message)
         message.tensors, message.release = (copy,), release
         message.lendable = False  # Pinned pages must never be replaced.
         self.connection.send((message,), urgent=urgent)
         self._monitor.notify()
+
+    def _request_of(self, answer: Message) -> Message | None:
+        request = self._requests.get(answer.request)
+        return None if request is None else request[2]
 
     def _gpu_failed(self, error: Exception) -> None:
         self.fail(errors.Error(f"a copy from the GPU failed: {error}"))

@@ -16,6 +16,7 @@ from aiops.client import gradients
 from aiops.client.modes.stepper import StepResult
 from aiops.client.recovery import Recovery
 from aiops.client.state import ClientState
+from aiops.client.timeline import now
 from aiops.client.tuning import checked_changes
 from aiops.device import wire_dtype
 from aiops.errors import (
@@ -173,7 +174,10 @@ class Client:
         if state.stepping or state.cluster.closed:  # Either may have changed in the waits.
             state.require_idle_trainer("send_grad()")
         if not state.step_is_void:
+            began = 0 if (tracer := state.cluster.tracer) is None else now()
             await state.stepper.send(gradient)
+            if tracer is not None:
+                tracer.add("staging", name, began, bytes=gradient.nbytes)
         self._totals["gradients"] += 1
 
     @_recovering
@@ -203,6 +207,7 @@ class Client:
         skip = checks.flag("skip", skip)
         scale = checks.number("grad_scale", grad_scale, positive=True)
         state.stepping, start, before = True, time.perf_counter(), state.stepper.step_count
+        began = 0 if (tracer := state.cluster.tracer) is None else now()
         try:
             if state.step_is_void:
                 return await state.end_void_step()
@@ -210,6 +215,8 @@ class Client:
                 state.tables.send_prefetches(state.stepper.open_round)
             return await state.stepper.step(skip, scale)
         finally:
+            if tracer is not None:
+                tracer.add("step", f"step {before + 1}", began)
             if state.tables is not None:
                 state.tables.end_step(state.stepper.step_count > before)
             state.stepping = False
@@ -342,7 +349,7 @@ class Client:
                 if state.step_is_void:
                     await state.start_over(state.stepper.step_count, "flush()")
                 else:
-                    await state.stepper.flush()
+                    await state.flush()
             if state.tables is not None:
                 state.tables.drop_fetched()
 
@@ -456,7 +463,7 @@ class Client:
         try:
             if flush and idle and state.stepper.has_unsent_steps:
                 with state.writing("flush()"):
-                    await state.stepper.flush()
+                    await state.flush()
             if flush:
                 state.stepper.check()
         finally:

@@ -11,6 +11,7 @@ from typing import Any
 
 from aiops.client.channel import Call, Channel, Sink
 from aiops.client.settings import Settings
+from aiops.client.tracing import Tracer
 from aiops.client.waiting import Condition, Monitor
 from aiops.device import Staging
 from aiops.errors import ClientClosed, ConnectionLost, Timeout
@@ -30,10 +31,11 @@ _open_clusters: weakref.WeakSet[Cluster] = weakref.WeakSet()
 class Cluster:
     """The channels to all shards of a job. If one fails for good, all are closed."""
 
-    def __init__(self, settings: Settings, monitor: Monitor) -> None:
+    def __init__(self, settings: Settings, monitor: Monitor, tracer: Tracer | None = None) -> None:
         keep_freed_buffers()
         self.settings = settings
         self.monitor = monitor
+        self.tracer = tracer
         self.channels: list[Channel] = []  # By rising server id, so the first is the arbiter.
         self.replicas: dict[int, Sink] = {}
         self.staging = Staging()

@@ -19,11 +19,9 @@ from wire import WireError
 
 
 async def open_client(settings: Settings, monitor: Monitor) -> Client:
-    cluster = Cluster(settings, monitor)
+    cluster = Cluster(settings, monitor, tracing.tracer_from_environment())
     try:
         stepper = await modes.load(settings, monitor)  # First, so that no round waits for it.
-        if tracing.is_on():
-            stepper = tracing.traced(stepper)
         state = ClientState(cluster, stepper, await joining.join(cluster))
         return Client(state, Recovery(state, settings))
     except BaseException as error:

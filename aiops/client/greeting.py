@@ -6,7 +6,6 @@ import time
 from concurrent.futures import Future
 from typing import TypeAlias
 
-from aiops.client import tracing
 from aiops.client.channel import Channel
 from aiops.client.cluster import Cluster
 from aiops.dialing.dialer import Dialer
@@ -78,7 +77,6 @@ async def _reach(cluster: Cluster, addresses: list[str]) -> None:
     """Dials all addresses at once. Each channel starts as soon as its server answers, so that it
     sends heartbeats while the others are awaited."""
     settings = cluster.settings
-    kind = tracing.TracedChannel if tracing.is_on() else Channel
     dialers = [Dialer(address, settings.dial_options(), cluster.ended) for address in addresses]
     dials = {dialer: cluster.monitor.start(dialer.open) for dialer in dialers}
 
@@ -93,9 +91,8 @@ async def _reach(cluster: Cluster, addresses: list[str]) -> None:
                 raise ServerUnavailable(f"no server at {missing} after {settings.timeout:g} s")
             await cluster.monitor.wait(reached, left)
             for dialer in reached():
-                channel = kind(
-                    dialer, dials.pop(dialer).result(), cluster.monitor, cluster.replicas
-                )
+                stream = dials.pop(dialer).result()
+                channel = Channel(dialer, stream, cluster.monitor, cluster.replicas, cluster.tracer)
                 cluster.channels.append(channel)
                 channel.connection.start()
     finally:

@@ -34,7 +34,8 @@ class Recovery:
         try:
             if state.cluster is failed:
                 failed.abort(str(crash))
-                cluster = Cluster(dataclasses.replace(self._asked, exists=True), monitor)
+                settings = dataclasses.replace(self._asked, exists=True)
+                cluster = Cluster(settings, monitor, failed.tracer)
                 start, old = await joining.join(cluster), state.parameters
                 state.step_is_void = state.rank is not None
                 state.attach(cluster, type(state.stepper), start)

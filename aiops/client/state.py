@@ -12,6 +12,7 @@ from aiops.client.cluster import Cluster
 from aiops.client.collectives import Collectives
 from aiops.client.modes.stepper import Start, Stepper, StepResult
 from aiops.client.parameters import Parameters
+from aiops.client.timeline import now
 from aiops.client.transfers import Transfers
 from aiops.errors import InvalidArgument
 from aiops.protocol.modes import Async, Sync
@@ -39,6 +40,8 @@ class ClientState:
     def attach(self, cluster: Cluster, stepper: type[Stepper], start: Start) -> None:
         """Builds the parts on a cluster that has just joined the job."""
         self.cluster, self.settings = cluster, cluster.settings
+        if cluster.tracer is not None:
+            cluster.tracer.start(cluster.settings.rank)
         self.transfers = Transfers(cluster)
         self.parameters = Parameters(cluster, self.transfers)
         self.stepper = stepper(cluster, self.parameters, self.transfers, start)
@@ -53,6 +56,13 @@ class ClientState:
     def world_size(self) -> int | None:
         size = self.settings.dry[1] if self.settings.dry else self.settings.world_size
         return None if self.rank is None else size or None
+
+    async def flush(self) -> None:
+        """Has the stepper flush, and traces that."""
+        began = now()
+        await self.stepper.flush()
+        if self.cluster.tracer is not None:
+            self.cluster.tracer.add("step", "flush", began)
 
     async def end_void_step(self) -> StepResult:
         """Ends a step that a crash broke off, as skipped, with the servers' restored weights."""

@@ -9,9 +9,9 @@ import pytest
 
 import aiops
 from aiops.client import timeline
-from aiops.client.channel import Channel
 from tests.device.conftest import simulated_cupy  # noqa: F401
 from tests.support import MIB, python, step_all
+from wire import ThreadedConnection
 
 ARRAYS = {'large "one"': np.zeros(MIB // 2, "f4"), "small": np.zeros(3, "f4")}
 
@@ -87,10 +87,32 @@ async def test_tables_are_recorded(connect, trace):
     assert total_bytes(spans["return", "users"]) == 9 * 4 * 4
 
 
-async def test_without_the_variable_nothing_is_wrapped(connect):
-    client = await connect()
-    assert {type(channel) for channel in client._state.cluster.channels} == {Channel}
-    assert type(client._state.stepper).__name__ == "SyncRounds"
+async def test_tracing_does_not_change_how_messages_are_sent(connect, job, tmp_path, monkeypatch):
+    sends, send = [], ThreadedConnection.send
+
+    def recording(self, messages, *, urgent=False, counted=True, may_linger=False):
+        for each in messages:
+            if each.op == "push":  # A `release` makes the outbox ask for receipts, and copy.
+                marks = each.release is None, each.priority, each.lendable, each.wants_slot
+                sends.append((each.fields, urgent, counted, may_linger, *marks))
+        send(self, messages, urgent=urgent, counted=counted, may_linger=may_linger)
+
+    async def one_step(job):
+        client = await connect(1, job=job)
+        for name, array in ARRAYS.items():
+            await client.register(name, array.copy(), aiops.SGD(lr=1))
+            (shared := client.empty(array.shape))[:] = 1
+            await client.send_grad(name, shared)
+            await client.send_grad(name, np.ones_like(array))
+        await client.step()
+        return [sends.pop() for _ in range(len(sends))]
+
+    monkeypatch.setattr(ThreadedConnection, "send", recording)
+    untraced = await one_step(job)
+    monkeypatch.setenv("AIOPS_TRACE", str(tmp_path / "trace.json"))
+    assert await one_step(f"{job} traced") == untraced
+    assert {each[2:4] for each in untraced} == {(True, True), (False, True)}
+    assert spans_in(tmp_path / "trace.json")["sending", "small"]
 
 
 async def test_it_is_whole_after_a_kill_and_a_live_one_is_left_alone(connect, servers, job, trace):
