@@ -153,3 +153,16 @@ def test_odd_requests_never_break_the_server(servers, server_log, job, requests)
         assert client.step().applied
         client.delete_job()
     assert "Traceback" not in server_log.read_text()
+
+
+@pytest.mark.parametrize("op", ["pull_ids", "delete_ids"])
+async def test_ids_that_are_sent_to_the_wrong_shard_are_refused(connect, servers, job, op):
+    client, ids = await connect(), np.arange(50)
+    await client.create_table("t", 2, aiops.SGD(lr=1))
+    await client.assign_rows("t", ids, np.ones((50, 2), np.float32))
+    with RawClient(servers[0]) as a, RawClient(servers[1]) as b:
+        a, b = sorted([a.hello(job), b.hello(job)], key=lambda link: link.id)
+        a.join([a.id, b.id], 0, 1)
+        a.send(op, [ids], table=a.ask("lookup", name="t")["table"])
+        assert "belongs to another server" in a.last_words()
+    assert await (await connect(readonly=True)).count_rows("t") == 50
