@@ -18,6 +18,7 @@ import numpy as np
 from aiops.checkpoint import disk
 from aiops.checkpoint.content import Entry, Json, Layout, Outline, Part, from_json, to_json
 from aiops.checkpoint.manifest import File
+from aiops.checkpoint.permissions import Permissions
 from aiops.errors import LimitExceeded
 from wire.dtypes import DTYPES
 from wire.frames import field, items
@@ -85,9 +86,9 @@ class _Checksum:
 class Draft:
     """Writes one data file, a part at a time."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, permissions: Permissions | None) -> None:
         self._name = path.name
-        self.descriptor = disk.create(path)
+        self.descriptor = disk.create(path, permissions)
         self._records: list[str] = []
         self._tensors: list[str] = []
         self._header_bytes = _FRAMING_BYTES

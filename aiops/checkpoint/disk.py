@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,19 +13,39 @@ from typing import BinaryIO, TypeAlias
 
 import numpy as np
 
+from aiops.checkpoint.permissions import Permissions
 from aiops.errors import BadCheckpoint, Error, InvalidArgument, InvalidType, StorageError
 from wire import Array, WireError
 from wire.dtypes import byte_view
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+# One slash is enough, because `Path("s3://bucket")` has dropped the other.
+_URL_SCHEME = re.compile(r"(?:^|(?<=/)|(?<=::))[A-Za-z][A-Za-z0-9+]+:/")
+# What a file system answers when it lacks a feature, such as locks or syncing a folder.
+UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK, errno.EINVAL)
 
-def absolute(path: PathLike) -> Path:
+
+def local(path: PathLike) -> str:
+    """Checks a path that a user gave, and returns it with `~` expanded. URLs are refused."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidType(f"a path must be a string or a Path, got {type(path).__name__}")
     if not (text := os.fsdecode(path)) or "\0" in text:
         raise InvalidArgument(f"{text!r} is not a path")
-    return Path(os.path.realpath(os.path.expanduser(text)))
+    expanded = os.path.expanduser(text)
+    # Further inside, it is a URL that went through abspath(), unless a folder has that name.
+    url = _URL_SCHEME.search(expanded)
+    if url and not (url.start() and os.path.isdir(expanded[: url.end()])):
+        raise InvalidArgument(
+            f"{text!r} is a URL, and aiops reads and writes only files; name a path on a local or "
+            "mounted file system, and copy to or from there"
+        )
+    return expanded
+
+
+def absolute(path: PathLike) -> Path:
+    """Checks a path as `local()` does, and resolves it."""
+    return Path(os.path.realpath(local(path)))
 
 
 @contextlib.contextmanager
@@ -62,8 +84,13 @@ def raw(tensor: Array) -> memoryview:
     return byte_view(np.ascontiguousarray(tensor).reshape(-1))
 
 
-def create(path: Path) -> int:
-    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+def create(path: Path, permissions: Permissions | None) -> int:
+    """Makes a new file, and returns its descriptor. Without `permissions` it follows the umask."""
+    flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+    if permissions is None:
+        return os.open(path, flags, 0o666)
+    permissions.give_to(descriptor := os.open(path, flags, 0o600))
+    return descriptor
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
@@ -75,7 +102,7 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 
 def release_pages(descriptor: int) -> None:
     """Asks Linux to start writing the file's dirty pages, and to drop the rest from its cache."""
-    if hasattr(os, "posix_fadvise"):
+    with contextlib.suppress(OSError):  # It is only advice, which a file system may refuse.
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -83,6 +110,9 @@ def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)
 
@@ -96,9 +126,9 @@ def make_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[int]:
-    """Yields a new file that takes the place of `path` once it is whole and on the disk."""
+    """Yields a new file that takes the place and the permissions of `path`, once it is synced."""
     draft = path.with_name(f"aiops-{os.urandom(8).hex()}.tmp")
-    descriptor = create(draft)
+    descriptor = create(draft, Permissions.strictest_of([path]))
     try:
         yield descriptor
         os.fsync(descriptor)

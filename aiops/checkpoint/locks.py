@@ -12,21 +12,29 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from aiops.checkpoint.disk import UNSUPPORTED
 from aiops.errors import StorageError
 
 LOCK_NAME = "aiops.lock"
 
 
 @contextlib.contextmanager
-def as_writer(folder: Path) -> Iterator[None]:
-    """Keeps other writers out. It locks a file, as NFS shares no folder's lock between machines."""
+def as_writer(folder: Path) -> Iterator[bool]:
+    """Keeps other writers out. Yields False if it cannot, as the file system has no locks."""
+    # A file is locked, because NFS shares no lock on a folder between machines.
     with _opened(folder / LOCK_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW) as descriptor:
-        if not _take(descriptor, fcntl.LOCK_EX):
+        try:
+            busy, locked = not _take(descriptor, fcntl.LOCK_EX), True
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+            busy = locked = False
+        if busy:
             raise StorageError(
                 f"another checkpoint is being written to {str(folder)!r}; wait for it, or use "
                 "another folder"
             )
-        yield
+        yield locked
 
 
 @contextlib.contextmanager

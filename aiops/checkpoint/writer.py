@@ -6,14 +6,17 @@ import contextlib
 import operator
 import os
 import re
+import time
 from collections.abc import Iterator
 from typing import Self
 
 from aiops.checkpoint import datafile, disk, locks, manifest
 from aiops.checkpoint.content import Census, Entry, Json, Layout, Outline, Part
+from aiops.checkpoint.permissions import Permissions
 from aiops.errors import BadCheckpoint, InvalidArgument, InvalidType, StorageError
 
 PART_BYTES = 16 << 20
+_ABANDONED_SECONDS = 24 * 3600  # No writer is still at work on a file as old as this.
 _OUR_FILE = re.compile(rf"{manifest.DATA_FILE.pattern}|aiops-[0-9a-f]{{16}}\.tmp")
 
 
@@ -38,6 +41,7 @@ class Writer:
         self._files: list[manifest.File] = []
         self._draft: datafile.Draft | None = None
         self._unsynced: list[int] = []
+        self._replaced: set[str] = set()  # The data files of the checkpoint before this one.
         self._may_have_committed = self._closed = False
         self._cleanup = contextlib.ExitStack()
         with self._or_close():
@@ -47,9 +51,13 @@ class Writer:
                     f"{str(self._manifest)!r} is not a checkpoint's, and would be overwritten; "
                     "move it, or use another folder"
                 )
-            self._cleanup.enter_context(locks.as_writer(self.folder))
+            self._locked = self._cleanup.enter_context(locks.as_writer(self.folder))
             self._cleanup.callback(self._remove_unused)
             self._remove_unused()  # What a crashed writer left may be what fills the disk.
+            earlier = filter(manifest.DATA_FILE.fullmatch, os.listdir(self.folder))
+            self._permissions = Permissions.strictest_of(
+                [self.folder / name for name in earlier] or [self._manifest]
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +92,10 @@ class Writer:
             data = manifest.encode(meta, self._shard, self._encoded_entries, self._files)
             with disk.replacing(self._manifest) as descriptor:
                 disk.write_at(descriptor, data, 0)
+                self._require_own_files()
+                if not self._locked:
+                    with contextlib.suppress(BadCheckpoint):  # There is none, or it is damaged.
+                        self._replaced = manifest.file_names(self._manifest)
                 self._may_have_committed = True
         self.close()
 
@@ -120,7 +132,7 @@ class Writer:
     def _next_file(self) -> None:
         self._finish_file(leave_unsynced=2)  # The disk works on these while the next is filled.
         name = f"{self._prefix}-{len(self._files):05}.safetensors"
-        self._draft = datafile.Draft(self.folder / name)
+        self._draft = datafile.Draft(self.folder / name, self._permissions)
         self._unsynced.append(self._draft.descriptor)
 
     def _finish_file(self, leave_unsynced: int) -> None:
@@ -130,6 +142,14 @@ class Writer:
             os.fsync(self._unsynced[0])
             disk.release_pages(self._unsynced[0])
             os.close(self._unsynced.pop(0))
+
+    def _require_own_files(self) -> None:
+        """Refuses to commit if a file is gone, as where locks count only within one machine."""
+        if gone := {file.name for file in self._files} - set(os.listdir(self.folder)):
+            raise StorageError(
+                f"{min(gone)!r} was removed from {str(self.folder)!r} while it was being written; "
+                "let only one process at a time save there"
+            )
 
     def _remove_unused(self) -> None:
         """Removes the data files that the manifest on the disk does not list.
@@ -144,6 +164,8 @@ class Writer:
                 own = {name for name in unused if name.startswith(self._prefix)}
                 self._remove(own)
                 unused -= own
+            if not self._locked:  # Any other file may belong to a writer that is still at work.
+                unused = {name for name in unused if name in self._replaced or self._is_old(name)}
             if unused and os.path.lexists(self._manifest):
                 try:
                     unused -= manifest.file_names(self._manifest)
@@ -152,6 +174,11 @@ class Writer:
             if unused and not locks.has_readers(self.folder):
                 disk.sync_folder(self.folder)  # Or a power cut could bring the old manifest back.
                 self._remove(unused)
+
+    def _is_old(self, name: str) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            return time.time() - (self.folder / name).stat().st_mtime > _ABANDONED_SECONDS
+        return False
 
     def _remove(self, names: set[str]) -> None:
         for name in names:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from pathlib import Path
 from typing import IO, Any, NoReturn, TypeVar
 
 from aiops import checks
@@ -56,7 +57,7 @@ class ParallelExecutor:
         if not callable(function):
             raise InvalidType(f"run() needs a function, got {type(function).__name__}")
         if save is not None:
-            _require_writable(save)
+            save = _writable(save)
         with contextlib.ExitStack() as stack:
             call = stack.enter_context(tempfile.TemporaryFile())
             outcomes = [stack.enter_context(tempfile.TemporaryFile()) for _ in self._gpus]
@@ -99,17 +100,17 @@ def _raise_first(failure: trainers.Failure, outcomes: Sequence[IO[bytes]]) -> No
     raise raised[rank].error() from cause
 
 
-def _require_writable(path: str | os.PathLike[str]) -> None:
+def _writable(path: str | os.PathLike[str]) -> Path:
     """Checks the checkpoint's folder up front, so that a bad path does not waste the training."""
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidType(f"save must be a folder's path, got {type(path).__name__}")
-    existing = os.path.abspath(path)
-    while not os.path.exists(existing):
-        existing = os.path.dirname(existing)
-    if not os.path.isdir(existing) or not os.access(existing, os.W_OK):
+    from aiops.checkpoint import disk
+
+    folder = disk.absolute(path)
+    existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise InvalidArgument(
-            f"cannot save to {os.fspath(path)!r}: {existing!r} is not a writable folder"
+            f"cannot save to {os.fspath(path)!r}: {str(existing)!r} is not a writable folder"
         )
+    return folder
 
 
 def _save(servers: LocalServers, path: str | os.PathLike[str], results: list[Any]) -> None:

@@ -14,6 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from aiops import checks, protocol
+from aiops.checkpoint import disk
 from aiops.errors import InvalidArgument, ServerUnavailable
 from aiops.spawn import START_SECONDS, ServerProcess, address_family, free_port, fresh_token
 
@@ -35,6 +36,7 @@ class Servers:
         snapshot_every: float = 60,
         token: str | None = None,
     ) -> None:
+        state_dir = None if state_dir is None else disk.local(state_dir)
         if not ray.is_initialized():
             raise InvalidArgument("Ray is not running; call ray.init() first")
         nodes = [node for node in ray.nodes() if node["Alive"]]

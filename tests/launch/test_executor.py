@@ -132,3 +132,5 @@ def test_mistakes_are_refused_before_anything_starts(monkeypatch):
         ParallelExecutor(["cpu"]).run(lambda: 1)
     with pytest.raises(aiops.InvalidArgument, match="not a writable folder"):
         ParallelExecutor(["cpu"]).run(print, save=f"{__file__}/model")
+    with pytest.raises(aiops.InvalidArgument, match="is a URL"):
+        ParallelExecutor(["cpu"]).run(print, save="s3://bucket/model")
