@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
 import select
+import signal
 import socket
 import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, ClassVar, Self
 
 from aiops.errors import ServerUnavailable
@@ -19,6 +21,9 @@ from aiops.protocol import READY_LINE
 START_SECONDS = 180.0  # The first start on a machine compiles the kernels.
 _STOP_SECONDS = 10.0
 ONE_THREAD = dict.fromkeys(["OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+# The signals by which schedulers and terminals end a job, and those by which they only warn it.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+NOTICE_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGURG)
 
 _children: weakref.WeakSet[ServerProcess] = weakref.WeakSet()
 
@@ -30,6 +35,16 @@ def child_environment() -> dict[str, str]:
 
 def import_path() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
+@contextlib.contextmanager
+def signals_blocked(numbers: Iterable[int]) -> Iterator[None]:
+    """Blocks signals in this thread. A process started inside the block inherits that."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def fresh_token() -> str:
@@ -47,7 +62,11 @@ def free_port(ip: str) -> int:
 
 
 class ServerProcess:
-    """Starts a server on a free loopback port. `wait_until_ready()` returns its address."""
+    """Starts a server on a free loopback port. `wait_until_ready()` returns its address.
+
+    A `shielded` server takes no notice of stop signals and warnings, which a scheduler may send to
+    every process of a job. So it is still there for the trainers' last checkpoint.
+    """
 
     COMMAND: ClassVar[Sequence[str]] = (
         *("-m", "aiops.server", "--stop-with-stdin"),
@@ -55,17 +74,23 @@ class ServerProcess:
     )
 
     def __init__(
-        self, args: Sequence[str] = (), *, stderr: IO[bytes] | None = None, token: str | None = None
+        self,
+        args: Sequence[str] = (),
+        *,
+        stderr: IO[bytes] | None = None,
+        token: str | None = None,
+        shielded: bool = False,
     ) -> None:
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", *self.COMMAND, *args],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=stderr,
-            bufsize=0,
-            env=child_environment() | ({} if token is None else {"AIOPS_TOKEN": token}),
-            start_new_session=True,  # Ctrl-C is for the parent to handle.
-        )
+        with signals_blocked(STOP_SIGNALS + NOTICE_SIGNALS if shielded else ()):
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", *self.COMMAND, *args],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                bufsize=0,
+                env=child_environment() | ({} if token is None else {"AIOPS_TOKEN": token}),
+                start_new_session=True,  # Ctrl-C is for the parent to handle.
+            )
         self._address: str | None = None
         _children.add(self)
 

@@ -11,21 +11,28 @@ from typing import NoReturn
 
 from aiops.arguments import Parser
 from aiops.errors import InvalidArgument
-from aiops.launch import devices, reaper, trainers
+from aiops.launch import devices, signals, trainers
 from aiops.launch.local import PROCESSES_MAX, local_servers
+from aiops.spawn import STOP_SIGNALS
+
+
+class _Signalled(KeyboardInterrupt):
+    """Unwinds the launcher after a stop signal."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
 
 
 def main(argv: Sequence[str], prog: str) -> int:
     args = _parser(prog).parse_args(argv)
     arguments, gpus = _python_arguments(args), _gpus(args)
-    for number in reaper.PASSED_ON:
-        if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # Under nohup.
-            signal.signal(number, _interrupt)
+    for number in signals.not_ignored(STOP_SIGNALS):
+        signal.signal(number, _interrupt)
     try:
         with local_servers(args.servers) as servers:
             environments = servers.environments(gpus)
             failure = trainers.run([trainers.Trainer(arguments, each) for each in environments])
-    except trainers.Signalled as interrupt:
+    except _Signalled as interrupt:
         return 128 + interrupt.number
     finally:
         _drop_unwritable_output()
@@ -107,4 +114,4 @@ def _gpus(args: argparse.Namespace) -> list[str]:
 
 
 def _interrupt(number: int, _: object) -> NoReturn:
-    raise trainers.Signalled(number)
+    raise _Signalled(number)

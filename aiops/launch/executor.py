@@ -12,7 +12,7 @@ from typing import IO, Any, NoReturn, TypeVar
 from aiops import checks
 from aiops.client import connect_blocking
 from aiops.errors import Error, InvalidArgument, InvalidType
-from aiops.launch import trainers
+from aiops.launch import signals, trainers
 from aiops.launch.devices import resolve
 from aiops.launch.local import PROCESSES_MAX, LocalServers, local_servers
 from aiops.spawn import import_path
@@ -63,6 +63,7 @@ class ParallelExecutor:
             outcomes = [stack.enter_context(tempfile.TemporaryFile()) for _ in self._gpus]
             arguments = calls.write_call(call, function, args, kwargs)
             servers = stack.enter_context(local_servers(self._servers))
+            stack.enter_context(signals.deferred())  # A stop signal waits for `save` too.
             replicas = [
                 trainers.Trainer(
                     [*arguments, str(outcome.fileno())],

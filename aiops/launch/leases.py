@@ -62,7 +62,7 @@ def main() -> None:
     """Runs the lease server's process."""
     host, world_size = sys.argv[1], int(sys.argv[2])
     try:
-        with ServerProcess(["--host", host]) as server:
+        with ServerProcess(["--host", host], shielded=True) as server:
             asyncio.run(_Leases(server, world_size).run(host))
     except (Error, OSError) as error:
         sys.exit(f"aiops: cannot run this node's server on {host}: {error}")

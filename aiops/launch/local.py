@@ -51,5 +51,7 @@ def local_servers(count: int) -> Iterator[LocalServers]:
     """Runs `count` servers with a fresh token until the block ends."""
     token = fresh_token()
     with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(ServerProcess(token=token)) for _ in range(count)]
+        processes = [
+            stack.enter_context(ServerProcess(token=token, shielded=True)) for _ in range(count)
+        ]
         yield LocalServers([process.wait_until_ready() for process in processes], token)

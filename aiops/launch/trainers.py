@@ -14,11 +14,12 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from aiops.launch import output, reaper
+from aiops.launch import output, reaper, signals
 from aiops.launch.output import Sink
+from aiops.spawn import STOP_SIGNALS, signals_blocked
 
 _FAILURE_GRACE_SECONDS = 5.0
-_INTERRUPT_GRACE_SECONDS = 30.0  # Time to write a checkpoint.
+_SIGNAL_GRACE_SECONDS = 600.0  # Time to write a checkpoint. A scheduler has its own limit.
 _KILL_SECONDS = 10.0
 _LINE_SECONDS = 0.5  # An unfinished line is shown after this long.
 _TICK_SECONDS = 0.1
@@ -48,47 +49,39 @@ class Failure:
         return f"the trainer of rank {self.rank} exited with status {self.status}{cause}"
 
 
-class Signalled(KeyboardInterrupt):
-    """A signal handler raises this to have `run()` stop the trainers with that signal."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
 def run(trainers: Sequence[Trainer], stdout: Sink | None = None) -> Failure | None:
     """Runs the trainers to their end, and returns the first failure, if any.
 
-    Ctrl-C is passed on to them, and a second one kills them.
+    Stop signals and notices are passed on to them. A stop signal acts on this process only once
+    they have ended, except that a second Ctrl-C kills them.
     """
     prefixed_stdout, stderr = output.prefixed_streams()
     with contextlib.ExitStack() as stack:
         group = _Group(stack.enter_context(selectors.DefaultSelector()))
         for rank, trainer in enumerate(trainers):
-            group.add(
-                stack.enter_context(_started(rank, trainer)), stdout or prefixed_stdout, stderr
-            )
-        try:
+            process = stack.enter_context(_started(rank, trainer))
+            group.add(process, stdout or prefixed_stdout, stderr)
+        with signals.deferred(group.pass_on):
             group.follow()
-        except KeyboardInterrupt as interrupt:
-            number = interrupt.number if isinstance(interrupt, Signalled) else signal.SIGINT
-            group.stop(number, _INTERRUPT_GRACE_SECONDS)
-            group.follow()
-            raise
         return group.failure
 
 
 @contextlib.contextmanager
 def _started(rank: int, trainer: Trainer) -> Iterator[subprocess.Popen[bytes]]:
-    under_reaper = [sys.executable, "-I", "-S", reaper.__file__, str(os.getpid())]
-    process = subprocess.Popen(
-        [*under_reaper, sys.executable, *trainer.arguments],
-        stdin=subprocess.DEVNULL if rank else None,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env=trainer.environment,
-        pass_fds=trainer.descriptors,
-        start_new_session=True,  # A signal to the launcher's group must not reach it twice.
-    )
+    # The reaper takes a signal to itself as proof that its trainer got one too. So its command line
+    # leaves out its path: `pkill -f aiops` must not pick it without the trainer.
+    with open(reaper.__file__, "rb") as script, signals_blocked(signal.valid_signals()):
+        path = f"/proc/self/fd/{script.fileno()}"
+        under_reaper = [sys.executable, "-I", "-S", path, str(os.getpid())]
+        process = subprocess.Popen(
+            [*under_reaper, sys.executable, *trainer.arguments],
+            stdin=subprocess.DEVNULL if rank else None,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=trainer.environment,
+            pass_fds=[script.fileno(), *trainer.descriptors],
+            start_new_session=True,  # A signal to the launcher's group must not reach the reaper.
+        )
     assert process.stdout is not None
     assert process.stderr is not None
     with process.stdout, process.stderr:
@@ -130,7 +123,8 @@ class _Group:
         self.failure: Failure | None = None
         self._selector = selector
         self._running: dict[int, subprocess.Popen[bytes]] = {}
-        self._deadline = math.inf
+        self._deadline = math.inf  # When the trainers are killed, once they were told to stop.
+        self._spared_until = 0.0  # After a notice, one's failure must not end another's save.
 
     def add(self, process: subprocess.Popen[bytes], stdout: Sink, stderr: Sink) -> None:
         rank = len(self._running)
@@ -140,21 +134,38 @@ class _Group:
             show = functools.partial(self._show, sink)
             self._selector.register(pipe, selectors.EVENT_READ, _Lines(rank, show))
 
-    def stop(self, number: int, grace_seconds: float) -> None:
-        self._deadline = min(self._deadline, time.monotonic() + grace_seconds)
-        for process in self._running.values():
-            process.send_signal(number)
+    def pass_on(self, number: int) -> None:
+        """Sends the trainers a signal that the launcher got."""
+        if number in STOP_SIGNALS:
+            self._stop(number, _SIGNAL_GRACE_SECONDS)
+        else:
+            self._spared_until = time.monotonic() + _SIGNAL_GRACE_SECONDS
+            self._order(reaper.PASS_ON + number)
 
     def follow(self) -> None:
         """Shows the trainers' output until all have ended, or their time to stop is up."""
         while self._running and time.monotonic() < self._deadline:
             self._read(_TICK_SECONDS)
             self._reap()
-        self.stop(reaper.END_ALL, 0)
+            if (
+                self.failure
+                and self._deadline == math.inf
+                and time.monotonic() > self._spared_until
+            ):
+                self._stop(signal.SIGTERM, _FAILURE_GRACE_SECONDS)
+        self._order(reaper.END_ALL)
         while self._read(0):
             pass
         for key in self._selector.get_map().values():
             key.data.flush()
+
+    def _stop(self, number: int, grace_seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + grace_seconds)
+        self._order(reaper.PASS_ON + number)
+
+    def _order(self, number: int) -> None:
+        for process in self._running.values():
+            process.send_signal(number)
 
     def _show(self, sink: Sink, rank: int, piece: bytes) -> None:
         try:
@@ -188,6 +199,5 @@ class _Group:
             if (status := self._running[rank].poll()) is None:
                 continue
             del self._running[rank]
-            if status and self._deadline == math.inf:
+            if status and self.failure is None:
                 self.failure = Failure(rank, status if status > 0 else 128 - status)
-                self.stop(signal.SIGTERM, _FAILURE_GRACE_SECONDS)

@@ -228,7 +228,8 @@ def _stop_at_end_of_input() -> None:
     """Stops the server when its input ends, which happens however its parent dies."""
     while os.read(0, 4096):
         pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # A shielded server blocks it.
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _supervise(
