@@ -1,23 +1,29 @@
 """Under torchrun with no servers named: each node starts one, and publishes it in torchrun's store.
 
-The store outlasts a restart, and nodes count restarts differently. So an entry is believed only
-once the lease server that it names has granted a lease.
+The trainers also agree on a fresh secret there, which is their token unless the user has one.
+Anyone who reaches the store can read it, so it is removed once all trainers have it.
+
+The store outlasts a restart, and nodes count restarts differently. So the other keys lie under a
+prefix made from the secret, and an address is believed only once a lease has been granted there.
 """
 
 from __future__ import annotations
 
 import contextlib
 import datetime
+import hashlib
 import importlib
 import ipaddress
 import os
 import socket
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from aiops.errors import ConnectionLost, InvalidArgument, ServerUnavailable, Timeout
 from aiops.launch.leases import Lease, LeaseServer
+from aiops.protocol.access import TOKEN_VARIABLE
 from aiops.spawn import fresh_token
 
 _POLL_SECONDS = 0.05
@@ -55,19 +61,53 @@ class _Rendezvous:
         self._leases: dict[int, Lease] = {}
         self._lease_server: LeaseServer | None = None
         self._store = self._open_store()
-        # The store asks for no password, so a token of the user's own stays out of it.
-        self.token: str = token or self._store.compare_set("token", "", fresh_token()).decode()
+        self._given_token = token
+        self.token = ""
+        self._prefix = ""  # Of the keys that belong to this set of servers.
 
     def join(self) -> None:
-        # A restarted trainer finds its node's server still there if other nodes have gone on.
+        """Takes a lease on every node's server, and waits until all trainers have done so."""
+        if not self._store.check(["secret"]) and self._rejoin():
+            self._wait_for_all()
+            return
+        secret: str = self._store.compare_set("secret", "", fresh_token()).decode()
+        self.token = self._given_token or secret
+        self._prefix = hashlib.sha256(secret.encode()).hexdigest()[:16]
         if _variable("LOCAL_RANK") == "0" and self._try_to_lease(self._node) is not None:
-            self._lease_server = LeaseServer(
-                [self._own_host(), str(self._world_size)], token=self.token
-            )
-            self._store.set(f"leases/{self._node}", self._lease_server.wait_until_ready())
+            self._start_server()
         for node in range(self._nodes):
             while (obstacle := self._try_to_lease(node)) is not None:
                 self._pause(f"the server of node {node} ({obstacle})")
+        self._wait_for_all()
+        with contextlib.suppress(RuntimeError):  # The store has ended with rank 0, which had it.
+            self._store.delete_key("secret")
+
+    def _rejoin(self) -> bool:
+        """Lets a restarted trainer back onto the servers, if other nodes have gone on with them.
+
+        It takes the token from its node's lease server, whose environment only its user can read.
+        If one server is gone, the job that they had is incomplete, and none of them is used.
+        """
+        if (running := self._read(self._running_key())) is None:
+            return False
+        self._prefix, _, pid = running.partition(" ")
+        self.token = self._given_token or _token_of(pid)
+        if self.token and all(self._try_to_lease(node) is None for node in range(self._nodes)):
+            return True
+        while self._leases:
+            self._leases.popitem()[1].close()
+        return False
+
+    def _running_key(self) -> str:
+        return f"running/{self._node}/{self._nodes}/{self._world_size}"
+
+    def _start_server(self) -> None:
+        arguments = [self._own_host(), str(self._world_size)]
+        self._lease_server = server = LeaseServer(arguments, token=self.token, shielded=True)
+        self._store.set(f"{self._prefix}/leases/{self._node}", server.wait_until_ready())
+        self._store.set(self._running_key(), f"{self._prefix} {server.process.pid}")
+
+    def _wait_for_all(self) -> None:
         for node, lease in self._leases.items():
             try:
                 lease.wait_for_all(self._deadline - time.monotonic())
@@ -107,13 +147,13 @@ class _Rendezvous:
     def _try_to_lease(self, node: int) -> str | None:
         """Takes a lease on a node's server. Returns None, or else why that is not yet possible."""
         if node not in self._leases:
-            if (address := self._read(f"leases/{node}")) is None:
+            if (address := self._read(f"{self._prefix}/leases/{node}")) is None:
                 return "it has started none"
             try:
                 self._leases[node] = Lease(address, self.token, self._rank)
             except OSError as error:
                 return f"{address}: {error}"
-            self._store.set(f"rank/{self._rank}", "")
+            self._store.set(f"{self._prefix}/rank/{self._rank}", "")
         return None
 
     def _own_host(self) -> str:
@@ -121,11 +161,11 @@ class _Rendezvous:
         if self._nodes == 1:
             return "127.0.0.1"
         own, master = _route(*self._master)
-        self._store.set(f"master/{self._node}", master)
+        self._store.set(f"{self._prefix}/master/{self._node}", master)
         # On the master its own name often means loopback. The other nodes know better.
         for node in range(self._nodes):
             if ipaddress.ip_address(own).is_loopback:
-                while (seen := self._read(f"master/{node}")) is None:
+                while (seen := self._read(f"{self._prefix}/master/{node}")) is None:
                     self._pause(f"node {node}")
                 if not ipaddress.ip_address(seen).is_loopback:
                     return seen
@@ -135,7 +175,8 @@ class _Rendezvous:
         return self._store.get(key).decode() if self._store.check([key]) else None
 
     def _ranks_missing(self) -> str:
-        ranks = [rank for rank in range(self._world_size) if self._read(f"rank/{rank}") is None]
+        keys = {rank: f"{self._prefix}/rank/{rank}" for rank in range(self._world_size)}
+        ranks = [rank for rank, key in keys.items() if self._read(key) is None]
         return ", ".join(f"rank {rank}" for rank in ranks) or "the other trainers"
 
     def _pause(self, awaited: str) -> None:
@@ -148,6 +189,16 @@ class _Rendezvous:
             f"connect() waited {self._timeout:g} s for {awaited}; under torchrun every trainer has "
             "to connect, unless servers are named in AIOPS_SERVERS"
         )
+
+
+def _token_of(pid: str) -> str:
+    """Returns the token in a local process's environment, or "" if that cannot be read."""
+    with contextlib.suppress(OSError, ValueError):
+        for variable in Path(f"/proc/{int(pid)}/environ").read_bytes().split(b"\0"):
+            name, _, value = os.fsdecode(variable).partition("=")
+            if name == TOKEN_VARIABLE:
+                return value
+    return ""
 
 
 def _route(host: str, port: int) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 import contextlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed
@@ -7,6 +8,7 @@ import torch.distributed
 import aiops
 from aiops.client import environment
 from aiops.launch.leases import Lease, LeaseServer
+from aiops.launch.torchrun import _Rendezvous
 from tests.launch.processes import ROOT, alive, descendants, output_of, reports, started
 from tests.support import free_port
 
@@ -60,23 +62,70 @@ def test_a_lease_needs_the_token_and_the_server_goes_with_the_last():
     assert not alive(pids)
 
 
-def test_a_node_that_never_comes_is_named(monkeypatch):
-    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
-    variables = {
+@pytest.fixture
+def store():
+    return torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+
+
+def place(store, rank, node, nodes):
+    """The variables that torchrun gives one of two trainers."""
+    return {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(store.port),
         "TORCHELASTIC_RUN_ID": "id",
         "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "RANK": "1",
-        "LOCAL_RANK": "1",
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank - node),
         "WORLD_SIZE": "2",
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        "GROUP_RANK": str(node),
+        "GROUP_WORLD_SIZE": str(nodes),
     }
-    monkeypatch.setattr(os, "environ", {**os.environ, **variables})
+
+
+def contents(store):
+    return b" ".join(key.encode() + store.get(key) for key in store.list_keys()).decode()
+
+
+def test_a_node_that_never_comes_is_named(monkeypatch, store):
+    monkeypatch.setattr(os, "environ", {**os.environ, **place(store, 1, 0, 1)})
     with pytest.raises(aiops.Timeout, match="the server of node 0"):
-        aiops.connect_blocking(timeout=0.3, token="mine")
-    assert store.num_keys() == 0  # The user's token is not put there.
+        aiops.connect_blocking(timeout=0.3, token="my own token")
+    assert "my own token" not in contents(store)
+
+
+def test_the_token_leaves_the_store_and_restarts_still_find_their_servers(monkeypatch, store):
+    def arrive(*nodes):
+        trainers = []
+        for node in nodes:
+            monkeypatch.setattr(os, "environ", {**os.environ, **place(store, node, node, 2)})
+            trainers.append(_Rendezvous(None, 60))
+            stack.callback(trainers[-1].leave)
+        everyone.extend(trainers)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(_Rendezvous.join, trainers))
+        assert trainers[0].token not in contents(store)
+        return trainers
+
+    def wait_for_servers():
+        for trainer in everyone:
+            if trainer._lease_server:
+                trainer._lease_server.process.wait(30)
+
+    everyone = []
+    with contextlib.ExitStack() as stack:
+        stack.callback(wait_for_servers)
+        first, second = arrive(0, 1)
+        second.leave()
+        (restarted,) = arrive(1)
+        assert (restarted.token, restarted.servers()) == (first.token, first.servers())
+
+        # Node 1 vanishes, and its lease on node 0 has yet to time out when all start again.
+        second._lease_server.process.kill()
+        second._lease_server.process.wait()
+        again = arrive(0, 1)
+        assert again[0].token == again[1].token != first.token
+        assert again[0].servers() == again[1].servers()
+        assert first.servers()[0] not in again[0].servers()
 
 
 SBATCH = {"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
