@@ -92,7 +92,7 @@ def test_a_token_allows_any_host_and_a_file_wins(command, monkeypatch, tmp_path)
 def test_a_bad_token_file_is_refused_and_not_quoted(command, tmp_path, content):
     (tmp_path / "token").write_bytes(content)
     complaint = command("--token-file", str(tmp_path / "token"))
-    assert "must hold one line" in complaint
+    assert "must contain one line" in complaint
     assert "sesame" not in complaint.replace(str(tmp_path), "")
 
 
