@@ -39,10 +39,10 @@ def deferred(on_signal: Callable[[int], None] = lambda _: None) -> Iterator[None
         now = time.monotonic()
         if number == signal.SIGINT and now > stops.get(number, now) + _REPEAT_SECONDS:
             raise KeyboardInterrupt
-        on_signal(number)
         if number in STOP_SIGNALS:
             stops.setdefault(number, now)
-        elif callable(handler := before[number]):
+        on_signal(number)
+        if number in NOTICE_SIGNALS and callable(handler := before[number]):
             handler(number, frame)
 
     before = {n: signal.getsignal(n) for n in not_ignored(STOP_SIGNALS + NOTICE_SIGNALS)}

@@ -46,6 +46,8 @@ def test_each_signal_reaches_a_trainer_once_whoever_gets_it(tmp_path):
     (tmp_path / "echo.py").write_text(ECHO)
     with started("-c", WITH_A_FAKE_SERVER, "run", "echo.py", cwd=tmp_path) as run:
         assert run.stdout.readline() == "[0] ready\n"
+        run.send_signal(signal.SIGTERM)  # The first to come decides the status.
+        assert run.stdout.readline() == f"[0] {signal.SIGTERM:d}\n"
         job = [run.pid, *(pid for pid in descendants(run.pid) if b"sleep\0" not in command_of(pid))]
         by_name = [pid for pid in job if b"aiops" in command_of(pid)]
         warnings = sorted(set(EVERY_SIGNAL) - {signal.SIGINT, signal.SIGURG})
@@ -57,7 +59,7 @@ def test_each_signal_reaches_a_trainer_once_whoever_gets_it(tmp_path):
             # It takes the same way, so a second copy of the others would come before it.
             run.send_signal(signal.SIGURG)
             assert run.stdout.readline() == f"[0] {signal.SIGURG:d}\n"
-        assert output_of(run, 128 + signal.SIGHUP) == "[0] child None\n"
+        assert output_of(run, 128 + signal.SIGTERM) == "[0] child None\n"
 
 
 def test_a_notice_does_not_end_the_job_and_a_second_ctrl_c_does(tmp_path):
