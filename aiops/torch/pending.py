@@ -81,6 +81,15 @@ class TableGradients:
         finite = [part.isfinite().all() for part in parts]  # Queued on a GPU before any wait.
         return not all(finite)
 
+    def squared_norm(self, others: Collection[str] = ()) -> float:
+        """Returns the squared L2 norm of this trainer's gradients, with any loss scale in them."""
+        total = 0.0
+        for table in self._own(others).values():
+            values = torch.cat([part.cpu() for part in table.values])
+            places = torch.from_numpy(np.concatenate(table.ids)).unique(return_inverse=True)[1]
+            total += float(torch.zeros_like(values).index_add_(0, places, values).norm()) ** 2
+        return total
+
     def commit(
         self,
         client: aiops.BlockingClient,
@@ -88,6 +97,7 @@ class TableGradients:
         grad_scale: float = 1.0,
         own_scale: float = 1.0,
         others: Collection[str] = (),
+        max_grad_norm: float | None = None,
     ) -> aiops.StepResult:
         """Sends the gradients and steps the client. `own_scale` divides the tables' alone."""
         sent, before = [], client.step_count
@@ -100,7 +110,8 @@ class TableGradients:
                     name, aiops.SelectedRows(np.concatenate(table.ids), values.numpy())
                 )
                 sent.append(name)
-            return client.step(skip=skip, grad_scale=grad_scale)
+            limit: Any = {} if max_grad_norm is None else {"max_grad_norm": max_grad_norm}
+            return client.step(skip=skip, grad_scale=grad_scale, **limit)
         finally:
             if client.step_count != before:  # Also after NonFinite, which ends the step.
                 self.drop_all(others)
