@@ -82,7 +82,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     parser.add_argument("--tls", action="store_true", help="use TLS, with the system's authorities")
     parser.add_argument("--tls-ca", metavar="FILE", help="use TLS, and trust this PEM certificate")
     parser.add_argument("--tls-cert", metavar="FILE", help="use TLS, with this client certificate")
-    parser.add_argument("--tls-key", metavar="FILE", help="its key, unless --tls-cert holds it")
+    parser.add_argument("--tls-key", metavar="FILE", help="its key, unless --tls-cert contains it")
     return parser
 
 

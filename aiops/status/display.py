@@ -28,7 +28,7 @@ def _sections(survey: Fields) -> Iterator[RenderableType]:
         yield Text()
         yield from _job(job)
     if any(shard["unlisted_jobs"] for shard in shards):
-        yield Text("\nThe servers hold more jobs than they list.")
+        yield Text("\nThe servers have more jobs than they list.")
     elif shards and not jobs:
         yield Text("\nNo jobs.")
 

@@ -1,4 +1,4 @@
-"""Asks servers how they stand, and puts their shards' answers together."""
+"""Asks servers for their status, and puts their shards' answers together."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _Names = dict[str, dict[str, str]]  # A shard's id, then a server that led to it
 
 @dataclass
 class _Sample:
-    """Two reports of one shard."""
+    """Two reports of one shard, from which its rates are computed."""
 
     address: str
     before: Fields
@@ -37,7 +37,7 @@ class _Sample:
 
 
 def survey(settings: Settings, seconds: float) -> Fields:
-    """Rates are measured over `seconds`. All servers are asked side by side."""
+    """Asks all servers at once, and returns their shards and jobs, with rates over `seconds`."""
     monitor, names = ThreadMonitor(), _Names()
     asked = {
         address: monitor.start(functools.partial(_sample, settings, address, seconds, names))
@@ -103,7 +103,7 @@ def _jobs(samples: list[_Sample]) -> list[Fields]:
 
 
 def _job(parts: list[Fields]) -> Fields:
-    """The arbiter is first, if it has answered."""
+    """Merges the shards' reports of one job. Shard 0's comes first, if it has answered."""
     first = parts[0]
     waiting = next((part for part in parts if part["awaited"]), first)
     parameters = {each["name"]: each for part in parts for each in part["parameters"]}
