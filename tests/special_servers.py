@@ -13,7 +13,7 @@ TOKEN = "correct horse battery staple"
 @pytest.fixture(scope="session")
 def special(tmp_path_factory):
     """Servers with settings of their own, which start side by side: `guarded` has a token,
-    `encrypted` has TLS and client certificates too, and `small` has low limits."""
+    `encrypted` has TLS and client certificates too, and `small` has low limits and --insecure."""
     folder, authority = tmp_path_factory.mktemp("special"), trustme.CA()
     (folder / "token").write_text(TOKEN + "\n")
     authority.cert_pem.write_to_path(folder / "ca.pem")
@@ -36,7 +36,7 @@ def special(tmp_path_factory):
             *("--tls-cert", f"{folder}/cert.pem", "--tls-key", f"{folder}/key.pem"),
             *("--tls-client-ca", f"{folder}/ca.pem"),
         ],
-        "small": ["--max-memory", "8M", "--max-connections", "3", "--grace", "0.1"],
+        "small": ["--max-memory", "8M", "--max-connections", "3", "--grace", "0.1", "--insecure"],
     }
     with contextlib.ExitStack() as stack:
         log = stack.enter_context((folder / "log").open("ab"))

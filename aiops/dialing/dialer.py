@@ -6,6 +6,7 @@ import contextlib
 import ipaddress
 import itertools
 import logging
+import os
 import secrets
 import socket
 import ssl
@@ -16,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aiops import errors, protocol
+from aiops.dialing import descriptors, users
 from aiops.dialing.handshake import Handshake
 from aiops.dialing.memory import SharedMemory
 from aiops.protocol.addresses import parse_address
@@ -60,6 +62,7 @@ class Dialer:
         self._options = options
         self._given_up = given_up
         self._session = ""
+        self._server_uid: int | None = None
         self._attempts = itertools.count(1)
         self._advanced_at = self._resumed_at = 0.0
         self._counts: tuple[int, int] | None = None
@@ -79,6 +82,8 @@ class Dialer:
             try:
                 sock = _connect(self.address, min(_CONNECT_SECONDS, left))
             except OSError as error:  # An unknown name too: a cluster's DNS may learn of it late.
+                if not descriptors.can_open(1):
+                    raise errors.LimitExceeded(descriptors.shortage("this process")) from None
                 reason = error
                 continue
             except UnicodeError:
@@ -164,6 +169,13 @@ class Dialer:
             self.greeting.get("incarnation", str)
             if protocol.RESUME not in items(self.greeting.fields, "features", str):
                 raise WireError("it cannot resume a session, so it needs an upgrade")
+            self._server_uid = self._user_of(sock)
+            if self._server_uid not in (None, os.geteuid()):
+                log.warning(
+                    "the server at %s has no token and belongs to another user, uid %d, who sees "
+                    "all that is sent to it; if you meant your own, check the port",
+                    *(self.address, self._server_uid),
+                )
             self._backoff = 0.0
             return handshake.stream
 
@@ -178,17 +190,28 @@ class Dialer:
         sock = _connect(self.address, min(_RECONNECT_SECONDS, left))
         with self._authenticated(sock, min(SILENCE_SECONDS, left)) as handshake:
             answer = self._ask_offering_memory(handshake, sock, "resume", request)
+            if self._server_uid is not None and (uid := self._user_of(sock)) != self._server_uid:
+                if uid is None:
+                    raise ConnectionAbortedError("it closed the connection")
+                raise errors.AccessDenied(
+                    f"this port was that of a server of uid {self._server_uid}, and uid {uid} has "
+                    "taken it; start your server on another, and connect again"
+                )
             self.greeting.fields["incarnation"] = answer.get("incarnation", str)
             return handshake.stream, answer.get("received", int)
+
+    def _user_of(self, sock: socket.socket) -> int | None:
+        """Returns who runs a server on this machine, unless a token or TLS has vouched for it."""
+        vouched_for = (self._options.token or "").strip() or self._options.tls is not None
+        return None if vouched_for or not _is_near(sock) else users.user_of_peer(sock)
 
     def _ask_offering_memory(
         self, handshake: Handshake, sock: socket.socket, op: str, fields: dict[str, Any]
     ) -> Message:
         """Sends `hello` or `resume`, with an offer of shared memory if the server is on this
         machine, and returns the answer."""
-        options, (host, port, *_) = self._options, sock.getsockname()
+        options, port, is_near = self._options, sock.getsockname()[1], _is_near(sock)
         required, why_not = options.transport == "shm", "the server is on another machine"
-        is_near = host == sock.getpeername()[0] or ipaddress.ip_address(host).is_loopback
         if op == "hello" and self.sharing is None and options.transport != "tcp" and is_near:
             try:
                 self.sharing = options.memory.for_channel()
@@ -248,6 +271,12 @@ class Dialer:
             f"the handshake of {self.address} is not that of an aiops server ({cause}); "
             "check the port"
         )
+
+
+def _is_near(sock: socket.socket) -> bool:
+    """Says whether a connection stays within this machine."""
+    host = sock.getsockname()[0]
+    return host == sock.getpeername()[0] or ipaddress.ip_address(host).is_loopback
 
 
 def _connect(address: str, seconds: float) -> socket.socket:

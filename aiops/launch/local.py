@@ -49,9 +49,10 @@ class LocalServers:
 @contextlib.contextmanager
 def local_servers(count: int) -> Iterator[LocalServers]:
     """Runs `count` servers with a fresh token until the block ends."""
-    token = fresh_token()
+    token, args = fresh_token(), ["--servers-here", str(count)]
     with contextlib.ExitStack() as stack:
         processes = [
-            stack.enter_context(ServerProcess(token=token, shielded=True)) for _ in range(count)
+            stack.enter_context(ServerProcess(args, token=token, shielded=True))
+            for _ in range(count)
         ]
         yield LocalServers([process.wait_until_ready() for process in processes], token)

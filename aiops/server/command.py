@@ -16,17 +16,18 @@ import ssl
 import sys
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 import uvloop
 
 from aiops.arguments import Parser, printable, seconds, token_in
+from aiops.checkpoint import disk
 from aiops.errors import Error, InvalidArgument
 from aiops.protocol import DEFAULT_PORT, READY_LINE
 from aiops.protocol.access import TOKEN_VARIABLE, token_from_environment
 from aiops.protocol.addresses import format_address
 from aiops.server import listening, supervisor
-from aiops.server.host_memory import available_bytes
+from aiops.server.host_memory import available_bytes, default_limit
+from aiops.server.persistence import privacy
 from aiops.server.policy import (
     CONNECTIONS_MAX,
     GRACE_SECONDS,
@@ -39,7 +40,6 @@ from aiops.server.policy import (
 log = logging.getLogger("aiops.server")
 
 _LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
-_MEMORY_SHARE = 0.9  # The rest is for the process itself, and for messages on their way.
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?")
 
 
@@ -102,8 +102,8 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         "--metrics-port",
         type=_port,
         metavar="PORT",
-        help="serve /metrics for Prometheus and /healthz on --host, over plain HTTP and without "
-        "a token",
+        help="serve /metrics for Prometheus and /healthz on --host, over plain HTTP; neither asks "
+        "for the token",
     )
     parser.add_argument(
         "--token-file",
@@ -113,11 +113,11 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "--insecure",
         action="store_true",
-        help="allow a --host other than loopback without a token: whoever reaches it can read and "
-        "change every job",
+        help="without a token, let in other users and allow a --host other than loopback: whoever "
+        "reaches the port can read and change every job",
     )
     parser.add_argument("--tls-cert", metavar="FILE", help="use TLS, with this PEM certificate")
-    parser.add_argument("--tls-key", metavar="FILE", help="its key, unless --tls-cert holds it")
+    parser.add_argument("--tls-key", metavar="FILE", help="its key, unless --tls-cert contains it")
     parser.add_argument(
         "--tls-client-ca", metavar="FILE", help="ask clients for a certificate from this authority"
     )
@@ -126,7 +126,8 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         type=_size,
         metavar="SIZE",
         help="refuse what would take the jobs beyond this, such as 512M or 8G; the shards share "
-        "it equally (default: nine tenths of the memory of the machine, or of its cgroup)",
+        "it equally (default: what fits in the machine or its cgroup beside the server itself, "
+        "and half of that with --state-dir)",
     )
     parser.add_argument(
         "--max-connections",
@@ -137,7 +138,6 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--state-dir",
-        type=Path,
         metavar="DIR",
         help="keep snapshots here and restore them at start, so that a restart loses nothing "
         "after SIGTERM, and says what it has lost after a crash",
@@ -155,6 +155,8 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         help="what to write to standard error (default: %(default)s)",
     )
     parser.add_argument("--stop-with-stdin", action="store_true", help=argparse.SUPPRESS)
+    # How many servers a launcher has started on this machine, which share its memory.
+    parser.add_argument("--servers-here", type=_count, default=1, help=argparse.SUPPRESS)
     parser.add_argument("--grace", type=float, default=GRACE_SECONDS, help=argparse.SUPPRESS)
     return parser
 
@@ -188,13 +190,16 @@ def _size(text: str) -> int:
 def _policy(args: argparse.Namespace) -> Policy:
     if args.snapshot_every is not None and args.state_dir is None:
         raise InvalidArgument("--snapshot-every needs --state-dir")
+    available = available_bytes() // args.servers_here
     return Policy(
-        memory_bytes=args.max_memory or int(_MEMORY_SHARE * available_bytes()),
+        memory_bytes=args.max_memory
+        or default_limit(available, args.shards, args.state_dir is not None),
         token=token_from_environment() if args.token_file is None else token_in(args.token_file),
+        insecure=args.insecure,
         tls=_tls(args.tls_cert, args.tls_key, args.tls_client_ca),
         connections_max=args.max_connections,
         grace_seconds=args.grace,
-        state_dir=args.state_dir,
+        state_dir=None if args.state_dir is None else disk.absolute(args.state_dir),
         snapshot_seconds=args.snapshot_every or SNAPSHOT_SECONDS,
     )
 
@@ -224,6 +229,11 @@ def _raise_descriptor_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def _keep_new_files_private() -> None:
+    """Sets the umask for the state folder. The kernels, whose cache may be shared, come first."""
+    os.umask(0o077)
+
+
 def _stop_at_end_of_input() -> None:
     """Stops the server when its input ends, which happens however its parent dies."""
     while os.read(0, 4096):
@@ -235,6 +245,7 @@ def _stop_at_end_of_input() -> None:
 def _supervise(
     listeners: list[socket.socket], policy: Policy, scrapes: socket.socket | None
 ) -> None:
+    """Runs each shard as a child process, and serves the metrics on `scrapes`, if given."""
     if scrapes is not None:
         from aiops.server import metrics
     importlib.import_module("aiops.server.service")  # The kernels load once, for all shards.
@@ -259,11 +270,13 @@ def _supervise(
 
     async def run(children: list[supervisor.Child]) -> None:
         if scrapes is not None:
-            await metrics.serve(scrapes, children)
+            await metrics.serve(scrapes, children, policy)
         await supervisor.supervise(children, on_ready)
 
     if state_dir is not None:
+        _keep_new_files_private()
         listening.record(state_dir, ports, replace=False)
+        privacy.make_private(state_dir)
     asyncio.run(run(supervisor.start(listeners, [scrapes] if scrapes else [], serve)))
 
 
@@ -273,6 +286,7 @@ async def _serve(
     """Runs one shard until a signal. `link` leads to the supervisor, if there is one."""
     from aiops.server.service import Service  # Compiles the kernels, after the quick checks.
 
+    _keep_new_files_private()
     stopped = asyncio.Event()
     for stop in supervisor.STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(stop, stopped.set)

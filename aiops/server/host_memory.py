@@ -1,4 +1,4 @@
-"""How much memory the machine, or the container, gives this process."""
+"""Finds how much memory the machine or container has, and how much of it jobs may take."""
 
 from __future__ import annotations
 
@@ -6,13 +6,27 @@ import contextlib
 import os
 from pathlib import Path
 
+_SHARE = 0.9  # The rest is for the kernel, and for the buffers of many connections.
+_PROGRAM_BYTES = 192 << 20  # Python, NumPy and numba. Shards share them.
+_SHARD_BYTES = 64 << 20  # Each shard's scratch space, and the messages on their way.
+
+
+def default_limit(available: int, shards: int, snapshots: bool) -> int:
+    """Returns the default of --max-memory, for a server that has `available` bytes in all.
+
+    A snapshot is written by a forked child, and each page that training changes meanwhile exists
+    twice. So with snapshots, the jobs get half.
+    """
+    left = int(_SHARE * available) - _PROGRAM_BYTES - shards * _SHARD_BYTES
+    return max(left, available // 16) // (2 if snapshots else 1)
+
 
 def physical_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """The machine's memory, or less if a cgroup of this process or one above it says so."""
+    """Returns the machine's memory, or less if a cgroup of this process or one above it says so."""
     limits = [physical_bytes()]
     for file in _limit_files(root):
         with contextlib.suppress(OSError, ValueError):  # Not there, or "max".

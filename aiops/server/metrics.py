@@ -1,4 +1,4 @@
-"""/metrics for Prometheus and /healthz, from what each shard's loop answers."""
+"""Serves /metrics for Prometheus and /healthz, from what each shard's loop answers."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from http import HTTPStatus
 from typing import Any
 
 from aiops.errors import InvalidArgument
+from aiops.server.policy import Policy
 from aiops.server.supervisor import ANSWER_SECONDS, PING, REPORT, Child
 
 try:
@@ -46,6 +47,8 @@ _OF_JOBS = [
 
 
 class _Scrape(Collector):
+    """Turns the shards' reports into metrics. A shard that did not answer has None."""
+
     def __init__(self, reports: list[dict[str, Any] | None]) -> None:
         self._reports = {str(index): report for index, report in enumerate(reports)}
 
@@ -68,8 +71,8 @@ def _metric(name: str, meaning: str, samples: list[tuple[dict[str, str], Any]]) 
     return metric
 
 
-async def serve(listener: socket.socket, children: list[Child]) -> None:
-    """Returns at once, and serves for as long as the loop runs."""
+async def serve(listener: socket.socket, children: list[Child], policy: Policy) -> None:
+    """Starts to serve both pages on `listener`, for as long as the loop runs."""
     requests: dict[asyncio.StreamWriter, None] = {}
 
     async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -81,7 +84,9 @@ async def serve(listener: socket.socket, children: list[Child]) -> None:
         try:
             with contextlib.suppress(*ended):
                 async with asyncio.timeout(_REQUEST_SECONDS):
-                    writer.write(await _response(await reader.readuntil(b"\r\n\r\n"), children))
+                    objection = policy.objection_to(writer.get_extra_info("socket"))
+                    request = await reader.readuntil(b"\r\n\r\n")
+                    writer.write(await _response(request, children, objection))
                     writer.close()
                     await writer.wait_closed()
                     return
@@ -92,9 +97,9 @@ async def serve(listener: socket.socket, children: list[Child]) -> None:
     await asyncio.start_server(handle, sock=listener, limit=_REQUEST_BYTES_MAX)
 
 
-async def _response(request: bytes, children: list[Child]) -> bytes:
+async def _response(request: bytes, children: list[Child], objection: str | None) -> bytes:
     method, _, rest = request.partition(b" ")
-    status, body = await _page(rest.partition(b" ")[0].partition(b"?")[0], children)
+    status, body = await _page(rest.partition(b" ")[0].partition(b"?")[0], children, objection)
     head = (
         f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: {_TEXT}\r\n"
         f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
@@ -102,8 +107,12 @@ async def _response(request: bytes, children: list[Child]) -> bytes:
     return head.encode() + (b"" if method == b"HEAD" else body)
 
 
-async def _page(path: bytes, children: list[Child]) -> tuple[HTTPStatus, bytes]:
+async def _page(
+    path: bytes, children: list[Child], objection: str | None
+) -> tuple[HTTPStatus, bytes]:
     if path == b"/metrics":
+        if objection is not None:
+            return HTTPStatus.FORBIDDEN, f"{objection}\n".encode()
         registry = CollectorRegistry()
         registry.register(_Scrape(await asyncio.gather(*(each.ask(REPORT) for each in children))))
         return HTTPStatus.OK, generate_latest(registry)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiops import errors
+from aiops.dialing import descriptors
 from aiops.protocol import RESUME, UNSOLICITED
 from aiops.protocol.access import NONCE_BYTES, TOKEN_VARIABLE, Challenge
 from aiops.server.links import Links, ResumableLink
@@ -20,6 +21,7 @@ from wire.frames import Descriptor
 log = logging.getLogger("aiops.server")
 
 _FAREWELL_SECONDS = 1.0
+_SPARE_DESCRIPTORS = 24  # For sessions that resume, for refusals, and for the state folder.
 
 
 class Peers:
@@ -35,10 +37,25 @@ class Peers:
         """Takes a new connection. If too many have no session yet, the oldest of those is closed:
         a real client is through in a few round trips."""
         if len(self.greeting) >= GREETINGS_MAX:
-            del self.greeting[oldest := next(iter(self.greeting))]
-            oldest.turn_away(f"{GREETINGS_MAX} others are connecting")
+            self.turn_away_oldest(f"{GREETINGS_MAX} others are connecting")
         self.all.add(peer)
         self.greeting[peer] = None
+
+    def turn_away_oldest(self, why: str) -> None:
+        """Closes the connection that has been without a session for longest, if there is one."""
+        if self.greeting:
+            del self.greeting[oldest := next(iter(self.greeting))]
+            oldest.turn_away(why)
+
+    def require_room_for_session(self) -> None:
+        if len(self.links.all) >= (limit := self.policy.connections_max):
+            raise errors.LimitExceeded(
+                f"this server has {limit} connections already, which is its limit; close some "
+                "clients, or raise its --max-connections"
+            )
+        # Other peers without a session have two each, which they give up when those are needed.
+        if not descriptors.can_open(_SPARE_DESCRIPTORS - 2 * (len(self.greeting) - 1)):
+            raise errors.LimitExceeded(descriptors.shortage("this server"))
 
     def remove(self, peer: Peer) -> None:
         self.all.discard(peer)
@@ -50,13 +67,13 @@ class Peers:
 
 class Peer:
     """The other end of one connection. It answers the handshake, and then hands the connection
-    to the session's link."""
+    to the session's link. With an `objection`, it refuses the peer with those words."""
 
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, peers: Peers, objection: str | None) -> None:
         tls = peers.policy.tls
         self.connection = Connection(self) if tls is None else TlsConnection(self, tls)
         self.connection.decoder.frame_bytes_max = GREETING_BYTES_MAX
-        self._peers = peers
+        self._peers, self._objection = peers, objection
         self._link: ResumableLink | None = None
         self._challenge: Challenge | None = None
         self._proved = False
@@ -114,6 +131,8 @@ class Peer:
 
     def _admit(self, message: Message) -> None:
         token, challenge = self._peers.policy.token, self._challenge
+        if self._objection is not None:
+            raise errors.AccessDenied(self._objection)
         if message.op == "challenge" and challenge is None:
             if token is None:
                 raise errors.AccessDenied(
@@ -145,11 +164,7 @@ class Peer:
 
     def _open(self, hello: Message) -> None:
         links, features = self._peers.links, hello.fields.get("features")
-        if len(links.all) >= (limit := self._peers.policy.connections_max):
-            raise errors.LimitExceeded(
-                f"this server has {limit} connections already, which is its limit; close some "
-                "clients, or raise its --max-connections"
-            )
+        self._peers.require_room_for_session()
         resumable = type(features) is list and RESUME in features
         link = ResumableLink(links, hello.get("session", str) if resumable else None)
         if link.id in links.resumable:

@@ -12,11 +12,12 @@ from typing import Any
 
 from aiops import errors
 from aiops.heap import keep_freed_buffers
+from aiops.server.acceptor import Acceptor
 from aiops.server.garbage import Collector
 from aiops.server.job.report import report
 from aiops.server.job.shard import Shard
 from aiops.server.links import Links
-from aiops.server.peer import Peer, Peers
+from aiops.server.peer import Peers
 from aiops.server.persistence.folder import StateFolder
 from aiops.server.persistence.snapshotter import Snapshotter
 from aiops.server.policy import Policy
@@ -50,9 +51,7 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
-        server = await self._loop.create_server(
-            lambda: Peer(self._peers).connection, sock=listener, backlog=1024
-        )
+        acceptor = Acceptor(listener, self._peers)
         self._tick()
         self._age()
         try:
@@ -60,7 +59,7 @@ class Service:
         finally:
             self._timer.cancel()
             self._ageing.cancel()
-            server.close()
+            acceptor.close()
             if self._snapshotter is not None:
                 self._suspend(self._snapshotter)
             # All are told before any leaves, so that no round goes on without its trainers.

@@ -1,4 +1,4 @@
-"""No stranger gets in, and none keeps others out."""
+"""No peer gets in without the token, and none keeps others out."""
 
 import asyncio
 import contextlib
@@ -113,7 +113,7 @@ async def test_a_wrong_token_a_cut_frame_and_an_oversized_length_disturb_nobody(
         assert await trains(client)
 
 
-async def test_strangers_cost_little_and_not_for_long_and_keep_nobody_out(connect, special):
+async def test_idle_peers_cost_little_and_not_for_long_and_keep_nobody_out(connect, special):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     pid, count = special.processes["guarded"].process.pid, GREETINGS_MAX + 10

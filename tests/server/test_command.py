@@ -102,6 +102,8 @@ def test_a_bad_token_file_is_refused_and_not_quoted(command, tmp_path, content):
         ("--token-file absent", "cannot read --token-file 'absent'"),
         ("--tls-cert absent", "cannot use --tls-cert 'absent'"),
         ("--tls-client-ca absent", "need --tls-cert"),
+        ("--state-dir s3://bucket/state", "'s3://bucket/state' is a URL"),
+        ("--state-dir gs://bucket/state --shards 2", "is a URL"),
         ("--max-memory 0", "512M or 8G, got '0'"),
         ("--max-memory lots", "512M or 8G, got 'lots'"),
         ("--max-connections 0", "positive"),
@@ -117,6 +119,14 @@ def test_nonsense_flags_are_refused(command, args, words):
 )
 def test_sizes(command, text, nbytes):
     assert command("--max-memory", text).memory_bytes == nbytes
+
+
+def test_the_default_memory_leaves_room_for_the_server_and_its_snapshots(
+    command, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("aiops.server.command.available_bytes", lambda: 1 << 30)
+    assert command().memory_bytes >> 20 == 665
+    assert command("--state-dir", str(tmp_path)).memory_bytes >> 20 == 332
 
 
 def test_nothing_is_compiled_after_it_is_ready():

@@ -1,11 +1,15 @@
 import asyncio
+import contextlib
+import os
+import resource
 
 import numpy as np
 import pytest
 
 import aiops
 from aiops.server.host_memory import available_bytes, physical_bytes
-from tests.support import MIB, step_all
+from aiops.spawn import ServerProcess
+from tests.support import MIB, RawClient, memory_of, step_all
 
 
 async def test_a_request_beyond_max_memory_is_refused_and_the_job_goes_on(connect, special):
@@ -27,6 +31,61 @@ async def test_a_client_beyond_max_connections_is_refused_until_one_leaves(conne
     await clients[0].close()
     await clients[1].names()
     assert await (await connect(at=special.small, readonly=True)).names() == []
+
+
+def test_a_server_out_of_descriptors_says_so_and_goes_on(own_server):
+    def connect(**options):
+        return stack.enter_context(aiops.connect_blocking(own_server.address, **options))
+
+    def connect_many():
+        for _ in range(80):
+            readers.append(connect(readonly=True, timeout=600))
+
+    resource.prlimit(own_server.pid, resource.RLIMIT_NOFILE, (80, 80))
+    readers = []
+    with contextlib.ExitStack() as stack:
+        for _ in range(60):  # They never greet, and make room for those who do.
+            stack.enter_context(RawClient(own_server.address))
+        trainer = connect(timeout=30)
+        with pytest.raises(aiops.LimitExceeded, match=r"server has run out.*80 open.*ulimit -n"):
+            connect_many()
+        assert len(readers) > 5
+        trainer.register("w", w := np.zeros(MIB), aiops.SGD(lr=1))
+        trainer.send_grad("w", np.ones(MIB))
+        trainer.step()
+        assert (w == -1).all()
+        for reader in readers:
+            reader.close()
+        assert connect(readonly=True).names() == ["w"]
+
+
+def test_a_client_out_of_descriptors_says_so(servers):
+    aiops.connect_blocking(servers[0], readonly=True).close()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    os.close(lowest_free := os.open(os.devnull, os.O_RDONLY))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free, limits[1]))
+    try:
+        with pytest.raises(aiops.LimitExceeded, match=r"this process has run out.*ulimit -n"):
+            aiops.connect_blocking(servers[0], readonly=True, timeout=600)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_growing_table_is_refused_before_the_server_outgrows_its_memory():
+    def grow():
+        for start in range(0, 3_000_000, len(grad)):
+            client.send_grad("items", aiops.SelectedRows(start + np.arange(len(grad)), grad))
+            client.step()
+
+    count, grad = available_bytes() // (512 * MIB), np.ones((10_000, 64), "f4")
+    with (
+        ServerProcess(["--servers-here", str(count)]) as server,
+        aiops.connect_blocking(server.wait_until_ready(), transport="tcp") as client,
+    ):
+        client.create_table("items", 64, optimizer=aiops.Adagrad(lr=0.1))
+        with pytest.raises(aiops.LimitExceeded, match="--max-memory"):
+            grow()
+        assert 300 * MIB < memory_of(server.process.pid) < available_bytes() // count
 
 
 async def test_256_trainers_at_once(connect, special):

@@ -19,6 +19,7 @@ from pathlib import Path
 from aiops import checks
 from aiops.checkpoint import disk, manifest
 from aiops.errors import BadCheckpoint, StorageError
+from aiops.server.persistence import privacy
 from aiops.server.persistence.format1 import FORMAT, FORMAT_KEY, IDENTITY
 from aiops.server.persistence.states import Identity
 
@@ -39,6 +40,7 @@ class StateFolder:
             disk.make_folder(self.path)
             self._lock = os.open(self.path / "server.lock", os.O_RDWR | os.O_CREAT, 0o600)
             self._take_lock()
+            privacy.make_private(self.path)
             self.id, self.starts, last_boot = self._read_identity()
             self.rebooted = last_boot != _boot()  # Then what was not synced may be gone.
 
@@ -50,7 +52,7 @@ class StateFolder:
             draft.write_text(json.dumps(identity) + "\n")
             _sync(draft)
             draft.replace(file)
-            _sync(self.path)
+            disk.sync_folder(self.path)
 
     def announce_stop(self) -> None:
         """Makes a successor that starts early wait for the last snapshot."""
@@ -73,7 +75,7 @@ class StateFolder:
             for name in (_PROGRESS_NAME, manifest.NAME):
                 if (folder / name).exists():
                     (folder / name).unlink()
-                    _sync(folder)
+                    disk.sync_folder(folder)
             shutil.rmtree(folder, ignore_errors=True)
 
     @contextlib.contextmanager
@@ -88,8 +90,16 @@ class StateFolder:
     def _take_lock(self) -> None:
         start = time.monotonic()
         while True:
-            with contextlib.suppress(BlockingIOError):
+            try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                raise StorageError(
+                    f"cannot lock the state folder {str(self.path)!r} ({error.strerror}), so two "
+                    "servers could overwrite each other there; use a file system that has flock"
+                ) from None
+            else:
                 os.ftruncate(self._lock, 0)
                 return
             stopping = os.pread(self._lock, len(_STOPPING), 0) == _STOPPING
