@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import aiops
 from aiops.torch import buckets
+from aiops.torch.anchors import is_anchor
 from aiops.torch.buckets import Handover, ReduceBucket
 from aiops.torch.buffers import PackedBuffers
 from aiops.torch.hooks import after_accumulation
@@ -94,7 +95,7 @@ class Averager:
     def _track_parameters(self) -> bool:
         """Says whether one has been unfrozen or moved."""
         for name, param in self._model.named_parameters():
-            if param.requires_grad and param not in self._names:
+            if not is_anchor(param) and param.requires_grad and param not in self._names:
                 self._names[param] = f"{self._name}/{name}"
                 after_accumulation(param, self.gradient_ready)
                 self._expected_calls = None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 import aiops
 from aiops.torch import bindings, state
+from aiops.torch.anchors import is_anchor
 from aiops.torch.buffers import PackedBuffers
 from aiops.torch.early import Slot, is_eager, named
 
@@ -89,7 +90,7 @@ class BoundModel:
 
     def _register_group(self, group: dict[str, Any], optimizer: aiops.Optimizer | None) -> None:
         names: dict[Tensor, str] = {param: name for name, param in self._model.named_parameters()}
-        for param in group["params"]:
+        for param in [p for p in group["params"] if not is_anchor(p)]:
             slot = Slot(self._names.trained(names[param]), param, optimizer, trained=True)
             self._bind(slot)
             self._trained[param] = slot
@@ -100,7 +101,7 @@ class BoundModel:
     def _register_the_rest(self) -> None:
         client, names = self.client, self._names
         for name, param in self._model.named_parameters():
-            if param in self._trained:
+            if param in self._trained or is_anchor(param):
                 continue
             if self._bindings.is_trained(param):  # By another optimizer, which keeps it.
                 client.register(names.untrained(name), param.detach().clone())

@@ -11,8 +11,10 @@ from torch.nn import functional
 
 import aiops
 from aiops import checks
-from aiops.torch.lookups import TableModule, lookup
-from aiops.torch.pending import Ids
+from aiops.torch.lookups import lookup
+from aiops.torch.table_gradient import Ids
+from aiops.torch.table_module import TableModule, is_jagged
+from aiops.torch.table_settings import checking_options
 
 
 class Embedding(TableModule):
@@ -25,15 +27,18 @@ class Embedding(TableModule):
     def forward(self, input: Any) -> Tensor:
         return lookup((self, input))[0]
 
-    def _combine(self, ids: Ids, rows: Tensor, *args: Any) -> Tensor:
+    def _combine(self, ids: Ids, rows: Tensor, input: Any, *args: Any) -> Tensor:
         if args:
             raise aiops.InvalidType(f"the Embedding {self.name!r} takes only ids; use EmbeddingBag")
+        if is_jagged(input):
+            return torch.nested.nested_tensor_from_jagged(rows, input.contiguous().offsets())
         return rows
 
 
 class EmbeddingBag(TableModule):
     """Reduces each bag of rows to its "sum", "mean" or "max". Other arguments are `Embedding`'s."""
 
+    @checking_options
     def __init__(
         self,
         name: str,
@@ -46,25 +51,33 @@ class EmbeddingBag(TableModule):
     ) -> None:
         mode = checks.choice("mode", mode, ("sum", "mean", "max"))
         include_last_offset = checks.flag("include_last_offset", include_last_offset)
+        if mode == "max" and options.get("scale_grad_by_freq"):
+            raise aiops.InvalidArgument("mode='max' cannot have scale_grad_by_freq, as in torch")
         super().__init__(name, dim, optimizer, **options)
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(
         self, input: Any, offsets: Any = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        """`input` has a bag in each row, or is flat with `offsets` at the start of each bag."""
+        """Reduces the bags of `input`: its rows, which may be jagged, or its parts between
+        `offsets` if it is flat."""
         return lookup((self, input, offsets, per_sample_weights))[0]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
-    def _combine(self, ids: Ids, rows: Tensor, *args: Any) -> Tensor:
+    def _combine(self, ids: Ids, rows: Tensor, input: Any, *args: Any) -> Tensor:
         if len(args) > 2:
             raise aiops.InvalidType(
                 f"the EmbeddingBag {self.name!r} takes ids, offsets and per_sample_weights; got "
                 f"{1 + len(args)} arguments"
             )
         offsets, weights, *_ = (*args, None, None)
+        if is_jagged(input):
+            if offsets is not None:
+                raise aiops.InvalidArgument(f"jagged ids of {self.name!r} take no offsets")
+            offsets = input.contiguous().offsets()[: None if self.include_last_offset else -1]
+            weights = weights.contiguous().values() if is_jagged(weights) else weights
         starts, weights = self._starts(ids, offsets), self._weights(ids, weights, rows)
         places, padding = np.arange(ids.size), None
         if self.padding_idx is not None and len(padded := np.flatnonzero(ids == self.padding_idx)):

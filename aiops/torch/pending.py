@@ -10,85 +10,87 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import aiops
 from aiops.torch import scaling
-
-Ids: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
+from aiops.torch.table_clipping import DenseOptimizers, TableClipping
+from aiops.torch.table_gradient import Rows, TableGradient, joined, summed
 
 _COMMIT = "call aiops.torch.step() once in each step, or step a ServerOptimizer"
-
-
-@dataclass
-class _Accumulated:
-    """One table's gradients since the last step, with a part for each lookup."""
-
-    ids: list[Ids] = field(default_factory=list)
-    values: list[Tensor] = field(default_factory=list)
-    backward_passes: set[int] = field(default_factory=set)
-    local_steps: Counter[int] = field(default_factory=Counter)  # By each optimizer's id().
-    scaled: bool = False
 
 
 class TableGradients:
     """Keeps the uncommitted gradients of one client's tables. In its methods, `others` names the
     tables to leave alone."""
 
-    def __init__(self) -> None:
-        self.beside_local_optimizer = False
+    def __init__(self, client: aiops.BlockingClient) -> None:
+        self.dense_optimizers = DenseOptimizers()
         self.awaiting_update: GradScaler | None = None
-        self._tables: dict[str, _Accumulated] = {}
+        self._tables: dict[str, TableGradient] = {}
+        self._clipping = TableClipping(client, self._tables, self.dense_optimizers)
         self._step_count = 0
+        self._backward_pass: int | None = None
         self._lock = threading.RLock()  # Each GPU's backward runs on a thread of its own.
 
     def __bool__(self) -> bool:
-        return bool(self._tables)
+        return any(table.parts() for table in self._tables.values())
 
     @property
     def scaled(self) -> bool:
         """Says whether a GradScaler has stepped an optimizer after the same backward pass."""
-        return any(table.scaled for table in self._tables.values())
+        return any(table.scaled and table.parts() for table in self._tables.values())
 
-    def add(self, client: aiops.BlockingClient, name: str, ids: Ids, values: Tensor) -> None:
+    def track(self, name: str, dim: int, anchor: Tensor) -> TableGradient:
+        """Returns the gradient of this table, which from now on is the anchor's `.grad` too."""
+        if name not in self._tables or self._tables[name].dim != dim:
+            self._tables[name] = TableGradient(name, dim, self._clipping)
+        self._tables[name].anchors[id(anchor)] = anchor
+        return self._tables[name]
+
+    def add(self, client: aiops.BlockingClient, name: str, anchor: Tensor, rows: Rows) -> None:
+        """Adds a lookup's gradient, during backward."""
         with self._lock:
-            if not self._tables:
-                self._step_count = client.step_count
-            table = self._tables.setdefault(name, _Accumulated())
-            table.ids.append(ids)
-            table.values.append(values)
-            table.backward_passes.add(torch._C._current_graph_task_id())
+            if self._backward_pass != (current := torch._C._current_graph_task_id()):
+                self._backward_pass = current
+                if not self:
+                    self._step_count = client.step_count
+                # Queued from the queue, it runs after DDP's callback, which may replace `.grad`.
+                queue = torch.autograd.Variable._execution_engine.queue_callback
+                queue(lambda: queue(self._show_all))
+            self._tables[name].add(rows)
+            self._tables[name].show(anchor)
+            self._clipping.forget_means()
 
     def drop(self, name: str) -> None:
         with self._lock:
-            self._tables.pop(name, None)
+            self._tables[name].clear()
+            self._clipping.forget_means()
 
     def drop_all(self, others: Collection[str] = ()) -> None:
-        with self._lock:
-            self._tables = {name: table for name, table in self._tables.items() if name in others}
+        for name in self._tables.keys() - set(others):
+            self.drop(name)
 
     def overflowed(self, others: Collection[str] = ()) -> bool:
-        parts = [part for table in self._own(others).values() for part in table.values]
-        finite = [part.isfinite().all() for part in parts]  # Queued on a GPU before any wait.
+        """Says whether a gradient has an infinity or a NaN."""
+        values = [part.values for parts in self._parts(others).values() for part in parts]
+        finite = [each.isfinite().all() for each in values]  # Queued on a GPU before any wait.
         return not all(finite)
 
     def squared_norm(self, others: Collection[str] = ()) -> float:
         """Returns the squared L2 norm of this trainer's gradients, with any loss scale in them."""
-        total = 0.0
-        for table in self._own(others).values():
-            values = torch.cat([part.cpu() for part in table.values])
-            places = torch.from_numpy(np.concatenate(table.ids)).unique(return_inverse=True)[1]
-            total += float(torch.zeros_like(values).index_add_(0, places, values).norm()) ** 2
-        return total
+        norms = [summed(parts).values.norm() for parts in self._parts(others).values()]
+        return sum(float(norm) ** 2 for norm in norms)
 
     def commit(
         self,
@@ -100,15 +102,14 @@ class TableGradients:
         max_grad_norm: float | None = None,
     ) -> aiops.StepResult:
         """Sends the gradients and steps the client. `own_scale` divides the tables' alone."""
+        for name in () if skip else self._tables.keys() - set(others):
+            self._tables[name].require_not_replaced()
         sent, before = [], client.step_count
         try:
-            for name, table in {} if skip else self._own(others).items():
-                parts = [part.cpu() for part in table.values]
-                values = parts[0] if len(parts) == 1 else torch.cat(parts)
+            for name, parts in {} if skip else self._parts(others).items():
+                ids, values = joined(parts, "cpu")
                 values = values if own_scale == 1 else values / own_scale
-                client.send_grad(
-                    name, aiops.SelectedRows(np.concatenate(table.ids), values.numpy())
-                )
+                client.send_grad(name, aiops.SelectedRows(ids, values.numpy()))
                 sent.append(name)
             limit: Any = {} if max_grad_norm is None else {"max_grad_norm": max_grad_norm}
             return client.step(skip=skip, grad_scale=grad_scale, **limit)
@@ -129,7 +130,7 @@ class TableGradients:
                 "aiops.torch.step(scaler) must come before scaler.update(), which changes the "
                 "scale; call them in that order, in every step"
             )
-        if (table := self._tables.get(name)) is None:
+        if not (table := self._tables[name]).parts():
             return
         if client.step_count != self._step_count:
             fault = f"client.step() does not see them; in its place, {_COMMIT}"
@@ -144,19 +145,34 @@ class TableGradients:
             return
         raise aiops.InvalidArgument(
             f"the gradients of table {name!r} were never committed: {fault}. To train without "
-            "this table, put it in eval mode"
+            "this table, freeze it with requires_grad_(False)"
         )
 
-    def note_local_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.beside_local_optimizer = True
+    def before_local_update(self, optimizer: Optimizer, step: object) -> None:
+        """Takes the proxies from the optimizer's anchors, so that it finds nothing to update."""
         with self._lock:
-            scaled = bool(self._tables) and scaling.calling_scaler() is not None
-            for table in self._tables.values():
-                table.local_steps[id(optimizer)] += 1
-                table.scaled |= scaled
+            shown = [table for table in self._tables.values() if table.is_shown]
+            own = {id(p) for group in optimizer.param_groups if shown for p in group["params"]}
+            for table in shown:
+                if not own.isdisjoint(table.anchors):
+                    table.hand_to(step)
 
-    def _own(self, others: Collection[str]) -> dict[str, _Accumulated]:
-        return {name: table for name, table in self._tables.items() if name not in others}
+    def after_local_step(self, optimizer: Optimizer) -> None:
+        self.dense_optimizers.local = True
+        with self._lock:
+            scaled = bool(self) and scaling.calling_scaler() is not None
+            for table in self._tables.values():
+                table.note_local_step(optimizer, scaled)
+
+    def _show_all(self) -> None:
+        """Gives unused tables a proxy too, as other trainers' shares of them count in a norm."""
+        with self._lock:
+            for table in self._tables.values():
+                table.show_on_all()
+
+    def _parts(self, others: Collection[str]) -> dict[str, list[Rows]]:
+        own = {name: table.parts() for name, table in self._tables.items() if name not in others}
+        return {name: parts for name, parts in own.items() if parts}
 
 
 _by_client: weakref.WeakKeyDictionary[aiops.BlockingClient, TableGradients] = (
@@ -168,12 +184,13 @@ _with_tables: list[weakref.ref[aiops.BlockingClient]] = []
 def of(client: aiops.BlockingClient) -> TableGradients:
     """Returns the uncommitted table gradients of a client."""
     if (gradients := _by_client.get(client)) is None:
-        gradients = _by_client[client] = TableGradients()
+        gradients = _by_client[client] = TableGradients(client)
         client.on_load(gradients.drop_all)  # They are gradients of rows that have been replaced.
     return gradients
 
 
 def note_table(client: aiops.BlockingClient) -> None:
+    """Notes that a table module has been made for this client."""
     _with_tables[:] = [weakref.ref(client)]
     _watch_optimizers()
 
@@ -184,9 +201,33 @@ def client_of_latest_table() -> aiops.BlockingClient | None:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if not getattr(optimizer, "_commits_tables", False):
-            for gradients in list(_by_client.values()):
-                gradients.note_local_step(optimizer)
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
 
-    register_optimizer_step_post_hook(after_step)
+
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """Calls `before_local_update()` now, or after the step's closure has run backward."""
+    if getattr(optimizer, "_commits_tables", False):
+        return None
+    step, closure = object(), args[1] if len(args) > 1 else kwargs.get("closure")
+
+    def before_update() -> Any:
+        loss = closure() if callable(closure) else None
+        for gradients in list(_by_client.values()):
+            gradients.before_local_update(optimizer, step)
+        return loss
+
+    if not callable(closure):
+        before_update()
+        return None
+    if len(args) > 1:
+        return (args[0], before_update, *args[2:]), kwargs
+    return args, {**kwargs, "closure": before_update}
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    if not getattr(optimizer, "_commits_tables", False):
+        for gradients in list(_by_client.values()):
+            gradients.after_local_step(optimizer)

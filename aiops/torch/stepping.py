@@ -43,9 +43,10 @@ def step(
         return tables.commit(client, skip)
     optimizers = [owner for owner in scaling.owners(scaler) if owner != id(tables)]
     elsewhere, here = scaling.found_overflow(scaler), tables.overflowed()
-    result = tables.commit(client, skip or elsewhere or here, own_scale=scaler.get_scale())
+    skip = skip or elsewhere or here
+    result = tables.commit(client, skip, own_scale=scaler.get_scale())
     overflowed = not result.applied
-    if not isinstance(client.mode, aiops.Sync) and (optimizers or tables.beside_local_optimizer):
+    if not isinstance(client.mode, aiops.Sync) and (optimizers or tables.dense_optimizers.local):
         # The others cannot be told, and replicas under DDP must skip and scale alike.
         overflowed = False
         if here and not elsewhere:

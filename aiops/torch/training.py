@@ -28,6 +28,7 @@ class Training(BoundModel):
         self._kind, self._groups, self._defaults = kind, groups, defaults
         self._sender = EarlySender(client)
         self._tables = pending.of(client)
+        self._tables.dense_optimizers.on_servers.add(self)
         self._has_stepped = self._warned_of_edits = False
         self._lock = threading.RLock()  # Each GPU's hooks run on a thread of their own.
         self._settings_sent: list[dict[str, Any]] | None = None
@@ -125,7 +126,9 @@ class Training(BoundModel):
         """Every step, so that a trainer that has just joined cannot reset the schedule."""
         self._settings_sent = self._settings()
         for group, settings in zip(self._groups, self._settings_sent, strict=True):
-            if names := [self._trained[param].name for param in group["params"]]:
+            if names := [
+                self._trained[param].name for param in group["params"] if param in self._trained
+            ]:
                 self.client.set_hyperparameters(names, **settings)
 
     def _adopt_edit(self, slot: Slot) -> None:

@@ -39,6 +39,10 @@ def column(client, name="t", ids=(1,)):
     return client.pull_rows(name, list(ids))[:, 0].tolist()
 
 
+def jagged(lists):
+    return torch.nested.nested_tensor([torch.as_tensor(x) for x in lists], layout=torch.jagged)
+
+
 class Model(nn.Module):
     """One table is looked up twice, and the other pools bags with weights that are learned."""
 
@@ -54,7 +58,7 @@ class Model(nn.Module):
         else:
             options = {"optimizer": aiops.Adagrad(**ADAGRAD), "init": INIT, "client": client}
             self.words = Embedding("words", DIM, **options)
-            self.tags = EmbeddingBag("tags", DIM, mode="sum", seed=1, **options)
+            self.tags = EmbeddingBag("tags", DIM, mode="sum", **options)
 
     def forward(self, step, rank=None):
         places = torch.randint(HEIGHT, (8, 5), generator=torch.Generator().manual_seed(step))
@@ -106,7 +110,8 @@ def train(client, how, scaling=None, store=None):
     if how == "DDP":
         dist.destroy_process_group()
     tables = {f"{name}.weight": rows_after(client, name) for name in rows}
-    return rows, {**model.state_dict(), **tables}, scaler.get_scale()
+    dense = {key: value.data for key, value in model.named_parameters() if value.numel()}
+    return rows, dense | tables, scaler.get_scale()
 
 
 @pytest.mark.parametrize(
@@ -187,6 +192,71 @@ def test_outputs_and_gradients_equal_torchs(client, device, padding, mode):
         assert client.count_rows(name) == len(set(places.flatten().tolist()) - {padding})
 
 
+def beside_torchs(client, kind, **options):
+    """A table under SGD, and torch's layer with the same rows for the ids 0 to HEIGHT."""
+    theirs = getattr(nn, kind.__name__)(HEIGHT, DIM, **options)
+    ours = kind("t", DIM, aiops.SGD(lr=0.5), client=client, **options)
+    client.assign_rows("t", torch.arange(HEIGHT), theirs.weight.detach().float())
+    return ours, theirs
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (Embedding, {"max_norm": 1.5}),
+        (Embedding, {"max_norm": 0.8, "norm_type": float("inf"), "sparse": True}),
+        (EmbeddingBag, {"max_norm": 2.5, "norm_type": 1, "mode": "max"}),
+        (Embedding, {"scale_grad_by_freq": True, "sparse": False}),
+        (EmbeddingBag, {"dtype": torch.float64}),
+    ],
+)
+def test_torchs_options_train_as_torchs(client, kind, options):
+    torch.manual_seed(0)
+    ours, theirs = beside_torchs(client, kind, **options)
+    optimizer = torch.optim.SGD(theirs.parameters(), lr=0.5)
+    for ids in torch.randint(HEIGHT - 2, (3, 4, 3)):
+        optimizer.zero_grad()
+        outputs = [module(ids) for module in (ours, theirs)]
+        assert_same(*outputs, 1e-5)
+        sum(output.sin().sum() for output in outputs).backward()
+        optimizer.step()
+        aiops.torch.step()
+    rows = torch.from_numpy(client.pull_rows("t", range(HEIGHT)))
+    assert_same(rows, theirs.weight.detach().float(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(Embedding, {}), (EmbeddingBag, {}), (EmbeddingBag, {"mode": "sum", "sparse": True})],
+)
+def test_jagged_ids_give_torchs_outputs_and_gradients(client, kind, options):
+    ours, theirs = beside_torchs(client, kind, **options)
+    ids = jagged([[9, 9, 2], [0], [3, 2]])
+    weights = torch.nested.nested_tensor_from_jagged(torch.arange(6.0), ids.offsets())
+    args = [None, weights] if options else []
+    outputs = [module(ids, *args) for module in (ours, theirs)]
+    assert outputs[0].shape == outputs[1].shape
+    outputs = [output.values() if output.is_nested else output for output in outputs]
+    assert_same(*outputs, 1e-6)
+    sum(output.sin().sum() for output in outputs).backward()
+    aiops.torch.step()
+    rows = torch.from_numpy(client.pull_rows("t", range(HEIGHT)))
+    assert_same(rows, theirs.weight.detach() - 0.5 * theirs.weight.grad.to_dense(), 1e-5)
+
+
+def test_a_table_without_an_optimizer_must_have_rows_or_be_frozen(client):
+    model = nn.Sequential(table := Embedding("t", DIM, client=client), nn.Linear(DIM, 1))
+    with pytest.raises(aiops.InvalidArgument, match="'t' has neither an optimizer nor any rows"):
+        model(IDS).sum().backward()
+    table.requires_grad_(False)
+    model(IDS).sum().backward()
+    table.requires_grad_(True)
+    client.assign_rows("t", [1], np.ones((1, DIM), np.float32))
+    model([1]).sum().backward()
+    aiops.torch.step()
+    assert column(client) == [1]
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_accumulation_and_checkpoints_count_each_lookup_once(client, reentrant):
     table, x = plain(client, max_accumulation=3), torch.ones(DIM, requires_grad=True)
@@ -227,7 +297,7 @@ def test_nothing_is_sent_without_training(client, servers, job):
         assert not table([2]).requires_grad
     with torch.inference_mode():
         table([3])
-    table.eval()([4]).sum().backward()
+    (x * table.requires_grad_(False)([4])).sum().backward()
     aiops.torch.step()
     assert client.count_rows("t") == 0
     client.assign_rows("t", [5], np.ones((1, DIM), np.float32))
@@ -379,6 +449,18 @@ def test_in_async_an_overflow_in_a_table_leaves_the_replicas_in_step(servers, jo
         (lambda bag: Embedding("u", 2, padding_idx=0.0, client=bag.client), "padding_idx"),
         (lambda bag: Embedding("t", 3, client=bag.client), "dim"),
         (copy.deepcopy, "cannot be copied"),
+        (lambda bag: bag(np.ma.array([[7, 8, 9]], mask=[[1, 0, 0]])), "masked.*padding_idx"),
+        (lambda bag: bag(jagged([[1], [2, 3]]), [0]), "no offsets"),
+        (lambda bag: Embedding(500, 2, client=bag.client), "num_embeddings"),
+        (lambda bag: EmbeddingBag(num_embeddings=5, embedding_dim=2), "num_embeddings"),
+        (lambda bag: Embedding("u", embedding_dim=2), "embedding_dim"),
+        (lambda bag: Embedding("u", 2, _weight=torch.ones(3, 2)), "_weight.*load_state_dict"),
+        (lambda bag: Embedding.from_pretrained(torch.ones(3, 2)), "load_state_dict"),
+        (lambda bag: EmbeddingBag("u", 2, max_nrom=1), "max_nrom"),
+        (lambda bag: Embedding("u", 2, dtype=torch.int32), "dtype"),
+        (lambda bag: Embedding("u", 2, aiops.Adam(), sparse=False), "sparse=False.*betas"),
+        (lambda bag: Embedding("u", 2, max_norm=1, min_count=2, client=bag.client), "max_norm"),
+        (lambda bag: EmbeddingBag("u", 2, mode="max", scale_grad_by_freq=True), "by_freq"),
     ],
 )
 def test_bad_input_is_refused(client, call, words):

@@ -1,0 +1,249 @@
+"""The base class of modules whose rows are in a table on the servers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self, TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import aiops
+from aiops import checks
+from aiops.protocol.tables import Init, Normal, TableSpec, table_ids
+from aiops.torch import anchors, pending, table_settings
+from aiops.torch.client import trainer
+from aiops.torch.table_gradient import Ids, Rows
+
+
+class TableModule(nn.Module):
+    """Looks up rows of a table, and keeps their gradients until a step commits them.
+
+    Its only parameter, `anchor`, is empty. Freezing it, or zeroing or clipping its `.grad`, acts on
+    the table. Its device and dtype are those of the output.
+    """
+
+    anchor: nn.Parameter
+
+    @table_settings.checking_options
+    def __init__(
+        self,
+        name: str,
+        dim: int,
+        optimizer: aiops.Optimizer | None = None,
+        *,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = True,
+        init: Init = Normal(0.01),  # noqa: B008 (frozen)
+        seed: int = 0,
+        min_count: int = 1,
+        ttl_steps: int | None = None,
+        max_rows: int | None = None,
+        max_candidates: int = TableSpec.max_candidates,
+        max_accumulation: int = 100,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        client: aiops.BlockingClient | None = None,
+    ) -> None:
+        super().__init__()
+        settings: dict[str, Any] = {"optimizer": optimizer, "init": init}
+        settings |= {"min_count": min_count, "ttl_steps": ttl_steps, "max_rows": max_rows}
+        settings["max_candidates"] = max_candidates
+        self.name, self.dim = name, TableSpec(name, dim, **settings).dim
+        self.padding_idx = None
+        if padding_idx is not None:
+            padding_idx = checks.integer("padding_idx", padding_idx, -(2**63), 2**64 - 1)
+            self.padding_idx = int(table_ids(name, [padding_idx])[0])
+        self.max_norm = None if max_norm is None else checks.number("max_norm", max_norm)
+        if norm_type != math.inf:
+            norm_type = checks.number("norm_type", norm_type, positive=True)
+        self.norm_type = norm_type
+        self.scale_grad_by_freq = checks.flag("scale_grad_by_freq", scale_grad_by_freq)
+        if not checks.flag("sparse", sparse):
+            table_settings.require_same_when_dense(name, optimizer)
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise aiops.InvalidType(f"dtype must be a floating-point dtype of torch, got {dtype!r}")
+        self.max_accumulation = checks.integer("max_accumulation", max_accumulation, 1, 2**31)
+        like = torch.empty(0, dtype=dtype or torch.float32, device=device)
+        self.client = client = trainer(client)
+        self._is_trainer = client.rank is not None
+        self._has_optimizer, self._has_rows = optimizer is not None, False
+        if max_norm is not None and self._is_trainer:
+            table_settings.require_renorm_possible(name, client.mode, min_count)
+        if self._is_trainer:
+            with table_settings.hyperparameters(client).declaring(name, optimizer):
+                client.create_table(name, dim, seed=seed, **settings)
+        # Not through register_parameter(), which some libraries patch to make copies.
+        self._parameters["anchor"] = anchors.new_anchor().requires_grad_(self._is_trainer)  # type: ignore[assignment]
+        self._gradient = pending.of(client).track(name, self.dim, self.anchor)
+        self._apply(lambda _: like)
+        pending.note_table(client)
+
+    @classmethod
+    def from_pretrained(cls, *args: object, **options: object) -> NoReturn:
+        """Raises, as a table needs a name and an optimizer of its own."""
+        raise aiops.InvalidType(
+            f"{cls.__name__} has no from_pretrained(); {table_settings.LOAD_WEIGHTS}"
+        )
+
+    @property
+    def embedding_dim(self) -> int:
+        return self.dim
+
+    def prefetch(self, ids: Any) -> None:
+        """Announces the ids of the next step's lookup. Call it before this step ends."""
+        self.client.prefetch_rows(self.name, self._on_host(ids).reshape(-1))
+
+    def set_hyperparameters(self, **values: Any) -> None:
+        """Changes settings of the table's optimizer, such as `lr=`, from this step on."""
+        table_settings.hyperparameters(self.client).set(self.name, values)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the gradients that no step has committed yet, even after a local optimizer's."""
+        pending.of(self.client).drop(self.name)
+
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.name!r}, dim={self.dim}{padding}"
+
+    def __getstate__(self) -> NoReturn:
+        raise aiops.InvalidType(
+            f"the module of table {self.name!r} cannot be copied or pickled, as a copy would share "
+            "its rows on the servers; copy or save the model's state_dict(), and for a second "
+            "model that stays as it is, load that into one whose tables have other names"
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Moves the anchor in place, where torch might replace it with an unmarked parameter."""
+        with torch.inference_mode(False):
+            like = fn(self.anchor.data)
+            device = "cpu" if like.is_meta else like.device
+            self._gradient.move(self.anchor, torch.empty(0, dtype=like.dtype, device=device))
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[f"{prefix}anchor"]
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *args: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *args)
+        missing[:] = [key for key in missing if key != f"{prefix}anchor"]
+
+    def _combine(self, ids: Ids, rows: Tensor, input: Any, *args: Any) -> Tensor:
+        """Makes the output from a row for each id, and from the arguments of `forward()`."""
+        raise NotImplementedError
+
+    def _on_host(self, ids: Any) -> Ids:
+        """Returns a copy of the ids, since a loader may refill its buffer before backward."""
+        if isinstance(ids, torch.masked.MaskedTensor) or np.ma.is_masked(ids):
+            raise aiops.InvalidType(
+                f"ids of table {self.name!r} are masked; fill the masked places with the module's "
+                "padding_idx"
+            )
+        if isinstance(ids, Tensor):
+            if is_jagged(ids):
+                ids = ids.contiguous().values()
+            if ids.is_floating_point() or ids.is_nested or ids.layout != torch.strided:
+                raise aiops.InvalidType(
+                    f"ids of table {self.name!r} must be a plain or jagged tensor of integers, got "
+                    f"dtype {ids.dtype} and layout {ids.layout}; keep them as int64 from the "
+                    "start, as floats round large ids, and nest them with layout=torch.jagged"
+                )
+            ids = ids.numpy(force=True)
+        return table_ids(self.name, ids)
+
+    def _output(self, ids: Ids, rows: np.ndarray[Any, Any], call: Sequence[Any]) -> Tensor:
+        if rows.shape[1:] != (self.dim,):  # A readonly client has not compared the settings.
+            raise aiops.Mismatch(
+                f"{self.name!r} has rows of shape {rows.shape[1:]}, and this module has "
+                f"dim={self.dim}; give it the dim that the table was created with"
+            )
+        if self.padding_idx is not None:
+            rows[ids.reshape(-1) == self.padding_idx] = 0
+        if self.max_norm is not None:
+            self._renorm(ids.reshape(-1), rows, self.max_norm)
+        device = self.anchor.device
+        if device.type == "cpu" and isinstance(call[0], Tensor):
+            device = call[0].device
+        anchor = self.anchor if self._is_trainer else None
+        rows = rows.reshape(*ids.shape, self.dim)
+        tensor = _Lookup.apply(anchor, self, ids, rows, device)  # type: ignore[no-untyped-call]
+        return self._combine(ids, tensor, *call)
+
+    def _renorm(self, ids: Ids, rows: np.ndarray[Any, Any], max_norm: float) -> None:
+        """Shrinks the rows that are longer than `max_norm`, here and in the table."""
+        norms = np.linalg.norm(rows, self.norm_type, axis=1, keepdims=True)
+        if len(long := np.flatnonzero(norms > max_norm)):
+            rows[long] *= max_norm / (norms[long] + 1e-7)
+            if self._is_trainer:
+                self.client.assign_rows(self.name, ids[long], rows[long])
+
+    def _accumulate(self, ids: Ids, grad: Tensor) -> None:
+        """Keeps a copy of a lookup's gradient, whose memory may be shared with a parameter's."""
+        if not self._has_optimizer:
+            self._require_rows()
+            return
+        ids = ids.reshape(-1)
+        values = grad.new_empty(grad.shape, dtype=torch.float32).copy_(grad.detach())
+        values = values.view(len(ids), self.dim)
+        if self.padding_idx is not None:
+            kept = np.flatnonzero(ids != self.padding_idx)
+            ids, values = ids[kept], values[torch.from_numpy(kept)]
+        if self.scale_grad_by_freq:
+            _, inverse, counts = np.unique(ids, return_inverse=True, return_counts=True)
+            values /= torch.from_numpy(counts[inverse, None]).to(values.device)
+        pending.of(self.client).add(self.client, self.name, self.anchor, Rows(ids, values))
+
+    def _require_rows(self) -> None:
+        """Raises unless this table without an optimizer has rows, such as pretrained ones."""
+        self._has_rows = self._has_rows or self.client.count_rows(self.name) > 0
+        if not self._has_rows:
+            raise aiops.InvalidArgument(
+                f"table {self.name!r} has neither an optimizer nor any rows, so it would stay "
+                "random, as torch's optimizers do not train it; give it one, such as "
+                "optimizer=aiops.Adagrad(lr=0.05), or load its rows, or call requires_grad_(False)"
+            )
+
+
+class _Lookup(torch.autograd.Function):
+    """Puts fetched rows into the graph, and hands their gradient to the module."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        anchor: Tensor | None,
+        table: TableModule,
+        ids: Ids,
+        rows: np.ndarray[Any, Any],
+        device: torch.device,
+    ) -> Tensor:
+        ctx.table, ctx.ids = table, ids
+        return torch.from_numpy(rows).to(device, table.anchor.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        table = ctx.table
+        if _accumulates(ctx.next_functions[0][0]):
+            table._accumulate(ctx.ids, grad)
+        else:
+            table._gradient.note_autograd_grad(table.anchor)
+        return torch.empty_like(table.anchor), None, None, None, None  # DDP waits for this one.
+
+
+def _accumulates(node: Any) -> bool:
+    """Says whether this backward pass adds to the `.grad` of the node's parameter."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It is raised for the inputs of autograd.grad().
+        return False
+
+
+def is_jagged(value: object) -> TypeGuard[Any]:
+    return isinstance(value, Tensor) and value.layout == torch.jagged
