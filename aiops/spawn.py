@@ -37,6 +37,17 @@ def import_path() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
+def not_ignored(numbers: Iterable[int]) -> list[int]:
+    """Leaves out the signals that this process was told to ignore, as under nohup.
+
+    SIGINT and SIGTERM stay: a shell has every background job ignore the first, and processes here
+    stop each other with the second.
+    """
+    kept = (signal.SIGINT, signal.SIGTERM)
+    unwanted = (signal.SIG_IGN, None)  # None is a handler that Python could not put back.
+    return [each for each in numbers if each in kept or signal.getsignal(each) not in unwanted]
+
+
 @contextlib.contextmanager
 def signals_blocked(numbers: Iterable[int]) -> Iterator[None]:
     """Blocks signals in this thread. A process started inside the block inherits that."""

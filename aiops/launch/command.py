@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from aiops.arguments import Parser
 from aiops.errors import InvalidArgument
-from aiops.launch import devices, signals, trainers
+from aiops.launch import devices, trainers
 from aiops.launch.local import PROCESSES_MAX, local_servers
-from aiops.spawn import STOP_SIGNALS
+from aiops.spawn import STOP_SIGNALS, not_ignored
 
 
 class _Signalled(KeyboardInterrupt):
@@ -26,7 +26,7 @@ class _Signalled(KeyboardInterrupt):
 def main(argv: Sequence[str], prog: str) -> int:
     args = _parser(prog).parse_args(argv)
     arguments, gpus = _python_arguments(args), _gpus(args)
-    for number in signals.not_ignored(STOP_SIGNALS):
+    for number in not_ignored(STOP_SIGNALS):
         signal.signal(number, _interrupt)
     try:
         with local_servers(args.servers) as servers:

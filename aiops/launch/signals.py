@@ -9,18 +9,9 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from aiops.spawn import NOTICE_SIGNALS, STOP_SIGNALS
+from aiops.spawn import NOTICE_SIGNALS, STOP_SIGNALS, not_ignored
 
 _REPEAT_SECONDS = 0.1  # `timeout` sends its signal twice at once, which is no second Ctrl-C.
-
-
-def not_ignored(numbers: tuple[int, ...]) -> list[int]:
-    """Leaves out the signals that this process was told to ignore, as under nohup.
-
-    SIGINT stays, because a shell has every background job ignore it.
-    """
-    unwanted = (signal.SIG_IGN, None)  # None is a handler that Python could not put back.
-    return [n for n in numbers if n == signal.SIGINT or signal.getsignal(n) not in unwanted]
 
 
 @contextlib.contextmanager

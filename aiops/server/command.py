@@ -36,6 +36,7 @@ from aiops.server.policy import (
     Policy,
     shares,
 )
+from aiops.spawn import NOTICE_SIGNALS, STOP_SIGNALS, not_ignored
 
 log = logging.getLogger("aiops.server")
 
@@ -47,9 +48,11 @@ def main(argv: Sequence[str], prog: str) -> int:
     args = _parser(prog).parse_args(argv)
     logging.basicConfig(format=_LOG_FORMAT)
     logging.getLogger("aiops").setLevel(args.log_level.upper())
-    for stop in supervisor.STOP_SIGNALS:
+    for stop in not_ignored(STOP_SIGNALS):
         # While the kernels compile there is nothing to save, and LLVM would swallow an exception.
         signal.signal(stop, lambda *_: os._exit(0))
+    for notice in NOTICE_SIGNALS:  # A scheduler's warning is for the trainers, who need the server.
+        signal.signal(notice, signal.SIG_IGN)
     if args.stop_with_stdin:
         threading.Thread(target=_stop_at_end_of_input, daemon=True).start()
     _raise_descriptor_limit()
@@ -288,7 +291,7 @@ async def _serve(
 
     _keep_new_files_private()
     stopped = asyncio.Event()
-    for stop in supervisor.STOP_SIGNALS:
+    for stop in not_ignored(STOP_SIGNALS):
         asyncio.get_running_loop().add_signal_handler(stop, stopped.set)
     address, service = _address_of(listener), Service(policy)
     async with service.serving(listener):

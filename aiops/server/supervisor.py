@@ -21,10 +21,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from aiops.errors import Error, ServerUnavailable
+from aiops.spawn import STOP_SIGNALS, not_ignored
 
 log = logging.getLogger("aiops.server")
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 ANSWER_SECONDS = 2.0
 PING, REPORT = b"p", b"r"
 _ANSWER_BYTES_MAX = 16 << 20
@@ -151,7 +151,7 @@ async def supervise(children: list[Child], on_ready: Callable[[], None]) -> None
             await changed.wait()
             changed.clear()
 
-    for stop in STOP_SIGNALS:
+    for stop in not_ignored(STOP_SIGNALS):
         loop.add_signal_handler(stop, on_signal)
     loop.add_signal_handler(signal.SIGCHLD, changed.set)
     announcing = asyncio.create_task(announce())

@@ -28,6 +28,15 @@ print("child", child.poll())
 """
 
 
+@pytest.fixture(autouse=True)
+def nothing_ignored():
+    """Under nohup, or as a shell's background job, the launchers would inherit ignored signals."""
+    before = {n: signal.signal(n, signal.SIG_DFL) for n in (signal.SIGHUP, signal.SIGQUIT)}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
 def send(pids, number):
     for pid in pids:
         os.kill(pid, number)

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import logging
 import re
 import signal
@@ -11,7 +12,7 @@ import pytest
 import aiops
 from aiops import cli
 from aiops.server import listening
-from aiops.spawn import ServerProcess
+from aiops.spawn import NOTICE_SIGNALS, ServerProcess
 
 
 def run(*args):
@@ -19,15 +20,19 @@ def run(*args):
     return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
-def test_it_says_where_it_listens_and_stops_cleanly(stop):
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_it_says_where_it_listens_outlasts_warnings_and_stops_cleanly(stop):
     command = [sys.executable, "-m", "aiops.server", "--port", "0"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as server:
+    as_without_nohup = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    with subprocess.Popen(command, **pipes, preexec_fn=as_without_nohup) as server:
         try:
             line = server.stdout.readline()
             address = re.fullmatch(r"aiops server listening on (127\.0\.0\.1:\d+)\n", line)[1]
             with aiops.connect_blocking(address) as client:
+                for notice in NOTICE_SIGNALS:
+                    server.send_signal(notice)
+                assert client.step().step == 1
                 server.send_signal(stop)
                 output, log = server.communicate(timeout=30)
                 with pytest.raises(aiops.ConnectionLost, match=address):
