@@ -43,7 +43,7 @@ class LimitExceeded(InvalidArgument):
 
 
 class JobExists(InvalidArgument):
-    """`exists=False`, but the job was there already."""
+    """`exists=False`, but the job was there already. Or it is a finished job that nobody named."""
 
     code = "job_exists"
 
@@ -145,16 +145,6 @@ def job_exists(job: str) -> JobExists:
     return JobExists(
         f"exists=False, but the servers already have a job {job!r}; use another name, leave it "
         "out to continue that job, or connect and call delete_job()"
-    )
-
-
-def steps_lost(job: str, restored: int, reached: int, changed: bool) -> StepsLost:
-    lost = max(0, reached - restored)
-    more = ", but perhaps other changes," if changed and not lost else ""
-    return StepsLost(
-        f"the server crashed, and has lost {lost} step{'s' * (lost != 1)}{more} of job {job!r}: "
-        f"its snapshot is of step {restored}. To go on from there, or to load() a checkpoint, "
-        "connect with allow_lost_steps=True"
     )
 
 

@@ -24,6 +24,9 @@ class MemoryLink:
         if self.open:
             self.outbox.put_stream(messages, kept_bytes, source)
 
+    def is_alive(self):
+        return self.open
+
     def may_touch(self):
         return True
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import ssl
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from aiops.client.client import Client
@@ -54,6 +54,18 @@ class BlockingClient:
     def lowest_rank(self) -> int:
         return self._client.lowest_rank
 
+    @property
+    def leader(self) -> int:
+        return self._client.leader
+
+    @property
+    def joined_late(self) -> bool:
+        return self._client.joined_late
+
+    @property
+    def compression(self) -> str | None:
+        return self._client.compression
+
     register = _blocking(Client.register)
     unregister = _blocking(Client.unregister)
     assign = _blocking(Client.assign)
@@ -62,6 +74,11 @@ class BlockingClient:
     discard_grads = _blocking(Client.discard_grads)
     step = _blocking(Client.step)
     pull = _blocking(Client.pull)
+    pull_all = _blocking(Client.pull_all)
+    pull_state = _blocking(Client.pull_state)
+    assign_state = _blocking(Client.assign_state)
+    drop = _blocking(Client.drop)
+    digest = _blocking(Client.digest)
     pull_rows = _blocking(Client.pull_rows)
     pull_many = _blocking(Client.pull_many)
     create_table = _blocking(Client.create_table)
@@ -85,6 +102,12 @@ class BlockingClient:
 
     def on_load(self, callback: Callable[[], object]) -> None:
         self._client.on_load(callback)
+
+    def on_save(self, callback: Callable[[], Mapping[str, Any] | None]) -> None:
+        self._client.on_save(callback)
+
+    def on_flush(self, before: Callable[[], object], after: Callable[[], object]) -> None:
+        self._client.on_flush(before, after)
 
     def scan_rows(self, name: str) -> Iterator[tuple[Array, Array]]:
         """Yields a table's ids and rows in chunks. A row that exists throughout comes once."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, cast
 
 from aiops import errors
+from aiops.client.membership import Membership
 from aiops.client.tracing import ChannelObserver, Tracer
 from aiops.client.waiting import Monitor
 from aiops.device import DeviceSpan, Flat, Uploader
@@ -59,6 +60,7 @@ class Channel:
         stream: Stream,
         monitor: Monitor,
         replicas: Mapping[int, Sink],
+        membership: Membership,
         tracer: Tracer | None,
     ) -> None:
         self.dialer = dialer
@@ -78,6 +80,7 @@ class Channel:
         self._uploader_lock = threading.Lock()
         self._monitor = monitor
         self._replicas = replicas
+        self._membership = membership
         self._numbers = itertools.count(2)  # The handshake has used 1.
         self._requests: dict[int, _Request] = {}  # Those not yet answered.
         self._sink: Sink | None = None  # The sink of the message being received.
@@ -209,6 +212,8 @@ class Channel:
         if message.request == UNSOLICITED:
             if message.op == "error":
                 raise self._error_in(message)
+            if message.op == "member":
+                self._membership.note(message)
             return
         call, _, _ = self._requests.get(message.request, (None, None, None))
         if call is None:

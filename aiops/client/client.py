@@ -6,18 +6,17 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import numpy as np
 
 from aiops import checks
-from aiops.client import gradients
+from aiops.client import gradients, reading, writing
 from aiops.client.modes.stepper import StepResult
 from aiops.client.recovery import Recovery
 from aiops.client.state import ClientState
 from aiops.client.timeline import now
-from aiops.client.tuning import checked_changes
 from aiops.device import wire_dtype
 from aiops.errors import (
     ClientClosed,
@@ -26,14 +25,14 @@ from aiops.errors import (
     InvalidType,
     JobDeleted,
     LimitExceeded,
+    UnknownName,
 )
 from aiops.optim import Optimizer
 from aiops.protocol.modes import Async, Mode, Sync
-from aiops.protocol.tables import Init, Normal, TableSpec
+from aiops.protocol.tables import Init, Normal, TableSpec, default_seed
 from wire import Array
 
 QUEUE_BYTES_MIN = 64 << 20  # The send queue holds this much, or one whole gradient of the model.
-_LEAVE_SECONDS = 2.0
 _NORMAL = Normal(0.01)
 
 P = ParamSpec("P")
@@ -43,10 +42,12 @@ T = TypeVar("T")
 def _recovering(
     method: Callable[Concatenate[Client, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Client, P], Coroutine[Any, Any, T]]:
-    """Repeats a call that a server's crash broke off, if the client can rejoin its job."""
+    """Repeats a call that a server's crash broke off, if the client can rejoin its job, and one
+    that has met a name which another client has dropped or replaced."""
 
     @functools.wraps(method)
     async def call(self: Client, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        looked_again = False
         while True:
             cluster = self._state.cluster
             try:
@@ -54,6 +55,10 @@ def _recovering(
             except (ConnectionLost, ClientClosed):
                 if not await self._recovery.rejoin(cluster):
                     raise
+            except UnknownName:
+                if looked_again or not self._state.parameters.forget_unbound():
+                    raise
+                looked_again = True
 
     return call
 
@@ -92,6 +97,21 @@ class Client:
         pick one trainer for a task, even after rank 0 has left."""
         return self._state.stepper.lowest_rank
 
+    @property
+    def leader(self) -> int:
+        """The rank whose hyperparameters count, and whose value starts a new parameter: the lowest
+        of the trainers that have been in the job longest, as of this client's last step."""
+        return self._state.stepper.leader
+
+    @property
+    def joined_late(self) -> bool:
+        """Whether it joined trainers that were training already, and has yet to finish a step."""
+        return self._state.joined_late
+
+    @property
+    def compression(self) -> str | None:
+        return self._state.settings.compression
+
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Array:
         """Like `np.empty`, in the memory shared with the servers on this machine, if there are
         any. Gradients and replicas there need no copy by this client."""
@@ -115,36 +135,59 @@ class Client:
             raise LimitExceeded(f"this machine has no room for {like.nbytes} bytes more") from None
 
     @_recovering
-    async def register(self, name: str, array: Any, optimizer: Optimizer | None = None) -> None:
+    async def register(
+        self,
+        name: str,
+        array: Any,
+        optimizer: Optimizer | None = None,
+        *,
+        replaceable: bool = False,
+    ) -> None:
         """Binds `array` as this trainer's replica, and overwrites it with the servers' value.
 
-        Rank 0's value starts the parameter, unless the servers hold it already.
+        Rank 0's value starts the parameter, unless the servers hold it already. If `replaceable`,
+        a `load()` that has it in another shape or dtype unregisters the array and takes that.
         """
         state = self._state
         state.require_idle_trainer("register()")
-        with state.writing(f"register({name!r})"):
+        state.require_job_is_meant(doing := f"register({name!r})")
+        if checks.flag("replaceable", replaceable) and optimizer is not None:
+            raise InvalidArgument(f"{name!r} has an optimizer, so it cannot be replaceable")
+        with state.writing(doing):
             async with state.overwriting(name):
-                await state.parameters.register(name, array, optimizer)
+                await state.parameters.register(name, array, optimizer, replaceable)
+        state.declare(state.parameters.replica(name).placement, optimizer)
 
     async def unregister(self, name: str) -> None:
         """Forgets the replica, and its unsent gradients. The parameter stays on the servers."""
         state = self._state
         state.require_idle_trainer("unregister()")
-        placement = state.parameters.replica(name).placement
         if state.writing_arrays:
             raise InvalidArgument(
                 f"unregister() during {state.writing_arrays[0]}; await that first"
             )
-        state.stepper.forget(placement)
-        state.parameters.unregister(name)
+        cluster = state.cluster
+        try:
+            await state.unregister(name)
+        except (ConnectionLost, ClientClosed):
+            if not await self._recovery.rejoin(cluster):
+                raise
+            if name in state.parameters.registered:
+                await self.unregister(name)
 
     @_recovering
-    async def assign(self, name: str, value: Any) -> None:
-        """Overwrites the servers' value. Registered arrays follow when they are next refreshed."""
+    async def assign(self, name: str, value: Any, *, create: bool = False) -> None:
+        """Overwrites the servers' value. Registered arrays follow when they are next refreshed.
+
+        With `create`, it makes a parameter without an optimizer if the name is new, and replaces
+        such a one that has another shape or dtype.
+        """
         state = self._state
         state.require_trainer("assign()")
+        if checks.flag("create", create):
+            state.require_job_is_meant(f"assign({name!r}, create=True)")
         async with state.overwriting(name):
-            await state.parameters.assign(name, value)
+            await (state.parameters.create if create else state.parameters.assign)(name, value)
 
     @_recovering
     async def names(self) -> list[str]:
@@ -194,9 +237,12 @@ class Client:
             )
 
     @_recovering
-    async def step(self, *, skip: bool = False, grad_scale: float = 1.0) -> StepResult:
+    async def step(
+        self, *, skip: bool = False, grad_scale: float = 1.0, max_grad_norm: float | None = None
+    ) -> StepResult:
         """Commits this step's gradients, divided by `grad_scale`, and refreshes the registered
-        arrays as the mode says. In Sync, one trainer's `skip` drops the step for all.
+        arrays as the mode says. In Sync, one trainer's `skip` drops the step for all, and
+        its `max_grad_norm` clips the norm of this step's mean gradient.
 
         If it is cancelled or times out, the client is closed.
         """
@@ -206,6 +252,10 @@ class Client:
             raise InvalidArgument(f"step() during {state.writing_arrays[0]}; await that first")
         skip = checks.flag("skip", skip)
         scale = checks.number("grad_scale", grad_scale, positive=True)
+        if max_grad_norm is not None:
+            norm = checks.number("max_grad_norm", max_grad_norm, positive=True)
+            if not state.step_is_void:
+                state.stepper.clip_next(norm)
         state.stepping, start, before = True, time.perf_counter(), state.stepper.step_count
         began = 0 if (tracer := state.cluster.tracer) is None else now()
         try:
@@ -220,6 +270,7 @@ class Client:
             if state.tables is not None:
                 state.tables.end_step(state.stepper.step_count > before)
             state.stepping = False
+            state.joined_late &= state.stepper.step_count == before
             self._totals["steps"] += state.stepper.step_count - before
             self._totals["step_seconds"] += time.perf_counter() - start
 
@@ -229,6 +280,58 @@ class Client:
         state = self._state
         state.check()
         return await state.parameters.pull(name, out)
+
+    @_recovering
+    async def pull_all(self, names: Sequence[str]) -> dict[str, Array]:
+        """The servers' values of these parameters. In Sync and DiLoCo all are of one step."""
+        state = self._state
+        await state.before_reading("pull_all()")
+        return await reading.pull_all(state.cluster, state.parameters, _names("pull_all()", names))
+
+    @_recovering
+    async def pull_state(self, names: Sequence[str]) -> dict[str, dict[str, Array]]:
+        """The values and optimizer state of these parameters and tables, as `pull_all()` reads."""
+        state = self._state
+        await state.before_reading("pull_state()")
+        wanted = _names("pull_state()", names)
+        return await reading.pull_state(state.cluster, state.parameters, wanted)
+
+    @_recovering
+    async def assign_state(self, name: str, state: Mapping[str, Any]) -> None:
+        """Replaces a parameter's optimizer state, with its values if they are given, or the whole
+        of a table. It takes what `pull_state()` gives, and what is left out starts anew."""
+        own = self._state
+        own.require_idle_trainer("assign_state()")
+        if not isinstance(state, Mapping):
+            raise InvalidType(f"assign_state() takes a dict of arrays, got {type(state).__name__}")
+        placement = await own.parameters.find(name)
+        arrays = {
+            checks.name("a key of the state", key): await own.transfers.on_host(repr(key), value)
+            for key, value in state.items()
+        }
+        await own.stepper.before_overwrite(placement)
+        if own.tables is not None:
+            own.tables.drop_fetched()
+        await writing.assign_state(own.cluster, placement, arrays)
+        if "values" in arrays and name in own.parameters.registered:
+            await own.stepper.after_overwrite(own.parameters.replica(name))
+
+    @_recovering
+    async def drop(self, name: str) -> None:
+        """Removes a parameter or a table, and frees its memory. No other trainer may have it."""
+        state = self._state
+        state.require_idle_trainer("drop()")
+        placement = await state.parameters.find(name, fresh=True)
+        await state.stepper.before_overwrite(placement)
+        await state.parameters.drop(placement, check_only=True)
+        if name in state.parameters.registered:
+            await self.unregister(name)
+        state.stepper.forget(placement)
+        if state.tables is not None:
+            state.tables.forget(placement)
+        await state.parameters.drop(placement)
+        state.declared.pop(name, None)
+        state.tuned.pop(name, None)
 
     @_recovering
     async def pull_rows(self, name: str, ids: Any, out: Any = None) -> Any:
@@ -257,7 +360,7 @@ class Client:
         optimizer: Optimizer | None = None,
         *,
         init: Init = _NORMAL,
-        seed: int = 0,
+        seed: int | None = None,
         min_count: int = 1,
         ttl_steps: int | None = None,
         max_rows: int | None = None,
@@ -269,9 +372,11 @@ class Client:
         state.require_idle_trainer("create_table()")
         state.require_mode_for_tables()
         limits = min_count, ttl_steps, max_rows, max_candidates
+        seed = default_seed(name) if seed is None else seed
         spec = TableSpec(name, dim, optimizer, init, seed, *limits)
+        state.require_job_is_meant(f"create_table({name!r})")
         await state.table_access()
-        await state.parameters.create_table(spec)
+        state.declare(await state.parameters.create_table(spec), optimizer)
 
     @_recovering
     async def prefetch_rows(self, name: str, ids: Any) -> None:
@@ -308,6 +413,13 @@ class Client:
         tables, table = await state.table(name)
         return await tables.count(table)
 
+    @_recovering
+    async def digest(self, name: str) -> str:
+        """A checksum of a table's ids and rows, which is the same on any number of servers."""
+        tables, table = await self._state.table(name)
+        await self._state.stepper.wait_until_idle()
+        return await tables.digest(table)
+
     async def scan_rows(self, name: str) -> AsyncIterator[tuple[Array, Array]]:
         """Yields a table's ids and rows in chunks. A row that exists throughout comes once."""
         state = self._state
@@ -320,7 +432,7 @@ class Client:
         self, /, name: str | list[str] | None = None, **values: Any
     ) -> None:
         """Changes, from the current step on, settings such as `lr=` of the named parameters, or
-        of all parameters and tables in use that have them. The lowest calling rank wins."""
+        of all parameters and tables in use that have them. The most senior caller wins."""
         state = self._state
         state.require_idle_trainer("set_hyperparameters()")
         if name is None:
@@ -329,11 +441,7 @@ class Client:
             names = name if isinstance(name, list) else [name]
             placements = [await state.parameters.find(each) for each in names]
             state.require_idle_trainer("set_hyperparameters()")
-        state.stepper.tune(changes := checked_changes(placements, values, name))
-        if state.settings.allow_lost_steps:
-            for group, checked in changes:
-                for placement in group:
-                    state.tuned.setdefault(placement.spec.name, {}).update(checked)
+        state.tune(placements, values, name)
 
     @_recovering
     async def flush(self) -> None:
@@ -345,31 +453,18 @@ class Client:
             state.require_idle_trainer("flush()")
             if state.writing_arrays and not isinstance(self.mode, Sync):
                 raise InvalidArgument(f"flush() during {state.writing_arrays[0]}; await that first")
-            with state.writing("flush()"):
-                if state.step_is_void:
-                    await state.start_over(state.stepper.step_count, "flush()")
-                else:
-                    await state.flush()
-            if state.tables is not None:
-                state.tables.drop_fetched()
+            await state.flush()
 
     @_recovering
     async def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the servers' state of the job to a folder on this machine, in place of the
-        checkpoint that it holds. One client calls it. In Sync it captures one step boundary."""
-        state = self._state
-        state.check()
-        from aiops.client import saving
+        """Writes the job's state to a folder on this machine, in place of the checkpoint that it
+        holds. One client calls it. In Sync it captures one step boundary."""
+        from aiops.checkpoint import disk
 
-        if self.rank is None:
-            await saving.save(state.cluster, state.parameters, path)
-            return
-        state.require_idle_trainer("save()")
-        if state.stepper.is_mid_update:
-            raise InvalidArgument("with eager=True, call save() before a step's first send_grad()")
-        with state.writing("save()"):
-            await state.stepper.wait_until_idle()
-            await saving.save(state.cluster, state.parameters, path)
+        self._state.check()
+        disk.absolute(path)
+        await self._state.before_reading("save()")
+        await self._state.save(path)
 
     @_recovering
     async def load(self, path: str | os.PathLike[str]) -> None:
@@ -377,20 +472,24 @@ class Client:
         calls it, and only rank 0 reads the folder. This step's gradients are dropped."""
         state = self._state
         state.require_idle_trainer("load()")
-        from aiops.client import loading
-
         if state.writing_arrays or state.stepper.is_mid_update:
             raise InvalidArgument("load() during another call, or within an eager step")
         with state.writing("load()"):
-            await state.stepper.wait_until_idle()
-            step = await loading.load(state.cluster, state.parameters, state.collectives, path)
-            state.tuned.clear()
-            await state.start_over(step, "load()")
-            state.step_is_void = False
+            await state.load(path)
+        state.announce_load()
 
     def on_load(self, callback: Callable[[], object]) -> None:
         """Has `callback()` called whenever `load()` has refreshed the registered arrays."""
         self._state.on_load.append(callback)
+
+    def on_save(self, callback: Callable[[], Mapping[str, Any] | None]) -> None:
+        """Has `callback()` called by `save()`. The values that it returns by name go into the
+        checkpoint in place of the servers', or beside them. A value of None leaves a name out."""
+        self._state.on_save.append(callback)
+
+    def on_flush(self, before: Callable[[], object], after: Callable[[], object]) -> None:
+        """Has these called around each `flush()`, and around that of `close()`."""
+        self._state.on_flush.append((before, after))
 
     async def all_reduce(self, name: str, array: Any, op: str = "mean") -> None:
         """Replaces `array` with the "mean", "sum", "min" or "max" over all trainers."""
@@ -399,7 +498,7 @@ class Client:
         await state.collectives.all_reduce(name, array, op)
 
     async def broadcast(self, name: str, array: Any, root: int | None = 0) -> None:
-        """Replaces `array` with that of rank `root`, or with None, of the lowest rank present."""
+        """Replaces `array` with that of rank `root`, or with None, of the leader."""
         state = self._state
         state.require_trainer("broadcast()")
         await state.collectives.broadcast(name, array, root)
@@ -454,25 +553,16 @@ class Client:
     async def close(self) -> None:
         """Flushes if finished steps are unsent, and leaves the job, which goes on without this
         trainer. An unfinished step is dropped."""
-        await self._leave(flush=True)
-
-    async def _leave(self, *, flush: bool) -> None:
-        state = self._state
-        state.has_left = state.stepper.leaving = True
-        idle = not (state.cluster.closed or state.stepping or state.writing_arrays)
-        try:
-            if flush and idle and state.stepper.has_unsent_steps:
-                with state.writing("flush()"):
-                    await state.flush()
-            if flush:
-                state.stepper.check()
-        finally:
-            if not state.cluster.closed:
-                await state.cluster.leave(min(_LEAVE_SECONDS, state.settings.timeout))
+        await self._state.leave(failed=False)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # A flush may wait long for others, and its error would hide the first.
-        await self._leave(flush=kind is None)
+        await self._state.leave(failed=kind is not None)
+
+
+def _names(doing: str, names: Sequence[str]) -> list[str]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise InvalidType(f"{doing} takes a list of names, got {type(names).__name__}")
+    return [checks.name("a parameter's name", name) for name in names]

@@ -9,7 +9,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from aiops.client import exiting
 from aiops.client.channel import Call, Channel, Sink
+from aiops.client.membership import Membership
 from aiops.client.settings import Settings
 from aiops.client.tracing import Tracer
 from aiops.client.waiting import Condition, Monitor
@@ -38,6 +40,8 @@ class Cluster:
         self.tracer = tracer
         self.channels: list[Channel] = []  # By rising server id, so the first is the arbiter.
         self.replicas: dict[int, Sink] = {}
+        self.membership = Membership(settings.job)
+        self.pausing = threading.Lock()  # A link has one pause, so they take turns.
         self.staging = Staging()
         self.polls = isinstance(settings.mode, Sync)
         self.embedded: ServerProcess | None = None
@@ -148,6 +152,7 @@ class Cluster:
             return
         self._why_closed = why
         self.ended.set()
+        exiting.forget(self)
         for channel in self.channels:
             channel.close(ClientClosed(f"this client was closed meanwhile ({why})"))
         self.monitor.notify()
@@ -155,7 +160,7 @@ class Cluster:
             self.embedded.stop()
         self.staging.close()
 
-    async def leave(self, seconds: float) -> None:
+    async def leave(self, seconds: float, failed: bool) -> None:
         """Tells the shards that this client leaves, waits up to `seconds`, and closes. Never
         fails."""
         call = Call()
@@ -163,7 +168,7 @@ class Cluster:
             for channel in self.channels:
                 channel.withdraw(lambda tag: isinstance(tag, Placement))
                 channel.dialer.awaits_server = False
-                channel.request(call, "leave", {})
+                channel.request(call, "leave", {"failed": failed})
                 channel.connection.resume_receiver()
             await self.monitor.wait(call.settled, seconds)
         finally:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from aiops.client.channel import Channel
-from aiops.client.parameters import Parameters, require_shape, row_chunks
+from aiops.client.parameters import Parameters
+from aiops.client.replicas import require_shape, row_chunks
 from aiops.client.transfers import Transfers
 from aiops.device import AnyArray, Flat, flattened, readable, wire_dtype
 from aiops.device.arrays import is_tensor

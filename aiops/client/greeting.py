@@ -92,7 +92,14 @@ async def _reach(cluster: Cluster, addresses: list[str]) -> None:
             await cluster.monitor.wait(reached, left)
             for dialer in reached():
                 stream = dials.pop(dialer).result()
-                channel = Channel(dialer, stream, cluster.monitor, cluster.replicas, cluster.tracer)
+                channel = Channel(
+                    dialer,
+                    stream,
+                    cluster.monitor,
+                    cluster.replicas,
+                    cluster.membership,
+                    cluster.tracer,
+                )
                 cluster.channels.append(channel)
                 channel.connection.start()
     finally:

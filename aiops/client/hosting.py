@@ -27,7 +27,7 @@ async def start_servers(cluster: Cluster) -> list[str]:
         addresses, token = await _in_thread(cluster, find, START_SECONDS + settings.timeout)
     else:
         token = settings.token or fresh_token()
-        cluster.embedded = ServerProcess(token=token)
+        cluster.embedded = ServerProcess(token=token, shielded=True)
         addresses = [await _in_thread(cluster, cluster.embedded.wait_until_ready, START_SECONDS)]
     cluster.settings = dataclasses.replace(settings, token=token)
     return addresses

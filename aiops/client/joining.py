@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
+import secrets
 from typing import Any
 
 from aiops.client import greeting, hosting
 from aiops.client.cluster import Cluster
 from aiops.client.modes.stepper import Start
-from aiops.errors import StepsLost, job_exists, no_such_job, other_servers, steps_lost
-from aiops.protocol import modes
+from aiops.client.settings import DEFAULT_JOB
+from aiops.errors import ProtocolError, StepsLost, job_exists, no_such_job, other_servers
+from aiops.protocol import STATE, modes
+from aiops.protocol.crash import Crash
 from wire.frames import field, items
 
 log = logging.getLogger("aiops.client")
 
+_PROCESS_TOKEN = secrets.token_hex(8)  # With the pid, which tells forked children apart.
 
-async def join(cluster: Cluster) -> Start:
-    """Connects to the servers and joins the job. If it fails, the cluster must be aborted."""
+
+async def join(cluster: Cluster, rejoin: dict[str, Any] | None = None) -> Start:
+    """Connects to the servers and joins the job. If it fails, the cluster must be aborted.
+    `rejoin` is what a trainer knew before a server crashed."""
     addresses = cluster.settings.servers or await hosting.start_servers(cluster)
     greetings = await greeting.greet(cluster, addresses)
     servers = [each.get("server", str) for each in greetings]
@@ -26,10 +33,23 @@ async def join(cluster: Cluster) -> Start:
     for job in filter(None, jobs):
         if (theirs := items(job, "servers", str)) != servers:
             raise other_servers(cluster.settings.job, len(theirs), len(servers))
+    for channel, greeted in zip(cluster.channels, greetings, strict=True):
+        if STATE not in items(greeted.fields, "features", str):
+            raise ProtocolError(
+                f"the server at {channel.address} is older than this client; upgrade it"
+            )
     _require_no_loss(cluster, jobs)
     if cluster.settings.readonly:
         return await _observe(cluster, servers, jobs[0])
-    return await _enter(cluster, servers)
+    reached = max((_reached(job) for job in jobs if job), default=0)
+    return dataclasses.replace(await _enter(cluster, servers, rejoin), reached=reached)
+
+
+def _reached(job: dict[str, Any]) -> int:
+    """Returns the last step of which a shard's weights have anything."""
+    if job.get("crash") is not None:
+        return Crash.from_fields(field(job, "crash", dict)).restored
+    return field(job, "step", int) + field(job, "begun", bool)
 
 
 def _require_no_loss(cluster: Cluster, jobs: list[dict[str, Any] | None]) -> None:
@@ -39,10 +59,9 @@ def _require_no_loss(cluster: Cluster, jobs: list[dict[str, Any] | None]) -> Non
     for channel, job in zip(cluster.channels, jobs, strict=True):
         if not job or job.get("crash") is None:
             continue
-        crash, name = field(job, "crash", dict), cluster.settings.job
-        restored, changed = field(crash, "restored", int), field(crash, "changed", bool)
-        if changed or latest > restored:
-            loss = f"{channel.address}: {steps_lost(name, restored, latest, changed)}"
+        crash = Crash.from_fields(field(job, "crash", dict))._replace(reached=latest)
+        if crash.changed or latest > crash.restored:
+            loss = f"{channel.address}: {crash.error(cluster.settings.job)}"
             if not cluster.settings.allow_lost_steps:
                 raise StepsLost(loss)
             log.warning("%s; going on", loss.rpartition(". To")[0])
@@ -56,7 +75,7 @@ async def _observe(cluster: Cluster, servers: list[str], job: dict[str, Any] | N
     return Start(0, 0 if job is None else field(job, "step", int))
 
 
-async def _enter(cluster: Cluster, servers: list[str]) -> Start:
+async def _enter(cluster: Cluster, servers: list[str], rejoin: dict[str, Any] | None) -> Start:
     settings = cluster.settings
     request = {
         "servers": servers,
@@ -65,6 +84,10 @@ async def _enter(cluster: Cluster, servers: list[str]) -> Start:
         "min_trainers": settings.min_trainers,
         "mode": modes.to_fields(settings.mode),
         "exists": settings.exists,
+        "process": f"{_PROCESS_TOKEN}-{os.getpid()}",
+        "replaces": settings.replaces,
+        "watch": True,
+        "rejoin": rejoin,
     }
     answer = await cluster.ask(cluster.arbiter, "join", request, "connect()", peers=True)
     ticket = answer.get("ticket", dict)
@@ -72,11 +95,14 @@ async def _enter(cluster: Cluster, servers: list[str]) -> Start:
     await cluster.ask_each(others, "join", {**request, "ticket": ticket}, "connect()", peers=True)
     cluster.settings = dataclasses.replace(settings, rank=field(ticket, "rank", int))
     step = field(ticket, "clock", int)
-    if answer.get("existed", bool):
+    cluster.membership.absent.update(set(items(answer.fields, "absent", int)) - {ticket["rank"]})
+    finished = answer.get("finished", bool) and settings.job == DEFAULT_JOB
+    if answer.get("existed", bool) and not finished:
         log.log(
             logging.INFO if settings.exists or answer.fields.get("others") else logging.WARNING,
             "job %r is on the servers already: continuing at step %d, with its weights",
             settings.job,
             step,
         )
-    return Start(field(ticket, "step", int), step)
+    late = bool(field(ticket, "seniority", int))
+    return Start(field(ticket, "step", int), step, answer.get("leader", int), late, finished)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +15,14 @@ from aiops import checks, errors
 from aiops.checkpoint import PARAMETER, TABLE, Entry, Part, Reader
 from aiops.checkpoint.content import is_whole
 from aiops.checkpoint.disk import PathLike
-from aiops.client import lazy_imports
+from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
 from aiops.client.collectives import Collectives
 from aiops.client.parameters import Parameters
 from aiops.client.pause import Pause
-from aiops.errors import BadCheckpoint, Error, Mismatch
+from aiops.client.writing import StateWriter
+from aiops.errors import BadCheckpoint, Error, InvalidArgument, Mismatch
+from aiops.optim import Optimizer, optimizers
 from aiops.protocol.modes import Async
 from aiops.protocol.pieces import Piece
 from aiops.protocol.placement import Placement
@@ -31,10 +36,14 @@ _OUTCOME_BYTES = 64 << 10  # Room for any error's message, escaped.
 
 
 async def load(
-    cluster: Cluster, parameters: Parameters, collectives: Collectives, path: PathLike
+    cluster: Cluster,
+    parameters: Parameters,
+    collectives: Collectives,
+    path: PathLike,
+    declared: Mapping[str, Optimizer | None],
 ) -> int:
     """Loads a checkpoint, and returns its step. One trainer reads it, and broadcasts the
-    outcome."""
+    outcome. `declared` has the optimizers that the script has named."""
     root = await collectives.elect(
         "load()", None if isinstance(cluster.settings.mode, Async) else 0
     )
@@ -42,7 +51,9 @@ async def load(
     if cluster.settings.rank == root:
         pause = Pause(cluster, "load()")
         try:
-            report = {"step": await pause.run(lambda: _Loader(pause, parameters).load(path))}
+            report = {
+                "step": await pause.run(lambda: _Loader(pause, parameters, declared).load(path))
+            }
         except Error as error:
             if cluster.closed:
                 raise
@@ -57,97 +68,180 @@ async def load(
 
 
 class _Loader:
-    def __init__(self, pause: Pause, parameters: Parameters) -> None:
+    """Does all that can fail before it changes anything: it checks every byte, makes the new
+    names, finds room, and loads the tables beside the live ones."""
+
+    def __init__(
+        self, pause: Pause, parameters: Parameters, declared: Mapping[str, Optimizer | None]
+    ) -> None:
         self._pause, self._cluster, self._parameters = pause, pause.cluster, parameters
+        self._declared = declared
+        self._writer = StateWriter(pause.window)
+        self._placed: dict[str, Placement] = {}
+        self._outdated: list[Placement] = []  # Those that the checkpoint has in another shape.
+        self._retuned: dict[str, dict[str, Any]] = {}  # The script's optimizers, where they differ.
+        self._drafts: list[Placement] = []
+        self._new_tables: list[Placement] = []
 
     async def load(self, path: PathLike) -> int:
         with Reader(path) as reader:
             step, specs = _step_and_specs(reader)
-            await self._require_fit(reader, specs)
-            for _ in reader.parts():  # Every byte is checked before anything changes.
-                await self._pause.renew()
-            drafts: list[Placement] = []
+            await self._match(reader, specs)
+            arrays = await self._check_parts(reader)
+            tables = [spec for spec in specs if isinstance(spec, TableSpec)]
             try:
-                placed = {spec.name: await self._declare(spec, drafts) for spec in specs}
-                await self._tell_all("begin_load", {})
-                await self._upload(reader, placed)
-                while drafts:
-                    await self._parameters.publish(drafts.pop(0), self._pause.doing)
-            finally:
-                for draft in drafts:
-                    self._parameters.retract(draft)
-        await self._tell_all("end_load", {"clock": step})
+                async with self._writer.staging():
+                    await self._make_missing(specs)
+                    await self._stage(reader, tables)
+                    await self._reserve(specs, arrays)
+                    await self._writer.tell_all("begin_load", {})
+                    await self._overwrite(reader, specs)
+                    ids = [self._placed[spec.name].id for spec in tables]
+                    await self._writer.tell_all("end_load", {"clock": step, "tables": ids})
+            except BaseException:
+                await self._undo()
+                raise
         return step
 
-    async def _require_fit(self, reader: Reader, specs: list[Spec | TableSpec]) -> None:
-        present = dict.fromkeys(await self._parameters.names())
+    async def _match(self, reader: Reader, specs: list[Spec | TableSpec]) -> None:
+        """Finds the job's counterpart of each entry, or raises if they do not fit."""
+        present, folder = dict.fromkeys(await self._parameters.names()), repr(str(reader.folder))
+        unwanted = [s.name for s in specs if isinstance(s, TableSpec) and s.name not in present]
+        if present and unwanted:
+            raise Mismatch(
+                f"{folder} has the table {unwanted[0]!r}, and the job has not; create it before "
+                "load(), and if it is no longer wanted, drop() it afterwards"
+            )
         for spec in specs:
-            if present.pop(spec.name, False) is False:
-                continue
-            placement = await self._parameters.find(spec.name)
-            try:
-                if isinstance(placement, TablePlacement) and isinstance(spec, TableSpec):
-                    placement.table.require_same(spec)
-                elif isinstance(spec, Spec) and not isinstance(placement, TablePlacement):
-                    placement.spec.require_same(spec)
-                else:
-                    raise Mismatch(f"{spec.name!r} is a table in one, and a parameter in the other")
-            except Mismatch as error:
-                raise Mismatch(f"{str(reader.folder)!r} does not fit the job: {error}") from None
+            if present.pop(spec.name, False) is not False:
+                try:
+                    await self._match_one(await self._parameters.find(spec.name, fresh=True), spec)
+                except Mismatch as error:
+                    raise Mismatch(f"{folder} does not fit the job: {error}") from None
         if present:
             log.warning(
-                "%r has nothing for %r (and %d more), which stay as they are",
-                *(str(reader.folder), next(iter(present)), len(present) - 1),
+                "%s has nothing for %r (and %d more), which stay as they are",
+                *(folder, next(iter(present)), len(present) - 1),
             )
 
-    async def _declare(self, spec: Spec | TableSpec, drafts: list[Placement]) -> Placement:
+    async def _match_one(self, placement: Placement, saved: Spec | TableSpec) -> None:
+        name = saved.name
+        if isinstance(placement, TablePlacement) and isinstance(saved, TableSpec):
+            # The script may leave out the optimizer and the seed, so it is the one that is checked.
+            saved.require_same(placement.table, retuned=True)
+        elif isinstance(placement, TablePlacement) or isinstance(saved, TableSpec):
+            raise Mismatch(f"{name!r} is a table in one, and a parameter in the other")
+        elif placement.spec != saved and await self._may_replace(placement, saved):
+            self._outdated.append(placement)
+            return
+        else:
+            placement.spec.require_same(saved, retuned=True)
+        self._placed[name] = placement
+        wanted = self._declared.get(name) or placement.optimizer
+        if wanted is not None and wanted != saved.optimizer:
+            self._retuned[name] = optimizers.to_fields(wanted)
+
+    async def _may_replace(self, placement: Placement, saved: Spec) -> bool:
+        """Says whether a parameter is plain state that no trainer has an array for."""
+        if placement.optimizer or saved.optimizer or saved.name in self._parameters.registered:
+            return False
+        try:
+            await self._parameters.drop(placement, check_only=True)
+        except InvalidArgument:
+            return False
+        return True
+
+    async def _check_parts(self, reader: Reader) -> Counter[str]:
+        """Returns how many arrays each parameter has beside its values."""
+        arrays: Counter[str] = Counter()
+        for part in reader.parts():
+            await self._pause.renew()
+            if part.entry.kind == PARAMETER:
+                spec, piece = part.entry.parameter, Piece(part.rows, part.start, part.meta)
+                try:
+                    piece.require_state_of(spec)
+                    if spec.optimizer is not None:
+                        piece.optimizer(spec.optimizer)
+                except (Error, WireError) as error:
+                    raise BadCheckpoint(f"{str(reader.folder)!r} is not whole: {error}") from None
+                arrays[spec.name] = max(arrays[spec.name], len(part.rows) - 1)
+        return arrays
+
+    async def _make(self, spec: Spec | TableSpec) -> None:
         await self._pause.renew()
+        placement: Placement
         if isinstance(spec, TableSpec):
-            await self._parameters.create_table(spec)
-            return await self._parameters.find(spec.name)
-        placement, is_draft = await self._parameters.declare(spec, self._pause.doing, bind=False)
-        if is_draft:
-            drafts.append(placement)
-        return placement
+            self._new_tables.append(
+                placement := await self._parameters.create_table(spec, alone=True)
+            )
+        else:
+            placement, is_draft = await self._parameters.declare(
+                spec, self._pause.doing, alone=True
+            )
+            if is_draft:
+                self._drafts.append(placement)
+        self._placed[spec.name] = placement
 
-    async def _upload(self, reader: Reader, placed: dict[str, Placement]) -> None:
-        tables = [each for each in placed.values() if isinstance(each, TablePlacement)]
-        for table in tables:
-            await self._tell_all("clear_table", {"table": table.id})
+    async def _stage(self, reader: Reader, tables: list[TableSpec]) -> None:
+        for spec in tables:
+            fields = {"table": self._placed[spec.name].id, "seed": spec.seed}
+            await self._writer.tell_all("clear_table", fields)
         progress = {}
-        for part in reader.parts(_is_server_state):
-            placement = placed[part.entry.name]
-            if not isinstance(placement, TablePlacement):
-                for block, piece in _by_block(placement, part):
-                    await self._send(
-                        placement.shards[block],
-                        "load_block",
-                        piece,
-                        param=placement.id,
-                        block=block,
-                    )
-            elif "ids" in part.rows:
-                await self._send_rows(placement, part)
+        for part in reader.parts(lambda entry: entry.kind == TABLE):
+            table = self._placed[part.entry.name]
+            assert isinstance(table, TablePlacement)
+            if "ids" in part.rows:
+                await self._writer.send_rows(table, part.rows)
             else:
-                progress[placement] = part.meta
-        await self._pause.wait_for_requests()
-        for table, meta in progress.items():
-            await self._tell_all("finish_table", {"table": table.id, "progress": meta})
+                progress[table.id] = self._meta(part)
+        for id, meta in progress.items():
+            await self._writer.tell_all("finish_table", {"table": id, "progress": meta})
 
-    async def _send_rows(self, table: TablePlacement, part: Part) -> None:
-        routing = await lazy_imports.load(self._cluster.monitor, "aiops.kernels.routing")
-        owners = routing.shards_of(part.rows["ids"], len(table.shards))
-        for shard in table.shards:
-            rows = {name: each[owners == shard] for name, each in part.rows.items()}
-            await self._send(shard, "load_rows", Piece(rows, 0, {}), table=table.id)
+    async def _reserve(self, specs: list[Spec | TableSpec], arrays: Counter[str]) -> None:
+        """Has each shard check that it has room for the parameters' state."""
+        unplaced = [
+            spec for spec in specs if isinstance(spec, Spec) and spec.name not in self._placed
+        ]
+        nbytes = sum(spec.nbytes * (2 + arrays[spec.name]) for spec in unplaced)
+        call = Call()
+        for shard, channel in enumerate(self._cluster.channels):
+            own = {
+                each.id: arrays[name]
+                for name, each in self._placed.items()
+                if shard in each.blocks_by_shard and not isinstance(each, TablePlacement)
+            }
+            fields = {"params": list(own), "arrays": list(own.values()), "bytes": nbytes}
+            channel.request(call, "reserve", fields)
+        await self._cluster.wait(call, self._pause.doing)
 
-    async def _send(self, shard: int, op: str, piece: Piece, **where: int) -> None:
-        for fields, tensors in piece.messages():
-            channel, nbytes = self._cluster.channels[shard], sum(each.nbytes for each in tensors)
-            await self._pause.request(channel, op, fields | where, nbytes, tensors)
+    async def _overwrite(self, reader: Reader, specs: list[Spec | TableSpec]) -> None:
+        while self._outdated:
+            await self._parameters.drop(self._outdated.pop())
+        await self._make_missing(specs)
+        for part in reader.parts(lambda entry: entry.kind == PARAMETER):
+            piece = Piece(part.rows, part.start, self._meta(part))
+            await self._writer.send_block("load_block", self._placed[part.entry.name], piece)
+        await self._pause.window.wait_for_requests()
+        while self._drafts:
+            await self._parameters.publish(draft := self._drafts.pop(0), self._pause.doing)
+            await self._parameters.unbind(draft, self._pause.doing)
 
-    async def _tell_all(self, op: str, fields: dict[str, object]) -> None:
-        await self._cluster.ask_each(self._cluster.channels, op, fields, self._pause.doing)
+    async def _make_missing(self, specs: list[Spec | TableSpec]) -> None:
+        taken = self._placed.keys() | {placement.spec.name for placement in self._outdated}
+        for spec in specs:
+            if spec.name not in taken:
+                await self._make(spec)
+
+    async def _undo(self) -> None:
+        for draft in self._drafts:
+            self._parameters.retract(draft)
+        with contextlib.suppress(Error):
+            for table in self._new_tables:
+                await self._parameters.drop(table)
+
+    def _meta(self, part: Part) -> dict[str, Any]:
+        retuned = self._retuned.get(part.entry.name)
+        return part.meta if retuned is None else {**part.meta, "optimizer": retuned}
 
 
 def _is_server_state(entry: Entry) -> bool:
@@ -173,12 +267,3 @@ def _step_and_specs(reader: Reader) -> tuple[int, list[Spec | TableSpec]]:
     if names != list({spec.name: None for spec in specs}):
         raise BadCheckpoint(f"{folder} is not a job's checkpoint: its names contradict each other")
     return step, specs
-
-
-def _by_block(placement: Placement, part: Part) -> Iterator[tuple[int, Piece]]:
-    piece, bounds = Piece(part.rows, part.start, part.meta), placement.bounds
-    for block in range(placement.block_at(piece.start), len(placement.shards)):
-        if bounds[block] >= piece.start + piece.length:
-            return
-        start, stop = max(0, bounds[block] - piece.start), bounds[block + 1] - piece.start
-        yield block, piece.cut(start, stop)

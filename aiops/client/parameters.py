@@ -3,74 +3,27 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from aiops import checks, device
-from aiops.client.channel import Call
+from aiops.client.channel import Call, Channel
 from aiops.client.cluster import Cluster
-from aiops.client.transfers import AnyDestination, Transfers
-from aiops.device import Destination, DeviceDestination, Flat, HostDestination, host
-from aiops.errors import InvalidArgument, Mismatch, NonFinite, UnknownName
+from aiops.client.replicas import Replica, RowsSink, require_shape, result_for, row_chunks
+from aiops.client.transfers import Transfers
+from aiops.client.window import Window
+from aiops.device import Destination, DeviceDestination, Flat, HostDestination, host, wire_dtype
+from aiops.errors import InvalidArgument, NonFinite, UnknownName
 from aiops.optim import Optimizer
-from aiops.protocol import rows_per_chunk
-from aiops.protocol.modes import Async
 from aiops.protocol.placement import Placement
 from aiops.protocol.rows import row_ids
-from aiops.protocol.spec import INT64, Spec
+from aiops.protocol.spec import Spec
 from aiops.protocol.tables import TablePlacement, TableSpec
-from wire import Array, DType, Message, WireError
-from wire.frames import Descriptor, items
-
-
-class Replica:
-    """An array that a parameter's blocks and rows are received into."""
-
-    def __init__(self, placement: Placement, destination: AnyDestination) -> None:
-        self.placement = placement
-        self.destination = destination
-
-    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-        placement = self.placement
-        if message.op == "values":
-            return (self.destination.landing(placement.span(message.get("block", int))),)
-        rows, values = landing_for_rows(placement, wanted)
-        in_place = message.shared if isinstance(self.destination, HostDestination) else None
-        return rows, in_place[-1] if in_place and in_place[-1].dtype == values.dtype else values
-
-    def landed(self, message: Message) -> None:
-        if message.op != "values":
-            self.destination.put_rows(*message.tensors)
-        else:
-            self.destination.landed(
-                self.placement.span(message.fields["block"]), message.tensors[0]
-            )
-
-
-def landing_for_rows(placement: Placement, wanted: list[Descriptor]) -> Sequence[Array]:
-    rows = wanted[0][1]
-    if wanted[-1][1] != rows * placement.width:
-        raise WireError("rows that do not fit their ids")
-    return np.empty(rows, INT64), np.empty(rows * placement.width, placement.spec.dtype)
-
-
-class _RowsSink:
-    """One chunk of `pull_rows()`: a run of the result's rows, or rows scattered over it."""
-
-    def __init__(self, out: HostDestination, positions: slice | Array, width: int) -> None:
-        self._out, self._positions, self._width = out, positions, width
-
-    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-        if isinstance(run := self._positions, slice):
-            return (self._out.landing(slice(run.start * self._width, run.stop * self._width)),)
-        return (np.empty(len(run) * self._width, self._out.dtype),)
-
-    def landed(self, message: Message) -> None:
-        if not isinstance(self._positions, slice):
-            host.put_rows(self._out.flat, self._positions, message.tensors[0])
-        self._out.landed(slice(None), self._out.flat)
+from wire import Array, Message
+from wire.frames import items
 
 
 class Parameters:
@@ -104,23 +57,51 @@ class Parameters:
         start = device.address(flat)
         return self._covers(start, start + flat.nbytes)
 
-    async def find(self, name: str) -> Placement:
-        """Returns a parameter's or table's placement, and asks the arbiter the first time."""
-        if checks.name("a parameter's name", name) not in self._known:
-            cluster = self._cluster
-            answer = await cluster.ask(cluster.arbiter, "lookup", {"name": name}, "a look-up")
-            if "table" in answer.fields:
-                return await self._open_table(answer)
-            self._known.setdefault(
-                name, Placement.from_fields(answer.fields, len(cluster.channels))
-            )
-        return self._known[name]
+    async def find(self, name: str, *, fresh: bool = False) -> Placement:
+        """Returns a parameter's or table's placement. It asks the arbiter the first time, and with
+        `fresh` whenever another client could have replaced it."""
+        known = checks.name("a parameter's name", name) in self._known
+        if known and not (fresh and name not in self.registered):
+            return self._known[name]
+        cluster = self._cluster
+        answer = await cluster.ask(cluster.arbiter, "lookup", {"name": name}, "a look-up")
+        if "table" in answer.fields:
+            return await self._open_table(answer)
+        self._known[name] = placement = self._placement_in(answer)
+        return placement
 
-    async def create_table(self, spec: TableSpec) -> None:
+    def forget_unbound(self) -> bool:
+        """Forgets the placements that another client may have dropped. Says whether there were
+        any."""
+        trains = self._cluster.settings.rank is not None
+        unbound = [
+            name
+            for name, each in self._known.items()
+            if name not in self.registered
+            and not (trains and isinstance(each, TablePlacement) and each.optimizer)
+        ]
+        for name in unbound:
+            del self._known[name]
+        return bool(unbound)
+
+    async def create_table(self, spec: TableSpec, *, alone: bool = False) -> TablePlacement:
+        """Creates a table or opens it. `alone` says that the other trainers make no such call."""
         cluster, doing = self._cluster, f"create_table({spec.name!r})"
-        await self._open_table(
-            await cluster.ask(cluster.arbiter, "declare_table", spec.to_fields(), doing)
+        request = {**spec.to_fields(), "alone": alone}
+        return await self._open_table(
+            await cluster.ask(cluster.arbiter, "declare_table", request, doing)
         )
+
+    async def drop(self, placement: Placement, *, check_only: bool = False) -> None:
+        """Removes a parameter or table from the servers, unless any of them would refuse."""
+        cluster, name = self._cluster, placement.spec.name
+        fields, doing = {"param": placement.id, "name": name}, f"drop({name!r})"
+        await cluster.ask_each(cluster.channels, "drop", {**fields, "check": True}, doing)
+        if check_only:
+            return
+        for channels in cluster.channels[:1], cluster.channels[1:]:  # The name goes first.
+            await cluster.ask_each(channels, "drop", {**fields, "check": False}, doing)
+        self._known.pop(name, None)
 
     def known_table(self, name: object) -> TablePlacement | None:
         known = self._known.get(name) if isinstance(name, str) else None
@@ -140,61 +121,51 @@ class Parameters:
         await self._cluster.wait(call, "names()")
         return [name for _, part in call.interim for name in items(part.fields, "names", str)]
 
-    async def register(self, name: str, array: object, optimizer: Optimizer | None) -> None:
-        cluster, doing = self._cluster, f"register({name!r})"
+    async def register(
+        self, name: str, array: object, optimizer: Optimizer | None, replaceable: bool = False
+    ) -> None:
+        doing = f"register({name!r})"
         destination = self._transfers.destination(f"the array of {name!r}", array)
         spec = Spec(name, destination.shape, destination.dtype, optimizer)
         self._require_own_memory(name, destination)
-        flat = None
-        if cluster.settings.rank == 0 or isinstance(cluster.settings.mode, Async):
-            flat = await self._transfers.flat_on_host(self._transfers.contents(destination))
-        if flat is not None and not _may_be_stored(spec, flat):
-            # Its value does not matter if the servers have one already.
-            try:
-                await self.find(name)
-            except UnknownName:
-                raise _non_finite(name) from None
         placement, is_draft = await self.declare(spec, doing)
-        replica = Replica(placement, destination)
-        if flat is not None and is_draft:
-            try:
-                await self._upload(placement, flat, doing, draft=True)
-            except BaseException:
-                self.retract(placement)
-                raise
-            await self.publish(placement, doing)
+        replica = Replica(placement, destination, replaceable)
+        if is_draft:
+            await self._fill(placement, self._transfers.contents(destination), doing)
         else:
             await self.download([replica], doing)
         self._remember(name, replica)
 
     async def rebind(self, old: Replica) -> None:
-        """Registers a replica of an earlier connection again, without changing its array."""
+        """Registers a replica again, without changing its array."""
         spec, array = old.placement.spec, old.destination.array
         native = array if isinstance(array, np.ndarray) else array.native
         destination = self._transfers.destination(f"the array of {spec.name!r}", native)
         placement, _ = await self.declare(spec, f"register({spec.name!r})")
-        self._remember(spec.name, Replica(placement, destination))
+        self._remember(spec.name, Replica(placement, destination, old.replaceable))
 
-    async def declare(self, spec: Spec, doing: str, *, bind: bool = True) -> tuple[Placement, bool]:
-        """Declares a parameter, and returns its placement and whether it is a draft: a new one,
-        which this client has to fill and publish. With `bind`, and for any draft, its shards are
-        told."""
+    async def declare(
+        self, spec: Spec, doing: str, *, alone: bool = False
+    ) -> tuple[Placement, bool]:
+        """Declares and binds a parameter, and returns its placement and whether it is a draft: a
+        new one, which this client has to fill and publish. `alone` says that the other trainers
+        make no such call."""
         cluster = self._cluster
-        request = {**spec.to_fields(), "dispatcher": cluster.settings.dispatcher}
+        request = {**spec.to_fields(), "dispatcher": cluster.settings.dispatcher, "alone": alone}
         answer = await cluster.ask(cluster.arbiter, "declare", request, doing, peers=True)
-        is_draft = answer.get("draft", bool)
-        # One object for each name, because this step's gradients are filed under it.
-        placement = self._known.get(spec.name) or Placement.from_fields(
-            answer.fields, len(cluster.channels)
-        )
-        owners = [cluster.channels[shard] for shard in placement.blocks_by_shard]
+        placement, is_draft = self._placement_in(answer), answer.get("draft", bool)
         try:
-            await cluster.ask_each(owners if bind or is_draft else [], "bind", answer.fields, doing)
+            await cluster.ask_each(self._owners(placement), "bind", answer.fields, doing)
         except BaseException:
             if is_draft:
                 self.retract(placement)
             raise
         return placement, is_draft
+
+    async def unbind(self, placement: Placement, doing: str) -> None:
+        """Has the servers stop sending a parameter, and free the room for its gradient."""
+        fields = {"param": placement.id}
+        await self._cluster.ask_each(self._owners(placement), "unbind", fields, doing)
 
     async def publish(self, draft: Placement, doing: str) -> None:
         await self._cluster.ask(self._cluster.arbiter, "publish", {"param": draft.id}, doing)
@@ -204,28 +175,46 @@ class Parameters:
             channel = self._cluster.channels[shard]
             channel.send([channel.message("retract", {"param": draft.id})], urgent=True)
 
-    def unregister(self, name: str) -> None:
+    async def unregister(self, name: str) -> None:
         """Forgets a replica. Values that the servers still send for it are skipped."""
         placement = self.registered.pop(name).placement
         del self._cluster.replicas[placement.id]
         self.staged.pop(name, None)
         self.shared.pop(name, None)
         self.registered_bytes -= placement.nbytes
+        await self.unbind(placement, f"unregister({name!r})")
 
     async def assign(self, name: str, value: object) -> None:
-        placement, what = (
-            await self._find_parameter(name, "assign_rows()"),
-            f"the value of {name!r}",
-        )
-        array = await self._transfers.on_host(what, value)
+        placement = await self.find_parameter(name, "assign_rows()")
+        array = await self._transfers.on_host(what := f"the value of {name!r}", value)
         require_shape(what, placement.spec.shape, array.shape)
         flat = host.flattened(what, array, placement.spec.dtype)
-        if not _may_be_stored(placement.spec, flat):
-            raise _non_finite(name)
         await self._upload(placement, flat, f"assign({name!r})", draft=False)
 
+    async def create(self, name: str, value: object) -> None:
+        """Assigns a value, to a new parameter unless the job has one of that shape and dtype."""
+        array = await self._transfers.on_host(what := f"the value of {name!r}", value)
+        spec, doing = (
+            Spec(name, array.shape, wire_dtype(what, array.dtype), None),
+            f"assign({name!r})",
+        )
+        with contextlib.suppress(UnknownName):
+            old = await self.find_parameter(name, "assign_rows()", fresh=True)
+            fits = (old.spec.shape, old.spec.dtype) == (spec.shape, spec.dtype)
+            if fits or old.optimizer is not None or name in self.registered:
+                await self.assign(name, array)
+                return
+            await self.drop(old)
+        placement, is_draft = await self.declare(spec, doing, alone=True)
+        flat = host.flattened(what, array, spec.dtype)
+        if is_draft:
+            await self._fill(placement, flat, doing)
+        else:  # Another trainer was quicker.
+            await self._upload(placement, flat, doing, draft=False)
+        await self.unbind(placement, doing)
+
     async def pull(self, name: str, out: object) -> Any:
-        placement = await self._find_parameter(name, "pull_rows() or scan_rows()")
+        placement = await self.find_parameter(name, "pull_rows() or scan_rows()")
         result, destination = result_for(
             self._transfers, f"out for {name!r}", out, placement.spec.shape, placement.spec.dtype
         )
@@ -246,7 +235,7 @@ class Parameters:
         rows, call = rows.ravel(), Call()
         for shard, positions in row_chunks(placement, rows, spec.dtype):
             if len(chunk := rows[positions]):
-                sink, fields = _RowsSink(destination, positions, width), {"param": placement.id}
+                sink, fields = RowsSink(destination, positions, width), {"param": placement.id}
                 self._cluster.channels[shard].request(
                     call, "pull_rows", fields, (chunk,), sink=sink
                 )
@@ -271,27 +260,52 @@ class Parameters:
                     self._cluster.channels[shard].request(call, "pull", fields, sink=replica)
             await self._cluster.wait(call, doing)
 
-    async def _open_table(self, answer: Message) -> Placement:
+    async def find_parameter(self, name: str, instead: str, *, fresh: bool = False) -> Placement:
+        if isinstance(placement := await self.find(name, fresh=fresh), TablePlacement):
+            raise InvalidArgument(f"{name!r} is a table, which has no whole value; use {instead}")
+        return placement
+
+    def _placement_in(self, answer: Message) -> Placement:
+        """Returns the same object each time, because this step's gradients are filed under it."""
+        known = self._known.get(answer.get("name", str))
+        if known is not None and known.id == answer.get("param", int):
+            return known
+        return Placement.from_fields(answer.fields, len(self._cluster.channels))
+
+    def _owners(self, placement: Placement) -> list[Channel]:
+        return [self._cluster.channels[shard] for shard in placement.blocks_by_shard]
+
+    async def _open_table(self, answer: Message) -> TablePlacement:
         """Opens a table on every shard. Each client does, in case its creator died half-way."""
         cluster, spec = self._cluster, TableSpec.from_fields(answer.fields)
         await cluster.ask_each(
             cluster.channels, "open_table", answer.fields, f"opening {spec.name!r}"
         )
-        table = TablePlacement(answer.get("table", int), spec, len(cluster.channels))
-        return self._known.setdefault(spec.name, table)
+        table, id = self.known_table(spec.name), answer.get("table", int)
+        if table is None or table.id != id:
+            table = self._known[spec.name] = TablePlacement(id, spec, len(cluster.channels))
+        table.table = spec  # A load may have changed its seed.
+        return table
 
-    async def _find_parameter(self, name: str, instead: str) -> Placement:
-        if isinstance(placement := await self.find(name), TablePlacement):
-            raise InvalidArgument(f"{name!r} is a table, which has no whole value; use {instead}")
-        return placement
+    async def _fill(self, draft: Placement, contents: Flat, doing: str) -> None:
+        """Gives a draft its first values, and publishes it."""
+        try:
+            flat = await self._transfers.flat_on_host(contents)
+            await self._upload(draft, flat, doing, draft=True)
+        except BaseException:
+            self.retract(draft)
+            raise
+        await self.publish(draft, doing)
 
     async def _upload(self, placement: Placement, flat: Array, doing: str, draft: bool) -> None:
-        call = Call()
-        for block, shard in enumerate(placement.shards):
-            fields = {"param": placement.id, "block": block, "draft": draft}
-            values = (flat[placement.span(block)],)
-            self._cluster.channels[shard].request(call, "assign", fields, values, urgent=False)
-        await self._cluster.wait(call, doing)
+        require_storable(placement.spec, flat)
+        async with Window(self._cluster, doing) as window:
+            for block, shard in enumerate(placement.shards):
+                fields = {"param": placement.id, "block": block, "draft": draft}
+                # A copy, since a block that has begun to leave does so even if this is cancelled.
+                values = flat[placement.span(block)].copy()
+                channel = self._cluster.channels[shard]
+                await window.request(channel, "assign", fields, values.nbytes, (values,))
 
     def _covers(self, start: int, stop: int) -> bool:
         after = bisect.bisect_right(self._edges, start)
@@ -326,46 +340,12 @@ class Parameters:
             self._edges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
 
 
-def row_chunks(placement: Placement, rows: Array, dtype: DType) -> list[tuple[int, slice | Array]]:
-    """Returns pairs of a shard and the positions in `rows` that fill one message to it. Every shard
-    with a block has at least one."""
-    size, chunks = rows_per_chunk(placement.width * dtype.itemsize), []
-    for shard, positions in placement.split_rows(rows).items():
-        count = len(rows if positions is None else positions)
-        for start in range(0, max(count, 1), size):
-            run = slice(start, min(start + size, count))
-            chunks.append((shard, run if positions is None else positions[run]))
-    return chunks
-
-
-def result_for(
-    transfers: Transfers, what: str, out: object, shape: tuple[int, ...], dtype: DType
-) -> tuple[object, AnyDestination]:
-    """Returns a pull's result, which is `out` if given, and the destination that fills it."""
-    result = np.empty(shape, dtype) if out is None else out
-    destination = transfers.destination(what, result)
-    require_shape(what, shape, destination.shape)
-    if destination.dtype != dtype:
-        raise Mismatch(f"{what} must have dtype {dtype}, got {destination.dtype}")
-    return result, destination
-
-
-def require_shape(
-    what: str, expected: tuple[int, ...], got: tuple[int, ...], hint: str = ""
-) -> None:
-    if got != expected:
-        raise Mismatch(f"{what} must have shape {expected}, got {got}{hint}")
-
-
-def _may_be_stored(spec: Spec, flat: Array) -> bool:
+def require_storable(spec: Spec, flat: Array) -> None:
     piece = 1 << 18
-    return spec.optimizer is None or all(
+    if spec.optimizer is not None and not all(
         np.isfinite(flat[start : start + piece]).all() for start in range(0, flat.size, piece)
-    )
-
-
-def _non_finite(name: str) -> NonFinite:
-    return NonFinite(
-        f"the value of {name!r} holds NaN or infinity, which only a parameter without an "
-        "optimizer may"
-    )
+    ):
+        raise NonFinite(
+            f"the value of {spec.name!r} holds NaN or infinity, which only a parameter without an "
+            "optimizer may"
+        )

@@ -1,24 +1,20 @@
-"""Pauses the job during `save()` and `load()`, and runs their slow work on a thread of its own."""
+"""Pauses the job while its state is read or replaced, which is done on a thread of its own."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from aiops.client.channel import Call, Channel, Sink
+from aiops.client.channel import Call, Channel
 from aiops.client.cluster import Cluster
 from aiops.client.waiting import run_blocking
+from aiops.client.window import Window
 from aiops.errors import Error, Timeout
-from wire import Array
 
 T = TypeVar("T")
-
-_WINDOW_BYTES = 64 << 20  # In flight.
-_REQUEST_BYTES_MIN = 256 << 10  # What a smaller one counts as.
 
 
 class Pause:
@@ -28,21 +24,24 @@ class Pause:
         self.cluster = cluster
         self.doing = doing
         self.clock = 0
+        self.loading = False  # Whether it has met a load() that has not ended.
+        self.lapsed = False
         self._round = 0
         self._renewed_at = 0.0
         self._cancelled = threading.Event()
-        self._calls: deque[tuple[Call, int]] = deque()
-        self._bytes_in_flight = 0
+        self.window = Window(cluster, doing, self.renew)
 
     async def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Pauses the job, runs `work` on a thread, and lets the job go on however that ends."""
 
         async def paused_work() -> T:
-            try:
-                await self._begin()
-                return await work()
-            finally:
-                await self._clean_up()
+            # One that was cancelled may still be at work. Each of its waits has a deadline.
+            with self.cluster.pausing:
+                try:
+                    await self._begin()
+                    return await work()
+                finally:
+                    await self._clean_up()
 
         running = self.cluster.monitor.start(lambda: run_blocking(paused_work()))
         try:
@@ -69,31 +68,6 @@ class Pause:
         if not all(answer.get("held", bool) for answer in answers.values()):
             raise self._lapsed()
 
-    async def request(
-        self,
-        channel: Channel,
-        op: str,
-        fields: dict[str, Any],
-        nbytes: int,
-        tensors: Sequence[Array] = (),
-        sink: Sink | None = None,
-    ) -> None:
-        """Sends a request that moves up to `nbytes` either way, once few enough bytes are in
-        flight."""
-        nbytes = max(nbytes, _REQUEST_BYTES_MIN)
-        await self.wait_for_requests(max(0, _WINDOW_BYTES - nbytes))
-        await self.renew()
-        self._calls.append((call := Call(), nbytes))
-        self._bytes_in_flight += nbytes
-        channel.request(call, op, fields, tensors, sink=sink, urgent=False)
-
-    async def wait_for_requests(self, bytes_in_flight: int = 0) -> None:
-        """Waits for the oldest requests, until at most `bytes_in_flight` remain."""
-        while self._bytes_in_flight > bytes_in_flight:
-            call, nbytes = self._calls.popleft()
-            self._bytes_in_flight -= nbytes
-            await self.cluster.wait(call, self.doing)
-
     async def _begin(self) -> None:
         arbiter, *others = self.cluster.channels
         call = await self._request_pause([arbiter], {"round": None})
@@ -107,6 +81,7 @@ class Pause:
             # An eager round has begun. No shard can get past it before the arbiter lets it end.
             self._round += 1
             call = await self._request_pause([*others, arbiter], {"round": self._round})
+        self.loading = any(answer.get("loading", bool) for answer in answers)
         self.clock = call.answers[arbiter].get("clock", int)
 
     async def _request_pause(
@@ -121,12 +96,12 @@ class Pause:
         return call
 
     async def _clean_up(self) -> None:
-        while self._calls:
-            self.cluster.abandon(self._calls.pop()[0])
+        self.window.abandon()
         with contextlib.suppress(Error):
             await self.cluster.ask_each(self.cluster.channels, "lift", {}, self.doing)
 
     def _lapsed(self) -> Timeout:
+        self.lapsed = True
         return Timeout(
             f"the job changed during {self.doing}, which stalled for over "
             f"{self.cluster.settings.timeout:g} s or met a load(); check the disk, and try again"

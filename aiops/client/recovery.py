@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import threading
+import time
 
 from aiops.client import joining
 from aiops.client.cluster import Cluster
 from aiops.client.parameters import Parameters
 from aiops.client.settings import Settings
 from aiops.client.state import ClientState
-from aiops.errors import StepsLost, UnknownName
+from aiops.errors import Dropped, Error, StepsLost, UnknownName
+from aiops.protocol.modes import has_rounds
 from aiops.protocol.tables import TablePlacement
+
+log = logging.getLogger("aiops.client")
 
 
 class Recovery:
@@ -30,24 +35,49 @@ class Recovery:
             return False
         while not self._lock.acquire(blocking=False):  # Its waits have deadlines.
             await monitor.wait(lambda: not self._lock.locked(), state.settings.timeout)
-        cluster = failed
         try:
             if state.cluster is failed:
                 failed.abort(str(crash))
-                settings = dataclasses.replace(self._asked, exists=True)
-                cluster = Cluster(settings, monitor, failed.tracer)
-                start, old = await joining.join(cluster), state.parameters
-                state.step_is_void = state.rank is not None
-                state.attach(cluster, type(state.stepper), start)
-                await _bind_again(old, state.parameters)
-        except BaseException as error:
+                await self._join_again(failed, crash)
+        except BaseException:
             state.has_left = True
-            cluster.abort(f"it could not go on after a crash: {error}")
             raise
         finally:
             self._lock.release()
             monitor.notify()
         return True
+
+    async def _join_again(self, failed: Cluster, crash: StepsLost) -> None:
+        """Tries again, for up to the timeout, if another crash breaks it off."""
+        state, parameters, stepper = self._state, self._state.parameters, self._state.stepper
+        settings = dataclasses.replace(self._asked, exists=True, replaces=True)
+        log.warning("%s; going on", str(crash).partition(". To")[0].removesuffix("; connect again"))
+        if lost := stepper.unconfirmed_steps:
+            log.warning("this trainer's last %d steps had not been sent, and are lost too", lost)
+        known = {
+            "clock": 0 if has_rounds(settings.mode) else stepper.step_count,
+            "junior": state.is_junior,
+            "absent": sorted(failed.membership.absent.copy()),
+        }
+        deadline = time.monotonic() + settings.timeout
+        while True:
+            cluster = Cluster(settings, failed.monitor, failed.tracer)
+            try:
+                start = dataclasses.replace(
+                    await joining.join(cluster, known), leader=stepper.leader
+                )
+                cluster.membership.absent.update(failed.membership.absent.copy())
+                if not state.step_is_void:
+                    state.void_step_applied = stepper.was_applied(start)
+                state.step_is_void = state.rank is not None
+                state.attach(cluster, type(stepper), start)
+                await _bind_again(parameters, state.parameters)
+                return
+            except BaseException as error:
+                again = _crash_seen_by(cluster) or isinstance(error, Dropped)
+                cluster.abort(f"it could not go on after a crash: {error}")
+                if not (again and isinstance(error, Error) and time.monotonic() < deadline):
+                    raise
 
 
 def _crash_seen_by(cluster: Cluster) -> StepsLost | None:

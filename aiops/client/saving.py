@@ -2,91 +2,92 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
 
 from aiops.checkpoint import PARAMETER, TABLE, Entry, Part, Writer
 from aiops.checkpoint.disk import PathLike
-from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
-from aiops.client.parameters import Parameters
+from aiops.client.parameters import Parameters, require_storable
 from aiops.client.pause import Pause
-from aiops.protocol import pieces
+from aiops.client.reading import StateReader
+from aiops.device import wire_dtype
+from aiops.errors import InvalidArgument
 from aiops.protocol.pieces import Piece
 from aiops.protocol.placement import Placement
+from aiops.protocol.spec import Spec
 from aiops.protocol.tables import TablePlacement
-from wire import Array, Message
-from wire.frames import Descriptor
-
-_ARRAYS_MAX = 5  # A block's values, master weights and up to three arrays of optimizer state.
+from wire import Array
 
 
-class _PartSink:
-    def __init__(self, entry: Entry, parts: deque[Part]) -> None:
-        self._entry, self._parts = entry, parts
-
-    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-        return pieces.landing(wanted)
-
-    def landed(self, message: Message) -> None:
-        self._parts.append(Part(self._entry, *Piece.read(message)))
-
-
-async def save(cluster: Cluster, parameters: Parameters, path: PathLike) -> None:
+async def save(
+    cluster: Cluster,
+    parameters: Parameters,
+    path: PathLike,
+    local: Mapping[str, Array],
+    given: Mapping[str, Array | None],
+    step: int | None,
+) -> None:
+    """Writes a checkpoint. Two kinds of values take the place of the servers': `local` weights,
+    flat and in the dtype of sums, and `given` ones, which may also be new, or None to leave a
+    name out. `step` likewise takes the place of the job's."""
     pause = Pause(cluster, "save()")
+    entries: dict[Placement, Entry] = {}
+    overrides: dict[str, Array] = dict(local)
+
+    async def plan() -> list[tuple[Entry, Array]]:
+        """Fills in the entries to be read, and returns those that only this client has."""
+        extra = dict(given)
+        for name in await parameters.names():
+            placement = await parameters.find(name, fresh=True)
+            spec, value = placement.spec, given.get(name)
+            if isinstance(placement, TablePlacement):
+                if name not in given:
+                    entries[placement] = Entry(TABLE, name, placement.table.to_fields())
+                continue
+            if value is not None and (value.shape, value.dtype) == (spec.shape, spec.dtype):
+                overrides[name] = value.ravel()
+                require_storable(spec, overrides[name])
+                del extra[name]
+            if name not in extra:
+                entries[placement] = Entry(PARAMETER, name, spec.to_fields())
+        return [_plain(name, value) for name, value in extra.items() if value is not None]
 
     async def work() -> None:
+        extra = await plan()
+        if not entries and not extra:
+            raise InvalidArgument(
+                f"job {cluster.settings.job!r} has no parameter and no table, so there is nothing "
+                "to save, and the folder is left as it is; check the job's name and servers"
+            )
         with Writer(path) as writer:
-            saver = _Saver(pause, writer)
-            for name in await parameters.names():
-                placement = await parameters.find(name)
-                if isinstance(placement, TablePlacement):
-                    await saver.save_table(placement)
-                else:
-                    await saver.save_parameter(placement)
-            await pause.wait_for_requests()
-            await pause.end()
-            saver.write_received()
-            writer.commit({"step": pause.clock})
+
+            def write(placement: Placement, piece: Piece) -> None:
+                if (values := overrides.get(placement.spec.name)) is not None:
+                    piece = _with_values(piece, values[piece.start : piece.start + piece.length])
+                writer.write(Part(entries[placement], *piece))
+
+            reader = StateReader(pause, write)
+            for placement, entry in entries.items():
+                writer.add(entry)
+                await reader.read(placement)
+            await reader.finish()
+            for entry, flat in extra:
+                writer.write(Part(entry, {"values": flat}))
+            writer.commit({"step": pause.clock if step is None else step})
 
     await pause.run(work)
 
 
-class _Saver:
-    def __init__(self, pause: Pause, writer: Writer) -> None:
-        self._pause, self._writer = pause, writer
-        self._parts: deque[Part] = deque()
+def _plain(name: str, value: Array) -> tuple[Entry, Array]:
+    spec = Spec(name, value.shape, wire_dtype(f"the value of {name!r}", value.dtype), None)
+    return Entry(PARAMETER, name, spec.to_fields()), value.astype(spec.dtype, copy=False).ravel()
 
-    async def save_parameter(self, placement: Placement) -> None:
-        self._writer.add(entry := Entry(PARAMETER, placement.spec.name, placement.spec.to_fields()))
-        sink, channels = _PartSink(entry, self._parts), self._pause.cluster.channels
-        element_bytes = _ARRAYS_MAX * max(4, placement.spec.dtype.itemsize)
-        for block, shard in enumerate(placement.shards):
-            fields = {"param": placement.id, "block": block}
-            nbytes = (placement.bounds[block + 1] - placement.bounds[block]) * element_bytes
-            await self._pause.request(channels[shard], "save_block", fields, nbytes, sink=sink)
-            self.write_received()
 
-    async def save_table(self, table: TablePlacement) -> None:
-        cluster, entry = self._pause.cluster, Entry(TABLE, table.spec.name, table.table.to_fields())
-        sink, cursors = _PartSink(entry, self._parts), dict.fromkeys(cluster.channels, 0)
-        progress: list[dict[str, Any]] = []
-        while cursors:
-            await self._pause.renew()
-            call = Call()
-            for channel, cursor in cursors.items():
-                channel.request(call, "save_rows", {"table": table.id, "cursor": cursor}, sink=sink)
-            self.write_received()
-            await cluster.wait(call, self._pause.doing)
-            for channel, answer in call.answers.items():
-                if answer.fields.get("cursor") is None:
-                    progress.append(answer.get("progress", dict))
-                    del cursors[channel]
-                else:
-                    cursors[channel] = answer.get("cursor", int)
-        self._parts.append(Part(entry, meta=max(progress, key=lambda each: int(each["step"]))))
-
-    def write_received(self) -> None:
-        while self._parts:
-            self._writer.write(self._parts.popleft())
+def _with_values(piece: Piece, values: Array) -> Piece:
+    """Returns the piece with other weights. Master weights stay where the rounded ones do."""
+    rows = dict(piece.rows)
+    rows["values"] = values.astype(piece.rows["values"].dtype, copy=False)
+    if (master := rows.get("master")) is not None:
+        changed = (rows["values"] != piece.rows["values"]) | (values.dtype == master.dtype)
+        master[changed] = values[changed]
+    return piece._replace(rows=rows)

@@ -17,6 +17,8 @@ from aiops.protocol.compression import CODE_BYTES
 from aiops.protocol.modes import Async, Mode, Sync
 from aiops.protocol.placement import DISPATCHERS
 
+DEFAULT_JOB = "default"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -25,6 +27,7 @@ class Settings:
     servers: list[str]  # Empty for an embedded server.
     readonly: bool
     rank: int | None  # None for a readonly client, and until the servers have given one.
+    replaces: bool  # Whether `rank=` was given, which allows pushing out a live trainer.
     world_size: int  # 0 if none was given.
     # With transport="null", where no gradient is sent: the rank and world size to report.
     dry: tuple[int | None, int] | None
@@ -73,7 +76,7 @@ def resolve(
     min_trainers: int,
     allow_lost_steps: bool,
 ) -> Settings:
-    addresses = _addresses(servers)
+    addresses, replaces = _addresses(servers), rank is not None
     if not isinstance(mode, Mode):
         raise InvalidType(f"mode must be an instance such as aiops.Sync(), got {mode!r}")
     checks.choice("transport", transport, ["auto", "tcp", "shm", "null"])
@@ -109,6 +112,7 @@ def resolve(
         servers=addresses,
         readonly=bool(readonly),
         rank=rank,
+        replaces=replaces,
         world_size=world_size or 0,
         dry=dry,
         mode=mode,

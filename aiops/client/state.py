@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import TYPE_CHECKING, Any
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from aiops import checks
-from aiops.client import lazy_imports
+from aiops.client import exiting, lazy_imports
 from aiops.client.cluster import Cluster
 from aiops.client.collectives import Collectives
 from aiops.client.modes.stepper import Start, Stepper, StepResult
 from aiops.client.parameters import Parameters
 from aiops.client.timeline import now
 from aiops.client.transfers import Transfers
-from aiops.errors import InvalidArgument
-from aiops.protocol.modes import Async, Sync
+from aiops.client.tuning import checked_changes
+from aiops.client.waiting import run_blocking
+from aiops.errors import InvalidArgument, JobExists
+from aiops.optim import Optimizer, optimizers
+from aiops.protocol.modes import Async, DiLoCo, Geo, Sync
+from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TablePlacement
 
 if TYPE_CHECKING:
     from aiops.client.tables import Tables  # It loads the kernels, so it is imported on first use.
+
+log = logging.getLogger("aiops.client")
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_LEAVE_SECONDS = 2.0
 
 
 class ClientState:
@@ -30,12 +42,18 @@ class ClientState:
 
     def __init__(self, cluster: Cluster, stepper: type[Stepper], start: Start) -> None:
         self.attach(cluster, stepper, start)
+        self.is_junior = self.joined_late = start.late
+        self.is_finished_job = start.finished  # Until a load() shows that it is meant.
         self.has_left = False
         self.stepping = False
         self.writing_arrays: list[str] = []  # Calls in progress that a step must not run beside.
         self.step_is_void = False  # A server crashed in this step, so its gradients are dropped.
+        self.void_step_applied = False  # Some of them had been applied by then.
+        self.declared: dict[str, Optimizer | None] = {}  # The optimizers that the script named.
         self.tuned: dict[str, dict[str, Any]] = {}  # Hyperparameters to set again after a crash.
         self.on_load: list[Callable[[], object]] = []
+        self.on_save: list[Callable[[], Mapping[str, Any] | None]] = []
+        self.on_flush: list[tuple[Callable[[], object], Callable[[], object]]] = []
 
     def attach(self, cluster: Cluster, stepper: type[Stepper], start: Start) -> None:
         """Builds the parts on a cluster that has just joined the job."""
@@ -47,6 +65,7 @@ class ClientState:
         self.stepper = stepper(cluster, self.parameters, self.transfers, start)
         self.collectives = Collectives(cluster, self.transfers)
         self.tables: Tables | None = None
+        exiting.remember(cluster, lambda failed: run_blocking(self.leave(failed)))
 
     @property
     def rank(self) -> int | None:
@@ -58,19 +77,149 @@ class ClientState:
         return None if self.rank is None else size or None
 
     async def flush(self) -> None:
-        """Has the stepper flush, and traces that."""
-        began = now()
-        await self.stepper.flush()
+        """Sends the finished steps, and refreshes the replicas."""
+        began, was_void = now(), self.step_is_void
+        with self.around_flush(), self.writing("flush()"):
+            if was_void:
+                await self.start_over(self.stepper.step_count, "flush()")
+            else:
+                await self.stepper.flush()
+        if self.tables is not None:
+            self.tables.drop_fetched()
         if self.cluster.tracer is not None:
             self.cluster.tracer.add("step", "flush", began)
+        if was_void:
+            self.announce_load()
+
+    @contextlib.contextmanager
+    def around_flush(self) -> Iterator[None]:
+        """Calls the callbacks of `on_flush()`."""
+        with contextlib.ExitStack() as stack:
+            for before, after in list(self.on_flush):
+                before()
+                stack.callback(after)
+            yield
+
+    def announce_load(self) -> None:
+        for callback in list(self.on_load):
+            callback()
+
+    async def leave(self, failed: bool) -> None:
+        """Leaves the job. It first sends any finished steps, unless the caller has `failed`: that
+        may wait long for others, and its error would hide the first."""
+        self.has_left = self.stepper.leaving = True
+        idle = not (self.cluster.closed or self.stepping or self.writing_arrays)
+        try:
+            if idle and not failed and self.rank is not None:
+                with self.around_flush():
+                    if self.stepper.has_unsent_steps:
+                        with self.writing("flush()"):
+                            await self.stepper.flush()
+            if not failed:
+                self.stepper.check()
+        finally:
+            if not self.cluster.closed:
+                await self.cluster.leave(min(_LEAVE_SECONDS, self.settings.timeout), failed)
+
+    def tune(self, placements: list[Placement], values: dict[str, Any], name: object) -> None:
+        self.stepper.tune(changes := checked_changes(placements, values, name))
+        if self.settings.allow_lost_steps:
+            for group, checked in changes:
+                for placement in group:
+                    self.tuned.setdefault(placement.spec.name, {}).update(checked)
+
+    def declare(self, placement: Placement, optimizer: Optimizer | None) -> None:
+        """Notes the script's optimizer. If it is not the one that the job was made with, its
+        hyperparameters take the place of the stored ones."""
+        name = placement.spec.name
+        if optimizer is not None and optimizer != self.declared.get(name, placement.optimizer):
+            self.tune([placement], optimizers.settings(optimizer), name)
+        if optimizer is not None:
+            self.declared[name] = optimizer
+
+    async def unregister(self, name: str) -> None:
+        placement = self.parameters.replica(name).placement
+        await self.stepper.before_overwrite(placement)  # No push may follow the unbinding.
+        self.stepper.forget(placement)
+        await self.parameters.unregister(name)
+
+    async def load(self, path: PathLike) -> None:
+        """Loads a checkpoint, and refreshes the replicas."""
+        from aiops.client import loading
+
+        parameters = self.parameters
+        await self.stepper.wait_until_idle()
+        if self.joined_late:
+            log.warning("the other trainers are ahead, so this one follows them and loads nothing")
+            await self.start_over(self.stepper.step_count, "load()")
+            return
+        released = [each for each in parameters.registered.values() if each.replaceable]
+        for replica in released:
+            await self.unregister(replica.placement.spec.name)
+        try:
+            step = await loading.load(
+                self.cluster, parameters, self.collectives, path, self.declared
+            )
+        finally:
+            for replica in released if not self.cluster.closed else ():
+                if (
+                    await parameters.find(replica.placement.spec.name, fresh=True)
+                    is replica.placement
+                ):
+                    await parameters.rebind(replica)
+                    await self.stepper.after_overwrite(
+                        parameters.replica(replica.placement.spec.name)
+                    )
+        self.tuned.clear()
+        await self.start_over(step, "load()")
+        self.step_is_void = self.is_finished_job = False
+
+    async def save(self, path: PathLike) -> None:
+        """Writes a checkpoint, with whatever this trainer has that the servers have not."""
+        from aiops.client import saving
+
+        if isinstance(self.settings.mode, Geo):
+            await self.flush()
+        given = {
+            name: value if value is None else await self.transfers.on_host(repr(name), value)
+            for callback in list(self.on_save)
+            for name, value in (callback() or {}).items()
+        }
+        with self.writing("save()") if self.rank is not None else contextlib.nullcontext():
+            await self.stepper.wait_until_idle()
+            step = self.stepper.step_count if isinstance(self.settings.mode, DiLoCo) else None
+            local = await self.stepper.local_weights()
+            await saving.save(self.cluster, self.parameters, path, local, given, step)
+
+    async def before_reading(self, doing: str) -> None:
+        """Lets the servers catch up with this trainer's finished steps."""
+        self.check()
+        if self.rank is not None:
+            self.require_idle_trainer(doing)
+            if self.stepper.is_mid_update:
+                raise InvalidArgument(
+                    f"with eager=True, call {doing} before a step's first send_grad()"
+                )
+            await self.stepper.wait_until_idle()
+
+    def require_job_is_meant(self, doing: str) -> None:
+        if self.is_finished_job:
+            raise JobExists(
+                f"{doing} would continue job {self.settings.job!r} from step "
+                f"{self.stepper.step_count}, which an earlier run has finished. To start anew, "
+                "pass job= with a new name, or call delete_job(); to continue, pass exists=True"
+            )
 
     async def end_void_step(self) -> StepResult:
-        """Ends a step that a crash broke off, as skipped, with the servers' restored weights."""
+        """Ends a step that a crash broke off, with the servers' restored weights."""
         await self.start_over(self.stepper.step_count, "step()")
-        for name, values in self.tuned.items():
-            self.stepper.tune([([await self.parameters.find(name)], values)])
-        self.step_is_void = False
-        return StepResult(self.stepper.step_count, False, self.world_size or 1)
+        tuned = [(await self.parameters.find(name), {**each}) for name, each in self.tuned.items()]
+        self.step_is_void = self.stepping = False
+        self.announce_load()
+        for placement, values in tuned:  # Last, since a callback may set earlier ones.
+            self.tune([placement], values, placement.spec.name)
+        trainers = (self.world_size or 1) - len(self.cluster.membership.absent)
+        return StepResult(self.stepper.step_count, self.void_step_applied, max(1, trainers))
 
     async def start_over(self, step: int, doing: str) -> None:
         """Drops this step's gradients and downloads all replicas, after a load or a crash has
@@ -84,8 +233,6 @@ class ClientState:
         await self.parameters.download(replicas, doing)
         for replica in replicas:
             await self.stepper.after_overwrite(replica)
-        for callback in self.on_load:
-            callback()
 
     def check(self) -> None:
         self.stepper.check()

@@ -10,13 +10,14 @@ import numpy as np
 
 from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
-from aiops.client.parameters import landing_for_rows, require_shape, result_for
+from aiops.client.replicas import landing_for_rows, require_shape, result_for
 from aiops.client.table_gradients import TableGradient, runs
 from aiops.client.transfers import Transfers
 from aiops.device import DeviceDestination, HostDestination, host
 from aiops.errors import InvalidArgument, InvalidType, NonFinite
 from aiops.kernels import arithmetic
 from aiops.kernels.routing import IdRouting, shards_of
+from aiops.protocol.placement import Placement
 from aiops.protocol.rows import SelectedRows
 from aiops.protocol.spec import FLOAT32
 from aiops.protocol.tables import TablePlacement, table_ids
@@ -147,6 +148,13 @@ class Tables:
                 prefetches.remove(fetch)
                 self._drop(fetch)
 
+    def forget(self, table: Placement) -> None:
+        """Drops what is kept for a table that is about to be removed."""
+        if isinstance(table, TablePlacement):
+            self._last_pulled.pop(table, None)
+            for fetch in self._prefetches.pop(table, ()):
+                self._drop(fetch)
+
     async def assign(self, table: TablePlacement, ids: object, values: object) -> None:
         name, rows = table.spec.name, await self._ids(table, ids)
         flat = await self._values(table, f"the rows for table {name!r}", rows, values, False)
@@ -161,6 +169,19 @@ class Tables:
         cluster, doing = self._cluster, f"count_rows({table.spec.name!r})"
         answers = await cluster.ask_each(cluster.channels, "count_ids", {"table": table.id}, doing)
         return sum(answer.get("count", int) for answer in answers.values())
+
+    async def digest(self, table: TablePlacement) -> str:
+        cluster, total = self._cluster, 0
+        cursors = dict.fromkeys(cluster.channels, 0)
+        while cursors:
+            call = Call()
+            for channel, cursor in cursors.items():
+                channel.request(call, "digest_ids", {"table": table.id, "cursor": cursor})
+            await cluster.wait(call, f"digest({table.spec.name!r})")
+            total += sum(answer.get("digest", int) for answer in call.answers.values())
+            following = {each: answer.fields["cursor"] for each, answer in call.answers.items()}
+            cursors = {each: cursor for each, cursor in following.items() if cursor is not None}
+        return f"{total % 2**64:016x}"
 
     async def scan(self, table: TablePlacement) -> AsyncIterator[tuple[Array, Array]]:
         for channel in self._cluster.channels:

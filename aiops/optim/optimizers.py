@@ -167,7 +167,8 @@ _KINDS: dict[str, type[Optimizer]] = {
 
 
 def settings(optimizer: Optimizer) -> dict[str, Any]:
-    return dict(vars(optimizer))
+    """Returns the constructor's arguments, whose names are public, and are stored and sent."""
+    return {key: getattr(optimizer, key) for key in optimizer.__dataclass_fields__}
 
 
 def tuned(optimizer: Optimizer, changes: Mapping[str, Any]) -> Optimizer:
@@ -181,11 +182,23 @@ def tuned(optimizer: Optimizer, changes: Mapping[str, Any]) -> Optimizer:
     result = kind(**{**current, **changes})
     for key in changes:
         old, new = current[key], getattr(result, key)
-        if old != new and (isinstance(old, bool) or key == "initial_accumulator_value"):
+        if old != new and _is_fixed(key, old):
             raise InvalidArgument(
                 f"{key} of {kind.__name__} is fixed at registration: it is {old}, got {new}"
             )
     return result
+
+
+def can_tune(optimizer: Optimizer | None, into: Optimizer | None) -> bool:
+    """Says whether the two differ at most in hyperparameters that `tuned()` may change."""
+    if optimizer is None or into is None or type(optimizer) is not type(into):
+        return optimizer is into
+    fixed = {key: value for key, value in settings(optimizer).items() if _is_fixed(key, value)}
+    return fixed.items() <= settings(into).items()
+
+
+def _is_fixed(key: str, value: object) -> bool:
+    return isinstance(value, bool) or key == "initial_accumulator_value"
 
 
 def to_fields(optimizer: Optimizer) -> dict[str, Any]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from aiops import checks
 from wire.frames import field, items
 
 VERSION = 1
-RESUME = "resume"  # The one optional feature, which a server names only to those who do.
+RESUME = "resume"  # A feature that a server names only to clients that do.
+STATE = "state"  # Named by servers that have the requests on state, and choose a leader.
 DEFAULT_PORT = 7164
 READY_LINE = "aiops server listening on "
 
@@ -42,14 +44,16 @@ class Verdict:
     skip: bool
     # Each is {"params": [id, ...], "values": {hyperparameter: value}}.
     tuning: list[dict[str, Any]]
+    max_norm: float | None = None  # Where a trainer has asked to clip this round.
 
     def to_fields(self) -> dict[str, Any]:
-        return {
+        fields = {
             "step": self.step,
             "members": self.members,
             "skip": self.skip,
             "tuning": self.tuning,
         }
+        return fields if self.max_norm is None else {**fields, "max_norm": self.max_norm}
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Verdict:
@@ -58,4 +62,12 @@ class Verdict:
             items(fields, "members", int),
             field(fields, "skip", bool),
             items(fields, "tuning", dict),
+            max_norm_in(fields),
         )
+
+
+def max_norm_in(fields: dict[str, Any]) -> float | None:
+    """Returns the norm that a commit or a verdict asks to clip to, if any."""
+    if (norm := fields.get("max_norm")) is None:
+        return None
+    return checks.number("max_norm", norm, positive=True)

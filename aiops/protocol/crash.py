@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from aiops.errors import StepsLost, steps_lost
+from aiops.errors import StepsLost
 from wire.frames import field
 
 
@@ -16,7 +16,13 @@ class Crash(NamedTuple):
     changed: bool  # Whether anything changed after the snapshot, steps or not.
 
     def error(self, job: str) -> StepsLost:
-        return steps_lost(job, self.restored, self.reached, self.changed)
+        lost = max(0, self.reached - self.restored)
+        more = ", but perhaps other changes," if self.changed and not lost else ""
+        return StepsLost(
+            f"the server crashed, and has lost {lost} step{'s' * (lost != 1)}{more} of job "
+            f"{job!r}: its snapshot is of step {self.restored}. To go on from there, or to load() "
+            "a checkpoint, connect with allow_lost_steps=True"
+        )
 
     def to_fields(self) -> dict[str, Any]:
         return {"restored": self.restored, "reached": self.reached, "changed": self.changed}

@@ -111,7 +111,14 @@ class DiLoCo(_Mode):
 
 Mode: TypeAlias = Sync | Async | Geo | DiLoCo
 
-_KINDS: dict[str, type[Mode]] = {"sync": Sync, "async": Async, "geo": Geo, "diloco": DiLoCo}
+# How each is named on the wire and on disk, and its settings.
+_FIELDS: dict[type[Mode], tuple[str, tuple[str, ...]]] = {
+    Sync: ("sync", ("max_grad_norm", "eager")),
+    Async: ("async", ("max_merge", "queue_size", "merge", "pull_every", "staleness", "merge_wait")),
+    Geo: ("geo", ("every",)),
+    DiLoCo: ("diloco", ("every", "outer")),
+}
+_KINDS = {name: kind for kind, (name, _) in _FIELDS.items()}
 _SUBTRACT = SGD(lr=1.0)
 
 
@@ -128,7 +135,8 @@ def outer_optimizer(mode: Mode, spec: Spec) -> Optimizer | None:
 
 
 def to_fields(mode: Mode) -> dict[str, Any]:
-    fields = {"kind": type(mode).__name__.lower(), **vars(mode)}
+    kind, keys = _FIELDS[type(mode)]
+    fields = {"kind": kind, **{key: getattr(mode, key) for key in keys}}
     if isinstance(mode, DiLoCo):
         fields["outer"] = optimizers.to_fields(mode.outer)
     return fields
@@ -136,7 +144,7 @@ def to_fields(mode: Mode) -> dict[str, Any]:
 
 def from_fields(fields: dict[str, Any]) -> Mode:
     kind = _KINDS[checks.choice("the mode", fields.get("kind"), _KINDS)]
-    settings = {key: fields[key] for key in fields.keys() & kind.__dataclass_fields__.keys()}
+    settings = {key: fields[key] for key in _FIELDS[kind][1] if key in fields}
     if "outer" in settings:
         settings["outer"] = optimizers.from_fields(field(fields, "outer", dict))
     return kind(**settings)

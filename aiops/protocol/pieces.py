@@ -8,9 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aiops import checks
+from aiops.errors import BadCheckpoint
+from aiops.optim import Optimizer, optimizers
+from aiops.protocol.spec import Spec, sum_dtype
 from wire import Array, Message, WireError
-from wire.frames import Descriptor, items
+from wire.frames import Descriptor, field, items
 
+OUTER = "outer."  # Before the names that belong to DiLoCo's outer optimizer.
+SLOTS = (
+    "momentum_buffer",
+    "sum",
+    "square_avg",
+    "grad_avg",
+    "exp_avg",
+    "exp_avg_sq",
+    "max_exp_avg_sq",
+)
 _ELEMENTS_MAX = 1 << 18  # Of each tensor, so that all of a parameter's fit into one frame.
 
 
@@ -29,6 +43,29 @@ class Piece(NamedTuple):
         """The positions count from its own first."""
         rows = {name: tensor[start:stop] for name, tensor in self.rows.items()}
         return Piece(rows, self.start + start, self.meta)
+
+    def step(self, prefix: str) -> int:
+        """Returns the step count of a parameter's own optimizer, or with `OUTER` the outer one."""
+        return checks.integer("a saved step", self.meta.get(prefix + "step", 0), 0, 1 << 62)
+
+    def optimizer(self, first: Optimizer) -> Optimizer:
+        """Returns `first` with the hyperparameters that were saved with this piece."""
+        if not self.meta.get("optimizer"):
+            return first
+        saved = optimizers.from_fields(field(self.meta, "optimizer", dict))
+        return optimizers.tuned(first, optimizers.settings(saved))
+
+    def require_state_of(self, spec: Spec) -> None:
+        """Raises unless a parameter can take these arrays and step counts."""
+        for prefix in ("", OUTER):
+            self.step(prefix)
+        for name, array in self.rows.items():
+            known = name in ("values", "master") or name.removeprefix(OUTER) in SLOTS
+            dtype = spec.dtype if name == "values" else sum_dtype(spec.dtype)
+            if not known or array.dtype != dtype or array.ndim != 1:
+                raise BadCheckpoint(f"{spec.name!r} can have no {array.dtype} array {name[:64]!r}")
+            if spec.optimizer is not None and not np.isfinite(array).all():
+                raise BadCheckpoint(f"the saved {name} of {spec.name!r} holds NaN or infinity")
 
     def messages(self) -> Iterator[tuple[dict[str, Any], list[Array]]]:
         """The fields and tensors of each."""

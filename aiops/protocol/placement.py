@@ -127,7 +127,7 @@ class Dispatcher:
         if policy == "balanced":
             owners = self._least_loaded(spec, blocks)
         else:
-            first = self._blocks_placed if policy == "round_robin" else _stable_hash(spec.name)
+            first = self._blocks_placed if policy == "round_robin" else stable_hash(spec.name)
             owners = [(first + block) % shards for block in range(blocks)]
         placement = Placement(id, spec, np.array(owners, _OWNER))
         self._count(placement, +1)
@@ -155,5 +155,5 @@ class Dispatcher:
             self._bytes[shard] += sign * elements * placement.spec.dtype.itemsize
 
 
-def _stable_hash(name: str) -> int:
+def stable_hash(name: str) -> int:
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little")

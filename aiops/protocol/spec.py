@@ -56,9 +56,11 @@ class Spec:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def require_same(self, other: Spec) -> None:
-        """Raises unless `other` matches this, the first registration."""
-        for aspect in ("shape", "dtype", "optimizer"):
+    def require_same(self, other: Spec, *, retuned: bool = False) -> None:
+        """Raises unless `other` matches this, the first registration. With `retuned`, its
+        hyperparameters may differ."""
+        tunable = retuned and optimizers.can_tune(self.optimizer, other.optimizer)
+        for aspect in ("shape", "dtype") if tunable else ("shape", "dtype", "optimizer"):
             first, second = getattr(self, aspect), getattr(other, aspect)
             if first != second:
                 raise Mismatch(

@@ -13,7 +13,7 @@ from aiops import checks
 from aiops.errors import InvalidArgument, InvalidType, Mismatch
 from aiops.optim import Optimizer, optimizers
 from aiops.protocol import PARAMETERS_MAX
-from aiops.protocol.placement import Placement
+from aiops.protocol.placement import Placement, stable_hash
 from aiops.protocol.spec import FLOAT32, Spec
 from wire import Array, WireError
 from wire.frames import field
@@ -58,7 +58,13 @@ class Zeros:
 
 
 Init = Normal | Uniform | Zeros
-_INITS: dict[str, type[Init]] = {"Normal": Normal, "Uniform": Uniform, "Zeros": Zeros}
+# How each is named on the wire and on disk, and its settings.
+_INIT_FIELDS: dict[type[Init], tuple[str, tuple[str, ...]]] = {
+    Normal: ("Normal", ("std", "mean")),
+    Uniform: ("Uniform", ("low", "high")),
+    Zeros: ("Zeros", ()),
+}
+_INITS = {name: kind for kind, (name, _) in _INIT_FIELDS.items()}
 _RANGES = {
     "dim": (1, DIM_MAX),
     "seed": (0, 2**64 - 1),
@@ -108,9 +114,16 @@ class TableSpec:
                 value = checks.integer(f"{key} of table {self.name!r}", value, lowest, highest)
                 object.__setattr__(self, key, value)
 
-    def require_same(self, other: TableSpec) -> None:
-        """Raises unless `other` matches this, the first creation."""
-        for aspect in ("optimizer", "init", *_RANGES):
+    def require_same(self, other: TableSpec, *, retuned: bool = False) -> None:
+        """Raises unless `other` matches this, the first creation. It may leave out the optimizer
+        and the seed, and with `retuned` its hyperparameters may differ."""
+        aspects = ["optimizer", "init", *_RANGES]
+        tunable = retuned and optimizers.can_tune(self.optimizer, other.optimizer)
+        if tunable or other.optimizer is None:
+            aspects.remove("optimizer")
+        if other.seed == default_seed(other.name):
+            aspects.remove("seed")
+        for aspect in aspects:
             first, second = getattr(self, aspect), getattr(other, aspect)
             if first != second:
                 raise Mismatch(
@@ -119,10 +132,12 @@ class TableSpec:
                 )
 
     def to_fields(self) -> dict[str, Any]:
+        kind, keys = _INIT_FIELDS[type(self.init)]
         return {
-            **vars(self),
+            "name": self.name,
+            **{key: getattr(self, key) for key in _RANGES},
             "optimizer": self.optimizer and optimizers.to_fields(self.optimizer),
-            "init": {"kind": type(self.init).__name__, "settings": dict(vars(self.init))},
+            "init": {"kind": kind, "settings": {key: getattr(self.init, key) for key in keys}},
         }
 
     @classmethod
@@ -140,6 +155,12 @@ class TableSpec:
         return cls(field(fields, "name", str), optimizer=optimizer, init=init, **sizes)
 
 
+def default_seed(name: str) -> int:
+    """Returns the seed of a table that is given none, so that two tables start differently."""
+    name = checks.name("a table's name", name)
+    return stable_hash(name)
+
+
 class TablePlacement(Placement):
     """A table has one block on every shard, whose rows come and go."""
 
@@ -152,6 +173,8 @@ class TablePlacement(Placement):
 
 def table_ids(name: str, ids: Any) -> Array:
     """A private int64 copy of host ids, in their shape. Those from 2**63 on keep their bits."""
+    if isinstance(ids, np.ma.MaskedArray):
+        raise InvalidType(f"ids of table {name!r} have a mask; pass ids.compressed()")
     try:
         array = np.asarray(ids)
     except ValueError:

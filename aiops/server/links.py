@@ -195,6 +195,9 @@ class ResumableLink:
             self.outbox.put_stream(messages, kept_bytes, source)
             self._scheduler.unflushed[self] = None
 
+    def is_alive(self) -> bool:
+        return self._connection is not None and self._unheard_seconds < SILENCE_SECONDS
+
     def may_touch(self) -> bool:
         if (sharing := self.outbox.sharing) is None:
             return False

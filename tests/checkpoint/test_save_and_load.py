@@ -16,7 +16,7 @@ SHAPE, IDS = (80_000, 8), np.arange(-20, 20) * 2**57
 SAMPLE = Path(__file__).with_name("job-format-1")
 
 
-async def build(client, shape=SHAPE):
+async def build(client, shape=SHAPE, seed=None):
     client.w = {
         "w": np.ones(shape, np.float32),
         "half": np.ones((9, 3), ml_dtypes.bfloat16),
@@ -25,7 +25,7 @@ async def build(client, shape=SHAPE):
     for name, array in client.w.items():
         await client.register(name, array, aiops.Adam(lr=0.01, amsgrad=True))
     await client.register("../count", np.arange(3))
-    await client.create_table("t", 4, aiops.Adam(lr=0.01), min_count=2, ttl_steps=4)
+    await client.create_table("t", 4, aiops.Adam(lr=0.01), seed=seed, min_count=2, ttl_steps=4)
 
 
 async def train(clients, steps):
@@ -203,7 +203,7 @@ async def test_a_save_that_a_load_overtakes_fails(connect, servers, tmp_path):
 
 
 async def test_a_folder_that_cannot_be_written_leaves_the_job_running(connect, tmp_path):
-    client = await connect()
+    await (client := await connect()).register("w", np.zeros(1))
     (tmp_path / "file").touch()
     with pytest.raises(aiops.StorageError):
         await client.save(tmp_path / "file" / "below")
@@ -211,11 +211,201 @@ async def test_a_folder_that_cannot_be_written_leaves_the_job_running(connect, t
 
 
 async def test_the_stored_job_of_format_1_still_trains_to_the_same_values(team, job):
-    """The sample is `build(client, (5, 8))` after five steps of one trainer."""
+    """The sample is `build(client, (5, 8))` after five steps of one trainer. Its table has
+    the seed 0, and keeps that in a script that names none."""
     clients = [(await team(1, job=f"{job} {name}"))[0] for name in ("loaded", "fresh")]
     await clients[0].load(SAMPLE)
-    for client, steps in zip(clients, [range(5, 8), range(8)], strict=True):
-        await build(client, (5, 8))
+    for client, steps, seed in zip(clients, [range(5, 8), range(8)], [None, 0], strict=True):
+        await build(client, (5, 8), seed)
         await train([client], steps)
     np.testing.assert_allclose(clients[0].w["w"], clients[1].w["w"], rtol=1e-6)
     np.testing.assert_allclose(*[await c.pull_rows("t", IDS) for c in clients], atol=1e-7)
+
+
+async def test_an_empty_job_and_a_url_leave_the_disk_alone(connect, job, tmp_path, monkeypatch):
+    await (good := await connect()).register("w", np.ones(2))
+    await good.save(tmp_path)
+    before = sorted(tmp_path.rglob("*"))
+    monkeypatch.chdir(tmp_path)
+    empty = await connect(job=f"{job} empty")
+    for client, path, words in [
+        (empty, tmp_path, "nothing to save"),
+        (empty, "new", "nothing to save"),
+        (good, "s3://bucket/run", "URL"),
+    ]:
+        with pytest.raises(aiops.InvalidArgument, match=words):
+            await client.save(path)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("mode", [aiops.Geo(), aiops.DiLoCo()], ids=["Geo", "DiLoCo"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+async def test_a_save_before_the_first_exchange_has_the_steps(connect, job, tmp_path, mode, dtype):
+    client, later = [await connect(job=f"{job} {n}", mode=mode) for n in range(2)]
+    await client.register("w", w := np.zeros(SHAPE, dtype), aiops.SGD(lr=1))
+    for _ in range(3):
+        await client.send_grad("w", np.ones(SHAPE, dtype))
+        await client.step()
+    w[0] = 7
+    await client.save(tmp_path)
+    await later.load(tmp_path)
+    assert later.step_count == 3
+    np.testing.assert_array_equal(await later.pull("w"), w)
+    assert (w[1:] == -3).all()
+
+
+async def test_on_save_replaces_adds_and_leaves_out(connect, job, tmp_path):
+    client, later = [await connect(job=f"{job} {n}") for n in range(2)]
+    await build(client)
+    await train([client], range(2))
+    edited = np.full((9, 3), 2, ml_dtypes.bfloat16)
+    client.on_save(lambda: {"half": edited, "w": None, "../count": [1.5], "new": np.eye(2)})
+    await client.save(tmp_path)
+    await later.load(tmp_path)
+    assert sorted(await later.names()) == ["../count", "half", "new", "nothing", "t"]
+    ours, theirs = [(await each.pull_state(["half"]))["half"] for each in (client, later)]
+    assert (theirs["values"] == 2).all()
+    assert (theirs["master"] == 2).all()
+    assert (ours["values"] < 2).all()
+    np.testing.assert_array_equal(theirs["exp_avg"], ours["exp_avg"])
+    assert (await later.pull("../count")).tolist() == [1.5]
+    np.testing.assert_array_equal(await later.pull("new"), np.eye(2))
+
+
+async def test_a_cancelled_save_does_not_break_the_next(connect, servers, tmp_path):
+    with Proxy(servers[0]) as proxy:
+        client = await connect(at=proxy.address)
+        await client.register("w", np.ones(SHAPE))
+        proxy.down.allow(100_000)
+        first = asyncio.ensure_future(client.save(tmp_path))
+        await proxy.down.until_stalled()
+        first.cancel()
+        await asyncio.wait([first])
+        second = asyncio.ensure_future(client.save(tmp_path))
+        await asyncio.sleep(0)
+        proxy.down.allow()
+        await second
+        await client.delete_job()
+    with Reader(tmp_path) as saved:
+        assert sum(part.rows["values"].sum() for part in saved.parts()) == np.prod(SHAPE)
+
+
+@pytest.mark.parametrize("large", ["table", "state", "parameter"])
+async def test_a_load_without_room_changes_nothing(connect, special, job, tmp_path, large):
+    """The small server has 8 MiB."""
+
+    async def make(client, value):
+        await client.register("w", np.full(1 << 19, value, np.float32), aiops.SGD(lr=1))
+        await client.create_table("t", 64, aiops.SGD(lr=1))
+        await client.assign_rows("t", [value], np.full((1, 64), value, np.float32))
+
+    await make(source := await connect(job=f"{job} source"), 1)
+    if large == "table":
+        await source.assign_rows("t", np.arange(40_000), np.ones((40_000, 64), np.float32))
+    elif large == "state":
+        slots = dict.fromkeys(["momentum_buffer", "sum", "exp_avg"], np.ones(1 << 19))
+        await source.assign_state("w", slots)
+    else:
+        await source.register("more", np.ones(1 << 20))
+    await source.save(tmp_path)
+    await make(client := await connect(at=special.small), 2)
+
+    async def reserved():
+        return (await client.stats())["servers"][special.small]["server"]["reserved_bytes"]
+
+    before = await reserved()
+    with pytest.raises(aiops.LimitExceeded):
+        await client.load(tmp_path)
+    assert await client.names() == ["w", "t"]
+    assert (await client.pull("w") == 2).all()
+    assert [ids.tolist() async for ids, _ in client.scan_rows("t")] == [[2]]
+    assert (await client.step()).applied
+    assert await reserved() == before
+    await client.delete_job()
+
+
+async def test_a_reader_sees_the_old_rows_until_the_new_are_whole(connect, servers, tmp_path):
+    ids = np.arange(50_000)
+    with Proxy(servers[0]) as proxy:
+        client = await connect(at=proxy.address)
+        await client.create_table("t", 16)
+        await client.assign_rows("t", ids, np.ones((len(ids), 16)))
+        await client.save(tmp_path)
+        await client.assign_rows("t", ids, np.full((len(ids), 16), 2))
+        reader = await connect(1, readonly=True)
+        proxy.up.allow(2_500_000)
+        loading = asyncio.ensure_future(client.load(tmp_path))
+        await proxy.up.until_stalled()
+        assert (await reader.pull_rows("t", ids) == 2).all()
+        proxy.up.allow()
+        await loading
+        assert (await reader.pull_rows("t", ids) == 1).all()
+
+
+async def test_a_table_that_the_job_lacks_is_not_brought_back(connect, job, tmp_path):
+    old, new = [await connect(job=f"{job} {n}") for n in range(2)]
+    for client, name in [(old, "kept"), (old, "gone"), (new, "kept")]:
+        await client.create_table(name, 2)
+    await old.save(tmp_path)
+    with pytest.raises(aiops.Mismatch, match=r"'gone'.*drop\(\)"):
+        await new.load(tmp_path)
+    await new.create_table("gone", 2)
+    await new.load(tmp_path)
+    await new.drop("gone")
+    assert await new.names() == ["kept"]
+
+
+async def test_plain_state_of_another_shape_loads_where_that_is_allowed(team, job, tmp_path):
+    (source,) = await team(1, job=f"{job} source")
+    for name in ("same", "grown", "loose"):
+        await source.register(name, np.arange(3))
+    await source.save(tmp_path)
+    clients, arrays = await team(2), []
+    for client in clients:
+        arrays.append(same := np.zeros(3, int))
+        await client.register("same", same, replaceable=True)
+        await client.register("grown", np.zeros(2, int), replaceable=True)
+    await clients[1].assign("loose", np.ones((2, 2)), create=True)
+    assert (await clients[0].pull("loose")).shape == (2, 2)
+    await asyncio.gather(*(client.load(tmp_path) for client in clients))
+    for client, same in zip(clients, arrays, strict=True):
+        assert same.tolist() == [0, 1, 2]
+        assert [(await client.pull(name)).tolist() for name in ("grown", "loose")] == [
+            [0, 1, 2]
+        ] * 2
+
+
+@pytest.mark.parametrize("load_first", [False, True])
+async def test_a_script_with_other_hyperparameters_resumes_with_its_own(
+    connect, job, tmp_path, load_first
+):
+    async def one_step(client, lr, load):
+        if load and load_first:
+            await client.load(tmp_path)
+        await client.register("w", w := np.zeros(1), aiops.SGD(lr=lr))
+        await client.create_table("t", 1, aiops.SGD(lr=lr), init=aiops.Zeros())
+        if load and not load_first:
+            await client.load(tmp_path)
+        await client.send_grad("w", [-1])
+        await client.send_grad("t", aiops.SelectedRows([5], [[-1]]))
+        await client.step()
+        return w.item(), (await client.pull_rows("t", 5)).item()
+
+    first = await connect()
+    assert await one_step(first, 1, False) == (1, 1)
+    await first.save(tmp_path)
+    await first.close()
+    assert await one_step(await connect(job=f"{job} loaded"), 10, True) == (11, 11)
+    assert await one_step(await connect(), 100, False) == (101, 101)
+
+
+async def test_a_trainer_that_joins_late_loads_nothing(team, connect, tmp_path):
+    first, second = await team(2, {"w": np.zeros(1)})
+    await first.save(tmp_path)
+    await first.close()
+    await second.send_grad("w", [-5])
+    await second.step()
+    again = await connect(rank=0, world_size=2)
+    await again.register("w", w := np.zeros(1), aiops.SGD(lr=1))
+    await again.load(tmp_path)
+    assert (w.item(), again.step_count, (await second.pull("w")).item()) == (5, 1, 5)

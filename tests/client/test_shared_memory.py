@@ -35,7 +35,7 @@ async def test_auto_shares_memory_only_with_a_direct_neighbour(
         assert await transports(await connect(at=proxy.address, readonly=True, job="-")) == {"tcp"}
     monkeypatch.setattr(os, "getpid", os.getppid)  # As in a container of its own.
     with caplog.at_level("INFO"):
-        client = await connect()
+        client = await connect(rank=0)
     assert "so TCP is used: the server cannot map it" in caplog.text
     assert await transports(client) == {"tcp"}
     assert client.empty((2, 3), "int8").shape == (2, 3)

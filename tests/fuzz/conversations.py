@@ -45,6 +45,8 @@ class Conversation:
         self.save()
         self.load()
         self.step(1)
+        self.say(1, "unbind", param=1)
+        self.say(0, "drop", param=1, name="n", check=False)
         self.say(1, "leave")
         self.say(0, "delete_job")
 
@@ -133,6 +135,11 @@ class Conversation:
         self.say(1, "assign", np.ones(8, self.dtype), param=0, block=1, draft=False)
         self.say(1, "assign_ids", self.ids, np.ones(12, "f4"), table=TABLE)
         self.say(1, "delete_ids", self.ids[:1], table=TABLE)
+        self.say(READER, "digest_ids", table=TABLE, cursor=0)
+        self.say(1, "assign_state", param=0, block=0, meta={"step": 2})
+        self.say(1, "clear_table", table=TABLE, seed=7)
+        self.say(1, "unstage")
+        self.say(1, "swap_tables", tables=[])
 
     def collectives(self):
         for ticket, op in enumerate(("mean", "broadcast")):
@@ -153,6 +160,7 @@ class Conversation:
 
     def load(self):
         optimizer = optimizers.to_fields(self.table.optimizer)
+        self.say(0, "reserve", params=[0], arrays=[2], bytes=64)
         self.say(0, "begin_load")
         meta = {"step": 3, "outer.step": 1, "optimizer": optimizer}
         piece = {"names": ["values", "sum"], "widths": [0, 0], "start": 8, "meta": meta}

@@ -20,7 +20,11 @@ COUNTING_SERVER = """
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 async def test_ended_sessions_and_deleted_jobs_are_freed_on_an_idle_server(transport):
     def alive():
-        print("Connection FrameDecoder Line Member Job HeldGradient", file=server.stdin, flush=True)
+        print(
+            "Connection FrameDecoder ResumableLink Member Job PendingBlocks",
+            file=server.stdin,
+            flush=True,
+        )
         return next(int(line.split()[1]) for line in server.stdout if line.startswith("alive"))
 
     with python(COUNTING_SERVER, "--port", port := free_port()) as server:

@@ -70,14 +70,24 @@ def _check_round(world, steps, verdict, lr, moved):
     if world.mode.eager:
         _check_eager_round(steps, len(members), moved, not world.disturbed)
         return lr
-    for step in sorted(members, key=lambda step: -step.rank):
-        lr = step.lr or lr
+    lr = _rate_after(members, verdict, lr)
     factor = 0 if skipped or not members else lr / len(members)
     if factor and (limit := world.mode.max_grad_norm) is not None:
         factor *= _clipped(limit, members, finished, moved, factor)
     for step in steps:
         _check_factor(step, moved, factor * (step in members), owed=step in finished)
     return lr
+
+
+def _rate_after(members, verdict, lr):
+    """The lowest of the first ranks wins. A late joiner may have to defer to one that has left."""
+    tuners = sorted((step for step in members if step.lr), key=lambda step: step.rank)
+    for step in tuners:
+        if not step.seniority:
+            return step.lr
+    chosen = verdict.tuning[0]["values"].get("lr", lr) if verdict and verdict.tuning else lr
+    assert chosen in (lr, *(step.lr for step in tuners)), f"nobody asked for {chosen}"
+    return chosen
 
 
 def _clipped(limit, members, finished, moved, factor):

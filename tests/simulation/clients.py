@@ -37,6 +37,7 @@ class Step:
     round: int
     column: int
     first: bool
+    seniority: int
     gradient: np.ndarray = field(default_factory=lambda: np.zeros(HEIGHT))
     lr: float | None = None
     skip: bool = False
@@ -64,7 +65,9 @@ class Trainer(Client):
         yield from self.ask(SHARDS, "open_table", table)
         self.ids["table"], self.ready, first = table["table"], True, True
         while first or self.clock < self.last_clock:
-            step = Step(self.member, self.rank, self.round, len(self.world.steps), first)
+            step = Step(
+                self.member, self.rank, self.round, len(self.world.steps), first, self.seniority
+            )
             self.world.steps.append(step)
             asynchronous = isinstance(self.world.mode, Async)
             yield from self.step_alone(step) if asynchronous else self.step_in_round(step)
@@ -82,6 +85,7 @@ class Trainer(Client):
         }
         ticket = (yield from self.ask_arbiter("join", wish))["ticket"]
         self.member, self.round, self.clock = ticket["member"], ticket["step"], ticket["clock"]
+        self.seniority = ticket["seniority"]
         yield from self.ask(SHARDS[1:], "join", {**wish, "ticket": ticket})
 
     def register(self, spec):

@@ -10,7 +10,8 @@ from aiops.client.modes.background import BackgroundStepper
 from aiops.client.modes.buffering import StepGradients
 from aiops.client.modes.exchange import Exchange
 from aiops.client.modes.stepper import Changes, Start, StepResult
-from aiops.client.parameters import Parameters, Replica
+from aiops.client.parameters import Parameters
+from aiops.client.replicas import Replica
 from aiops.client.transfers import Transfers
 from aiops.client.uplink import compressor_for
 from aiops.kernels import codecs

@@ -22,6 +22,10 @@ class BackgroundStepper(BufferingStepper):
         self._faults.add(exchange.take_faults())
         return in_flight or bool(self._buffered and self._faults)
 
+    @property
+    def unconfirmed_steps(self) -> int:
+        return self.step_count - self._exchange.sent_clock
+
     def check(self) -> None:
         self._exchange.check()
         self._faults.add(self._exchange.take_faults())
@@ -54,6 +58,7 @@ class BackgroundStepper(BufferingStepper):
         arrived = exchange.inbox.take()
         await self._write({p: pieces for p, pieces in arrived.items() if p.spec.name in registered})
         self._trainers, self.lowest_rank = exchange.trainers, exchange.lowest_rank
+        self.leader = self.leader if exchange.leader is None else exchange.leader
         self._steps_seen += 1
         self._staleness_sum += staleness
         self._staleness_max = max(self._staleness_max, staleness)

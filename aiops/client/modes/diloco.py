@@ -10,6 +10,7 @@ from aiops.client.modes.stepper import Start
 from aiops.client.modes.sync import SyncRounds
 from aiops.client.parameters import Parameters
 from aiops.client.transfers import Transfers
+from wire import Array
 
 
 class DiLoCoSteps(LocalStepper):
@@ -21,6 +22,13 @@ class DiLoCoSteps(LocalStepper):
         super().__init__(cluster, parameters, transfers, start)
         self._rounds = SyncRounds(cluster, parameters, transfers, start)
         self.uplink = self._rounds.uplink
+
+    async def local_weights(self) -> dict[str, Array]:
+        found = {}
+        for placement, local in self._model.items():
+            if (await local.delta_to_base(None))[0].any():
+                found[placement.spec.name] = local.weights.ravel()
+        return found
 
     async def _finish_step(self, buffered: StepGradients, scale: float) -> bool:
         await self._train(buffered, scale)
@@ -43,6 +51,6 @@ class DiLoCoSteps(LocalStepper):
         outcome = await self._rounds.run(False, 1.0, self.step_count)
         self._faults.add(outcome.faults)
         self._trainers, self.lowest_rank = outcome.trainers, self._rounds.lowest_rank
-        self._exchanged_at = self.step_count
+        self.leader, self._exchanged_at = self._rounds.leader, self.step_count
         for placement, local in self._model.items():
             await local.reset(self._parameters.replica(placement.spec.name))

@@ -52,12 +52,13 @@ class Exchange:
         self.seen = 0 if pace.staleness is not None else clock
         self.trainers = cluster.settings.world_size or 1
         self.lowest_rank = 0
+        self.leader: int | None = None  # Until the arbiter has answered.
         self._cluster, self._parameters, self._uplink = cluster, parameters, uplink
         self._pace = pace
         self._lock = threading.Lock()
         self._batches: deque[_Batch] = deque()
         self._spare: dict[Placement, list[Merger]] = {}
-        self._clock = self._sent_clock = clock
+        self._clock = self.sent_clock = clock
         self._slowest = self.seen
         self._wanted_entry = self._wanted_clock = 0  # What the training thread waits for.
         self._faults = Faults()
@@ -112,7 +113,7 @@ class Exchange:
     def rewind(self, clock: int) -> None:
         """Sets the clocks to `clock`. Call it only after a flush, when the threads are idle."""
         self._wanted_clock = 0
-        self._clock = self._sent_clock = self._slowest = self.seen = clock
+        self._clock = self.sent_clock = self._slowest = self.seen = clock
         self.inbox.take()
 
     def forget(self, placement: Placement) -> None:
@@ -186,14 +187,14 @@ class Exchange:
             for placement, merged in batch.merged.items():
                 merged.clear()
                 self._spare.setdefault(placement, []).append(merged)
-        self._sent_clock = batch.clock
+        self.sent_clock = batch.clock
         self.sent += batch.entries
 
     async def _wait_for_more(self, batch: _Batch) -> None:
         pace, cluster = self._pace, self._cluster
 
         def is_due() -> bool:
-            awaited = self._wanted_entry > self.sent or self._wanted_clock > self._sent_clock
+            awaited = self._wanted_entry > self.sent or self._wanted_clock > self.sent_clock
             full = batch.entries >= min(pace.max_merge, pace.queue_size)
             return awaited or full or cluster.closed
 
@@ -214,20 +215,20 @@ class Exchange:
         with self._lock:
             self._slowest = max(self._slowest, answer.get("slowest", int))
         self.trainers = answer.get("trainers", int)
-        self.lowest_rank = answer.get("lowest_rank", int)
+        self.lowest_rank, self.leader = answer.get("lowest_rank", int), answer.get("leader", int)
 
     def _fetch_is_due(self) -> bool:
         return (
             self.sent - self.fetched >= self._pace.pull_every
             or self.fetched < self._wanted_entry <= self.sent
-            or self.seen < self._wanted_clock <= self._sent_clock
+            or self.seen < self._wanted_clock <= self.sent_clock
         )
 
     async def _fetch_next(self) -> None:
         cluster = self._cluster
         if not await self._until(self._fetch_is_due):
             return
-        if self._slowest < (clock := self._wanted_clock) <= self._sent_clock:
+        if self._slowest < (clock := self._wanted_clock) <= self.sent_clock:
             if cluster.settings.dry:
                 self._slowest = clock
             else:

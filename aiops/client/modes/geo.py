@@ -11,7 +11,8 @@ from aiops.client.modes.buffering import StepGradients
 from aiops.client.modes.exchange import Exchange
 from aiops.client.modes.local import LocalParameter, LocalStepper, difference
 from aiops.client.modes.stepper import Start
-from aiops.client.parameters import Parameters, Replica
+from aiops.client.parameters import Parameters
+from aiops.client.replicas import Replica
 from aiops.client.transfers import Piece, Transfers
 from aiops.protocol.modes import Async
 from aiops.protocol.placement import Placement

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from aiops.client.parameters import landing_for_rows
+from aiops.client.replicas import landing_for_rows
 from aiops.client.transfers import Piece
 from aiops.protocol.placement import Placement
 from wire import Array, Message, WireError

@@ -9,7 +9,8 @@ from aiops.client.gradients import Gradient
 from aiops.client.modes.buffering import BufferingStepper, StepGradients
 from aiops.client.modes.merging import Merged
 from aiops.client.modes.stepper import Changes, Start
-from aiops.client.parameters import Parameters, Replica
+from aiops.client.parameters import Parameters
+from aiops.client.replicas import Replica
 from aiops.client.transfers import Transfers
 from aiops.device import HostDestination
 from aiops.kernels import arithmetic, rules
@@ -139,6 +140,10 @@ class LocalStepper(BufferingStepper):
     @property
     def has_unsent_steps(self) -> bool:
         return super().has_unsent_steps or self.step_count > self._exchanged_at
+
+    @property
+    def unconfirmed_steps(self) -> int:
+        return max(super().unconfirmed_steps, self.step_count - self._exchanged_at)
 
     def tune(self, changes: Changes) -> None:
         for placements, values in changes:

@@ -8,10 +8,13 @@ from typing import Any, TypeAlias
 
 from aiops.client.cluster import Cluster
 from aiops.client.gradients import Gradient
-from aiops.client.parameters import Parameters, Replica
+from aiops.client.parameters import Parameters
+from aiops.client.replicas import Replica
 from aiops.client.transfers import Transfers
 from aiops.client.uplink import Uplink
+from aiops.errors import InvalidArgument
 from aiops.protocol.placement import Placement
+from wire import Array
 
 Changes: TypeAlias = list[tuple[list[Placement], dict[str, Any]]]
 
@@ -35,6 +38,10 @@ class Start:
 
     round: int
     step: int
+    leader: int = 0
+    late: bool = False  # The job's other trainers were training already.
+    finished: bool = False  # The job's last trainers had finished their work.
+    reached: int = 0  # The latest step that any shard has applied, in whole or in part.
 
 
 class Stepper(ABC):
@@ -45,6 +52,7 @@ class Stepper(ABC):
     ) -> None:
         self.step_count = start.step
         self.lowest_rank = 0
+        self.leader = start.leader
         self.leaving = False  # Set before the last flush.
         self.uplink = Uplink(cluster)
         self.overlapped_bytes = self.gradient_bytes = 0
@@ -89,6 +97,28 @@ class Stepper(ABC):
     def is_mid_update(self) -> bool:
         """Whether some of this step may have been applied already."""
         return False
+
+    def clip_next(self, max_norm: float) -> None:
+        """Has the step that follows at once clip its mean gradient."""
+        raise InvalidArgument(
+            f"step(max_grad_norm=) clips the mean of a round of Sync, and the mode is "
+            f"{type(self._cluster.settings.mode).__name__}; clip each gradient before sending it"
+        )
+
+    def was_applied(self, start: Start) -> bool:
+        """Says whether some of the step that a crash broke off has reached the weights. `start` is
+        how the job stood afterwards."""
+        return False
+
+    @property
+    def unconfirmed_steps(self) -> int:
+        """How many finished steps the servers may not have."""
+        return 0
+
+    async def local_weights(self) -> dict[str, Array]:
+        """Returns, flat, the parameters whose progress cannot be sent without the other
+        trainers."""
+        return {}
 
     def check(self) -> None:
         """Raises, once, what has gone wrong since the last call."""

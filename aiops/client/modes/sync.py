@@ -39,6 +39,8 @@ class SyncRounds(Stepper):
         self._round = start.round
         self._sent: dict[Placement, list[int]] = {}  # [id, dense pushes, sparse pushes]
         self._step_bytes = 0
+        self._max_norm: float | None = None  # For the next commit alone.
+        self._commit_call: Call | None = None  # Of a step that is not skipped, until its end.
 
     @property
     def open_round(self) -> int | None:
@@ -90,6 +92,16 @@ class SyncRounds(Stepper):
                     raise _not_when_eager(f"set_hyperparameters() after send_grad() of {name!r}")
         self._tune_servers(changes)
 
+    def clip_next(self, max_norm: float) -> None:
+        if self._mode.eager:
+            raise _not_when_eager("step(max_grad_norm=)")
+        self._max_norm = max_norm
+
+    def was_applied(self, start: Start) -> bool:
+        if (call := self._commit_call) is not None and call.interim:
+            return not call.interim[0][1].get("skip", bool)
+        return (call is not None or self.is_mid_update) and start.reached > self.step_count
+
     async def step(self, skip: bool, scale: float) -> StepResult:
         if self._mode.eager and (skip or scale != 1):
             raise _not_when_eager("skip=True" if skip else "grad_scale")
@@ -108,6 +120,8 @@ class SyncRounds(Stepper):
         try:
             if skip:
                 self.discard(None)
+            else:
+                self._commit_call = call
             self._count_overlap()
             if staged := self._parameters.staged:
                 async with self._transfers.filling(staged.values()):
@@ -117,6 +131,7 @@ class SyncRounds(Stepper):
         except BaseException as error:
             self._cluster.abort(f"step() failed: {str(error) or type(error).__name__}")
             raise
+        self._commit_call = None
         outcome = self._outcome(call) if call.answers else Outcome(not skip, 1)
         if outcome.applied:
             self.uplink.applied(scale)
@@ -130,7 +145,7 @@ class SyncRounds(Stepper):
 
     def _outcome(self, call: Call) -> Outcome:
         verdict = call.answers[self._cluster.arbiter]
-        self.lowest_rank = verdict.get("lowest_rank", int)
+        self.lowest_rank, self.leader = verdict.get("lowest_rank", int), verdict.get("leader", int)
         outcome = Outcome(verdict.get("applied", bool), verdict.get("trainers", int))
         for answer in call.answers.values():
             outcome.faults.read(answer)
@@ -144,6 +159,8 @@ class SyncRounds(Stepper):
         commit = {"step": self._round, "clock": clock, "skip": skip, "scale": scale}
         if self.leaving:
             commit["leaving"] = True
+        if self._max_norm is not None:
+            commit["max_norm"], self._max_norm = self._max_norm, None
         cluster.arbiter.request(call, "commit", {**commit, **self._for_shard(0)})
         if len(cluster.channels) > 1:
             await cluster.wait(call, doing, until=lambda: call.interim, peers=True)
@@ -151,7 +168,8 @@ class SyncRounds(Stepper):
             for shard, channel in enumerate(cluster.channels[1:], 1):
                 fields = {**commit, **self._for_shard(shard), "verdict": verdict.fields}
                 channel.request(call, "commit", fields)
-            if self._mode.max_grad_norm is not None and not verdict.get("skip", bool):
+            clips = self._mode.max_grad_norm is not None or "max_norm" in verdict.fields
+            if clips and not verdict.get("skip", bool):
                 await self._share_norm(call, doing)
         await cluster.wait(call, doing, peers=True)
 

@@ -17,6 +17,7 @@ from aiops.server.job.directory import Directory
 from aiops.server.job.link import Reply, name_ranks
 from aiops.server.job.members import Member, Roster
 from aiops.server.job.tuning import Proposals
+from aiops.server.store.store import Store
 
 RESTART_SHIFT = 40  # Above them, an arbiter's numbers count its crashes.
 
@@ -37,17 +38,28 @@ class ArbiterState(NamedTuple):
 class Arbiter:
     """Numbers members and rounds, collects the commits as votes, and gives the verdict."""
 
-    def __init__(self, job: str, shards: int, roster: Roster) -> None:
-        self.directory = Directory(job, shards)
+    def __init__(self, job: str, store: Store, roster: Roster) -> None:
+        self.directory = Directory(job, store, self.may_start_parameters)
         self.meetings = Meetings(roster)
         self.clocks = Clocks(roster)
         self.step = 0  # The first round that is still undecided.
         self.last_verdict: Verdict | None = None
         self.generation_began_at = 0
-        self._shards = shards
+        self.anyone_drafts = False
+        self._shards = store.shards
         self._roster = roster
         self._members_admitted = 0
         self._votes: dict[Member, tuple[Reply, bool]] = {}
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether this generation has taken a step."""
+        return self.step > self.generation_began_at or self.clocks.have_advanced
+
+    def may_start_parameters(self, member: Member) -> bool:
+        """Says whether a new parameter takes this member's value: rank 0's at first, and the
+        leader's once training has begun. In Async, whoever comes first starts it."""
+        return self.anyone_drafts or member.rank == (self._roster.leader if self.has_trained else 0)
 
     def next_member_id(self) -> int:
         self._members_admitted += 1
@@ -68,13 +80,17 @@ class Arbiter:
         """Returns the round's verdict once all have voted, and tells it to the voters."""
         if not self._votes or len(self._votes) < len(self._roster) or not self._roster.complete:
             return None
-        members, skip, latest = [], False, 0
+        members, skip, latest, max_norm = [], False, 0, None
         for member in self._roster:
             members.append(member.id)
             member.voted = member.newcomer = False
             skip |= self._votes[member][1]
             latest = member.clock if member.clock > latest else latest
-        self.last_verdict = verdict = Verdict(self.step, members, skip, proposals.grouped())
+            if member.max_norm is not None:
+                max_norm = min(member.max_norm, max_norm or member.max_norm)
+        self.last_verdict = verdict = Verdict(
+            self.step, members, skip, proposals.grouped(), max_norm
+        )
         self.step += 1
         self.clocks.latest = latest
         if self._shards > 1:
@@ -120,8 +136,7 @@ class Arbiter:
             self.postpone(now)  # They may yet have to wait for a replacement.
             return [(member, None) for member in late]
         else:
-            gone = [rank for rank in range(roster.world_size) if roster.of_rank(rank) is None]
-            missing = name_ranks(gone) or "another trainer"
+            missing = name_ranks(roster.absent_ranks()) or "another trainer"
             hint = f"{len(roster)} are left, and min_trainers is {roster.min_trainers}"
         return [
             (

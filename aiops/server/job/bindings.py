@@ -46,12 +46,11 @@ class Bindings:
         return self.authors.get(param) is member
 
     def delete(self, param: int) -> None:
-        """Removes a parameter, if this shard has it, with all that members have of it."""
+        """Removes a parameter or table, if this shard has it, with all that members have of it."""
         self._proposals.drop(param)
-        if param in self._store.parameters:
-            self._store.remove_parameter(param)
-            for member in self._roster:
-                member.unbind(param)
+        self._store.remove(param)
+        for member in self._roster:
+            member.unbind(param)
 
 
 def superseded(name: str) -> Mismatch:

@@ -26,6 +26,11 @@ class Clocks:
         self._advancing: dict[Member, tuple[Reply, dict[str, Any]]] = {}
         self._waiting: dict[Member, tuple[int, Reply]] = {}
 
+    @property
+    def have_advanced(self) -> bool:
+        """Whether any trainer of this generation has taken a step."""
+        return self.latest > self._start
+
     def begin_generation(self) -> None:
         self._start = self.latest
 
@@ -59,6 +64,7 @@ class Clocks:
         return {
             "slowest": self._slowest(),
             "trainers": len(roster) + len(roster.ranks_never_seen()),
+            "leader": roster.leader,
             "lowest_rank": min(member.rank for member in roster),
         }
 

@@ -82,10 +82,11 @@ class Meetings:
             for member in present:
                 member.newcomer = False
             self.tickets += 1
+            leader = min(present, key=lambda member: member.precedence)
             fields = {
                 "ticket": self.tickets,
                 "members": [member.id for member in present],
-                "root": present[0].rank if meeting.root is None else meeting.root,
+                "root": leader.rank if meeting.root is None else meeting.root,
             }
             for reply in self._open.pop(name).replies.values():
                 reply.send(fields)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import secrets
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from aiops.errors import InvalidArgument, LimitExceeded, Mismatch, Timeout, UnknownName
 from aiops.protocol import PARAMETERS_MAX
@@ -13,7 +14,18 @@ from aiops.protocol.spec import Spec
 from aiops.protocol.tables import TABLE_IDS, TableSpec
 from aiops.server.job.link import Reply
 from aiops.server.job.members import Member
+from aiops.server.store.store import Store
+from aiops.server.store.tables import Table
 from wire import WireError
+
+
+class Declaration(NamedTuple):
+    """A trainer's request for a parameter."""
+
+    spec: Spec
+    dispatcher: str
+    alone: bool  # The other trainers make no such request, so this one's value starts it.
+    reply: Reply
 
 
 class Directory:
@@ -23,33 +35,34 @@ class Directory:
     nobody else sees, so a trainer that dies half-way leaves no half-made parameter.
     """
 
-    def __init__(self, job: str, shards: int) -> None:
-        self._job = job
-        self._dispatcher = Dispatcher(shards)
-        self._placements: list[Placement] = []
-        self.tables: dict[str, tuple[int, TableSpec]] = {}
-        self._ids: dict[str, int] = {}
-        self.anyone_drafts = False  # Else only rank 0 does.
+    def __init__(self, job: str, store: Store, may_start: Callable[[Member], bool]) -> None:
+        self.tables: dict[str, Table] = {}
         self.drafts: dict[int, Member | None] = {}  # Each with its author, while that is at it.
+        self._job, self._store, self._may_start = job, store, may_start
+        self._dispatcher = Dispatcher(store.shards)
+        self._placements: dict[int, Placement] = {}
+        self._ids: dict[str, int] = {}
+        # While a name's creator is there, other hyperparameters are a mistake and no new run.
+        self._creators: dict[str, Member] = {}
         self._series, self._drafts_begun = secrets.randbits(62), 0  # Anew at each start.
-        self._waiting: dict[Member, dict[str, tuple[Spec, str, Reply]]] = {}
+        self._waiting: dict[Member, dict[str, Declaration]] = {}
 
     def names(self) -> list[str]:
         return [name for name, id in self._ids.items() if id not in self.drafts] + [*self.tables]
 
     def listing(self) -> list[tuple[Placement, bool]]:
-        """Returns the placements in the order of their ids, each with whether it is a draft."""
-        return [(placement, placement.id in self.drafts) for placement in self._placements]
+        """Returns the placements, each with whether it is a draft."""
+        return [(placement, id in self.drafts) for id, placement in self._placements.items()]
 
     def reinstate(self, placement: Placement, is_draft: bool) -> None:
-        self._placements.append(placement)
+        self._placements[placement.id] = placement
         self._dispatcher.reinstate(placement)
         self._ids[placement.spec.name] = placement.id
         if is_draft:
             self.drafts[placement.id] = None
 
     def by_id(self, id: int) -> Placement | None:
-        return self._placements[id] if 0 <= id < len(self._placements) else None
+        return self._placements.get(id)
 
     def find(self, name: str) -> Placement:
         id = self._ids.get(name)
@@ -58,111 +71,136 @@ class Directory:
         return self._placements[id]
 
     def describe(self, name: str) -> dict[str, Any]:
-        if name in self.tables:
-            return {"table": self.tables[name][0], **self.tables[name][1].to_fields()}
+        if (table := self.tables.get(name)) is not None:
+            return {"table": table.id, **table.spec.to_fields()}
         return self.find(name).to_fields()
 
-    def declare_table(self, spec: TableSpec, create: Callable[[int], object]) -> int:
+    def declare_table(self, member: Member, spec: TableSpec, alone: bool) -> None:
+        """Makes a table on this shard, or checks that the one of that name fits."""
         if spec.name in self._ids:
             raise _taken(spec.name, "parameter")
-        if spec.name not in self.tables:
-            if len(self.tables) >= len(TABLE_IDS):
-                raise LimitExceeded(
-                    f"cannot create {spec.name!r}: a job holds at most {len(TABLE_IDS)} tables; "
-                    "give several features one table, with distinct ids"
-                )
-            create(id := TABLE_IDS[len(self.tables)])
-            self.tables[spec.name] = id, spec
-        id, first = self.tables[spec.name]
-        first.require_same(spec)
-        return id
+        if (table := self.tables.get(spec.name)) is not None:
+            table.spec.require_same(spec, retuned=spec.name not in self._creators)
+            return
+        if (id := self._free_id(TABLE_IDS, self._store.tables)) is None:
+            raise LimitExceeded(
+                f"cannot create {spec.name!r}: a job holds at most {len(TABLE_IDS)} tables; "
+                "give several features one table, with distinct ids"
+            )
+        self.tables[spec.name] = self._store.open_table(id, spec)
+        if not alone:
+            self._creators[spec.name] = member
 
-    def declare(self, member: Member, spec: Spec, policy: str, reply: Reply) -> None:
-        if spec.name in self.tables:
-            raise _taken(spec.name, "table")
-        id = self._ids.get(spec.name)
+    def declare(self, member: Member, asked: Declaration) -> None:
+        """Answers with the parameter or with a new draft of it, or waits for its author."""
+        name = asked.spec.name
+        if name in self.tables:
+            raise _taken(name, "table")
+        id = self._ids.get(name)
         if id is not None and id not in self.drafts:
-            self._answer(self._placements[id], spec, reply)
-        elif self._may_draft(member, id):
-            placement = self._draft(id, spec, policy)
+            self._answer(self._placements[id], asked)
+        elif self._may_draft(member, id, asked.alone):
+            placement = self._draft(id, asked)
             self.drafts[placement.id] = member
+            self._creators.pop(name, None)
+            if not asked.alone:
+                self._creators[name] = member
             self._drafts_begun += 1
             order = {"series": self._series, "number": self._drafts_begun}
-            reply.send({**placement.to_fields(), "draft": True, **order})
+            asked.reply.send({**placement.to_fields(), "draft": True, **order})
         else:
             waiting = self._waiting.setdefault(member, {})
             if len(waiting) >= PARAMETERS_MAX:
                 raise LimitExceeded(f"a job holds at most {PARAMETERS_MAX} parameters")
-            if (earlier := waiting.get(spec.name)) is not None:
-                earlier[2].fail(InvalidArgument(f"this trainer registered {spec.name!r} again"))
-            waiting[spec.name] = spec, policy, reply
+            if (earlier := waiting.get(name)) is not None:
+                earlier.reply.fail(InvalidArgument(f"this trainer registered {name!r} again"))
+            waiting[name] = asked
 
     def publish(self, member: Member, id: int) -> None:
         if self.drafts.get(id) is not member:
             raise WireError(f"parameter {id} is not a draft of this trainer")
         del self.drafts[id]
-        self._wake(id)
+        self._wake([self._placements[id].spec.name])
 
     def retract(self, member: Member, id: int) -> None:
         if self.drafts.get(id) is member:
             self.drafts[id] = None
-            if self.anyone_drafts:
-                self._wake(id)
+            self._wake([self._placements[id].spec.name])
+
+    def drop(self, id: int) -> None:
+        """Frees the name of a published parameter or of a table."""
+        if (placement := self._placements.get(id)) is not None and id not in self.drafts:
+            del self._placements[id], self._ids[name := placement.spec.name]
+            self._dispatcher.forget(placement)
+        elif id in self._store.tables:
+            del self.tables[name := self._store.tables[id].name]
+        else:
+            raise UnknownName(f"job {self._job!r} has dropped that name already")
+        self._creators.pop(name, None)
 
     def forget(self, member: Member) -> None:
+        """Hands a member's drafts, and its right to make them, to whoever is next."""
         self._waiting.pop(member, None)
-        for id in list(self.drafts):
-            self.retract(member, id)
+        self._creators = {name: each for name, each in self._creators.items() if each is not member}
+        self.drafts |= {id: None for id, author in self.drafts.items() if author is member}
+        self._wake([name for waiting in self._waiting.values() for name in waiting])
 
     def replies(self) -> list[tuple[Member, Reply]]:
         waiting = self._waiting.items()
-        return [(member, reply) for member, names in waiting for *_, reply in names.values()]
+        return [(member, each.reply) for member, names in waiting for each in names.values()]
 
     def expire(self, now: float) -> None:
         for member, waiting in self._waiting.items():
-            for name in [name for name, (*_, reply) in waiting.items() if now > reply.deadline]:
+            for name in [name for name, each in waiting.items() if now > each.reply.deadline]:
                 within = f"register {name!r} within {member.timeout:g} s"
                 fault = (
                     f"the trainer that came first did not {within}; check that it runs"
-                    if self.anyone_drafts
-                    else f"rank 0 did not {within}, and its value starts the parameter; register "
-                    "every name on rank 0 too"
+                    if self._may_start(member)
+                    else f"rank 0 did not {within}, and its value starts the parameter (or once "
+                    "training has begun, that of client.leader); register every name there too"
                 )
-                waiting.pop(name)[2].fail(Timeout(fault))
+                waiting.pop(name).reply.fail(Timeout(fault))
 
-    def _may_draft(self, member: Member, id: int | None) -> bool:
-        if not self.anyone_drafts:
-            return member.rank == 0
-        return id is None or self.drafts[id] in (None, member)
+    def _may_draft(self, member: Member, id: int | None, alone: bool) -> bool:
+        is_free = id is None or self.drafts[id] in (None, member)
+        return is_free and (alone or self._may_start(member))
 
-    def _wake(self, id: int) -> None:
-        name = self._placements[id].spec.name
-        for member, waiting in list(self._waiting.items()):
-            if name in waiting:
-                self.declare(member, *waiting.pop(name))
+    def _wake(self, names: list[str]) -> None:
+        for name in dict.fromkeys(names):
+            for member, waiting in list(self._waiting.items()):
+                if (asked := waiting.pop(name, None)) is not None:
+                    try:
+                        self.declare(member, asked)
+                    except InvalidArgument as error:
+                        asked.reply.fail(error)
 
-    def _draft(self, id: int | None, spec: Spec, policy: str) -> Placement:
+    def _draft(self, id: int | None, asked: Declaration) -> Placement:
         if id is not None:
             self._dispatcher.forget(self._placements[id])
-            self._placements[id] = self._dispatcher.place(id, spec, policy)
-        elif (id := len(self._placements)) < PARAMETERS_MAX:
-            self._placements.append(self._dispatcher.place(id, spec, policy))
-        else:
+        elif (id := self._free_id(range(PARAMETERS_MAX), self._placements)) is None:
             raise LimitExceeded(
-                f"cannot register {spec.name!r}: a job holds at most {PARAMETERS_MAX} parameters; "
-                "join small ones into one array"
+                f"cannot register {asked.spec.name!r}: a job holds at most {PARAMETERS_MAX} "
+                "parameters; join small ones into one array"
             )
-        self._ids[spec.name] = id
+        self._store.dropped.pop(id, None)
+        self._placements[id] = self._dispatcher.place(id, asked.spec, asked.dispatcher)
+        self._ids[asked.spec.name] = id
         return self._placements[id]
 
-    @staticmethod
-    def _answer(placement: Placement, spec: Spec, reply: Reply) -> None:
+    def _free_id(self, ids: range, used: Collection[int]) -> int | None:
+        """Returns an id that was never used, or else the one that was dropped longest ago: a
+        client may still know a dropped id by its old name."""
+        dropped = [id for id in self._store.dropped if id in ids]
+        fresh = ids[len(used) + len(dropped) :]
+        return next(itertools.chain(fresh, dropped), None)
+
+    def _answer(self, placement: Placement, asked: Declaration) -> None:
         try:
-            placement.spec.require_same(spec)
+            placement.spec.require_same(asked.spec, retuned=asked.spec.name not in self._creators)
         except Mismatch as error:
-            reply.fail(error)
+            asked.reply.fail(error)
         else:
-            reply.send({**placement.to_fields(), "draft": False})
+            asked.reply.send({**placement.to_fields(), "draft": False})
 
 
 def _taken(name: str, kind: str) -> Mismatch:

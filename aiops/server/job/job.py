@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from aiops.errors import Dropped, Error, StepsLost, Timeout
+from aiops.errors import Dropped, Error, InvalidArgument, StepsLost, Timeout
 from aiops.optim import Optimizer, optimizers
 from aiops.protocol import UNSOLICITED, Verdict, modes
 from aiops.protocol.crash import Crash
@@ -16,13 +16,13 @@ from aiops.server.job.arbiter import RESTART_SHIFT, Arbiter
 from aiops.server.job.bindings import Bindings
 from aiops.server.job.collectives import Reductions
 from aiops.server.job.immediate import ImmediateUpdates
-from aiops.server.job.link import Link, Reply
+from aiops.server.job.link import Link, Reply, name_ranks
 from aiops.server.job.members import Member, Roster
 from aiops.server.job.pauses import Pauses
 from aiops.server.job.prefetches import Prefetches
 from aiops.server.job.rounds import Commit, Round
 from aiops.server.job.tuning import Proposals
-from aiops.server.store.changes import AssignBlock, Retune
+from aiops.server.store.changes import AssignBlock, Retune, SwapTable
 from aiops.server.store.memory import Memory
 from aiops.server.store.parameter import Parameter
 from aiops.server.store.store import Store
@@ -50,12 +50,14 @@ class Job:
         self.proposals = Proposals()
         self.bindings = Bindings(self.store, self.roster, self.proposals)
         self.pauses = Pauses(self.roster)
-        self.arbiter = Arbiter(name, len(servers), self.roster) if shard == 0 else None
+        self.arbiter = Arbiter(name, self.store, self.roster) if shard == 0 else None
         self.reductions = Reductions(self.roster)
         self.immediate = ImmediateUpdates(self.store, self.roster, self.mode)
         self.open_round(0)
         self.joining: dict[Member, tuple[Reply, dict[str, Any]]] = {}  # Each with its answer.
         self.loading = False
+        self.finished = False  # On the arbiter: its last trainer left of its own accord.
+        self.replacements = 0  # It rises with loads and drops, which need a snapshot soon.
         self.changes = 0  # It rises with everything that a snapshot should hold.
         self.crash: Crash | None = None  # Until a trainer accepts the loss.
         self.last_crash: Crash | None = None
@@ -88,7 +90,7 @@ class Job:
         self.roster.min_trainers = fewest
         if (arbiter := self.arbiter) is not None:
             arbiter.generation_began_at = arbiter.step
-            arbiter.directory.anyone_drafts = isinstance(mode, Async)
+            arbiter.anyone_drafts = isinstance(mode, Async)
             arbiter.clocks.begin_generation()
 
     def add(self, member: Member, reply: Reply, answer: dict[str, Any], now: float) -> None:
@@ -103,6 +105,7 @@ class Job:
         log.info("job %r: rank %d joined at step %d", self.name, member.rank, member.clock)
         if self.crash is not None:
             self.crash, self.changes = None, self.changes + 1
+        self._announce(member, None)
         self.joining[member] = reply, answer
         self._answer_joiners()
         self.reconsider(now)
@@ -115,6 +118,13 @@ class Job:
             self.roster.remove(member)
             self._forget(member, why, level)
             self.reconsider(now)
+
+    def finish(self, member: Member) -> None:
+        """Notes that a member is about to leave because its work is done."""
+        self.roster.finished.add(member.rank)
+        if self.arbiter is not None and len(self.roster) == 1 and self.roster.formed:
+            self.finished = bool(self.arbiter.directory.names())
+            self.changes += 1
 
     def bind(self, member: Member, placement: Placement, draft: bool) -> None:
         """Subscribes the member to a parameter, and sets aside room for its gradient."""
@@ -141,10 +151,43 @@ class Job:
             raise WireError(f"parameter {param} is being trained, so it is no draft")
         self.bindings.delete(param)
 
+    def require_droppable(self, member: Member, id: int, name: str) -> None:
+        """Raises if another trainer uses a parameter or table, or if the open round does."""
+        if users := [
+            each.rank for each in self.roster if id in each.gradients and each is not member
+        ]:
+            raise InvalidArgument(
+                f"{name!r} cannot be dropped or replaced while {name_ranks(users)} has it; "
+                "unregister() it there, or for a table close that client, first"
+            )
+        if self.round.involves(id):
+            raise InvalidArgument(f"{name!r} has a gradient in this step; call step() first")
+
+    def drop(self, id: int) -> None:
+        if self.arbiter is not None:
+            self.arbiter.directory.drop(id)
+        self.bindings.delete(id)
+        self.store.dropped[id] = None
+        self.replacements += 1
+
+    def swap_tables(self, member: Member) -> None:
+        """Puts the tables that the member has loaded in the place of the live ones."""
+        while member.staged:
+            id, staged = member.staged.popitem()
+            if id in self.store.tables:
+                self.store.apply(SwapTable(self.store.tables[id], staged))
+            else:
+                staged.release()
+        self.replacements += 1
+
     def assign(self, parameter: Parameter, index: int, values: Array, draft: bool) -> None:
         """Overwrites a block. Members get it with their next refresh."""
         self.store.apply(AssignBlock(parameter, index, values))
-        for member in () if draft else self.roster:
+        if not draft:
+            self.mark_stale(parameter, index)
+
+    def mark_stale(self, parameter: Parameter, index: int) -> None:
+        for member in self.roster:
             if parameter.id in member.gradients:
                 member.stale.setdefault(parameter.id, set()).add(index)
 
@@ -174,14 +217,14 @@ class Job:
     def skip_to(self, round: int, clock: int) -> None:
         """Leaves out rounds that never took place here, as this shard or the arbiter crashed."""
         self.open_round(round)
-        self.clock = clock
+        self.clock = max(self.clock, clock)
 
     def begin_load(self) -> None:
         self.loading = True
 
     def end_load(self, clock: int) -> None:
         """Sets the job's step. Nothing is stale, as every trainer now pulls all that it has."""
-        self.loading, self.clock = False, clock
+        self.loading, self.finished, self.clock = False, False, clock
         for member in self.roster:
             member.clock = clock
             member.stale.clear()
@@ -203,6 +246,9 @@ class Job:
         """Takes a trainer's new hyperparameters. They apply with this round, or at once."""
         if self.round.verdict is not None:  # Another trainer has brought the outcome already.
             return
+        if member.seniority and self._defers_to_seniors(member):
+            return
+        member.tunes = True
         checked: dict[Optimizer, dict[str, Any]] = {}
         for param in params:
             if (optimizer := self._first_optimizer(param)) is None:
@@ -323,6 +369,7 @@ class Job:
 
     def _forget(self, member: Member, why: str, level: int) -> None:
         log.log(level, "job %r: rank %d %s", self.name, member.rank, why)
+        self._announce(member, why)
         self.joining.pop(member, None)
         self._release(member)
         self.proposals.forget(member)
@@ -334,8 +381,31 @@ class Job:
     def _release(self, member: Member) -> None:
         self._prefetches.take(member)
         member.replicas = None
+        member.unstage()
         for param in list(member.gradients):
             member.unbind(param)
+
+    def _defers_to_seniors(self, member: Member) -> bool:
+        """Says whether a late joiner's hyperparameters are ignored. Its schedule has begun again,
+        and must not set the others back."""
+        seniors = [each for each in self.roster if each.seniority < member.seniority]
+        is_fresh = self.has_rounds and member.first_step == self.round.number
+        return bool(seniors) and (is_fresh or any(each.tunes for each in seniors))
+
+    def _announce(self, member: Member, why_gone: str | None) -> None:
+        """Tells the other trainers that a member has come, or why it has gone."""
+        roster = self.roster
+        if self.arbiter is None or not (why_gone or roster.formed):
+            return
+        fields = {
+            "rank": member.rank,
+            "present": roster.of_rank(member.rank) is not None,
+            "failure": None if member.rank in roster.finished else why_gone,
+            "trainers": len(roster),
+        }
+        for other in roster:
+            if other.watches and other.rank != member.rank:
+                other.link.send(Message("member", UNSOLICITED, fields), urgent=True)
 
     def _retune(self, tuning: list[dict[str, Any]]) -> None:
         store = self.store
@@ -347,7 +417,9 @@ class Job:
 
     def _answer_pauses(self) -> None:
         round = self.round
-        self.pauses.reconsider(round.number, round.verdict is not None, round.begun, self.clock)
+        self.pauses.reconsider(
+            round.number, round.verdict is not None, round.begun, self.clock, self.loading
+        )
 
     def _decide(self, arbiter: Arbiter, now: float) -> None:
         if self.pauses and self.pauses.block(arbiter.step):

@@ -31,6 +31,9 @@ class Link(Reader, Protocol):
         """Whether the client's arrays in shared memory may be used for the rest of this turn. One
         whose step was cancelled has them back, though its goodbye may not have come."""
 
+    def is_alive(self) -> bool:
+        """Says whether the client is connected, and has been heard of in the last seconds."""
+
     def dismiss(self, error: errors.Error) -> None:
         """Ends the session, with this as its last message."""
 
@@ -44,15 +47,17 @@ class Reply:
     deadline: float
     unanswered: dict[int, Message]  # Its session's requests, this one among them.
 
-    def send_in_turn(self, tensor: Callable[[], Array | None], kept_bytes: int) -> None:
-        """Answers with `tensor()`, which is called once the link has room, and may give None for no
-        answer. `kept_bytes` is the memory that it takes until then."""
+    def send_in_turn(self, tensor: Callable[[], Array | errors.Error], kept_bytes: int) -> None:
+        """Answers with `tensor()`, which is called once the link has room, and may give an error
+        instead. `kept_bytes` is the memory that it takes until then."""
 
         def answer() -> Iterator[Message]:
-            if (made := tensor()) is not None:
+            if not isinstance(made := tensor(), errors.Error):
                 message = Message("ok", self.request, {}, (made,))
                 message.lendable = True
                 yield message
+            elif not isinstance(made, errors.JobDeleted):  # The session's last message says that.
+                yield Message("error", self.request, errors.to_fields(made))
 
         self.unanswered.pop(self.request, None)
         self.link.stream(answer(), kept_bytes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from aiops.protocol.rows import RowSet
 from aiops.server.job.link import Link
 from aiops.server.job.pending import Pending, PendingState
 from aiops.server.job.replicas import Replicas
+from aiops.server.store.tables import Table
 from wire import Array
 
 
@@ -30,6 +31,10 @@ class MemberState(NamedTuple):
     stale: dict[int, list[int]]
     stale_rows: dict[int, Array]
     faults: Faults
+    seniority: int = 0
+    process: str | None = None
+    watches: bool = False
+    max_norm: float | None = None
 
 
 class Faults(NamedTuple):
@@ -58,6 +63,11 @@ class Member:
     newcomer: bool = False  # It joined a running job, and has been in no round or collective.
     voted: bool = False  # On the arbiter: it waits for a verdict.
     leaving: bool = False  # Its commit is its last, and is no reason to drop the others.
+    max_norm: float | None = None  # What its commit asks to clip the round to.
+    seniority: int = 0  # Its id if it joined once the others had trained, and else 0.
+    tunes: bool = False  # It has changed hyperparameters.
+    process: str | None = None  # Tells its process from any other.
+    watches: bool = False  # It wants to hear of trainers that come and go.
     guest: bool = False  # It named no rank, and was given a free one.
     clock: int = 0  # On the arbiter: its steps, as far as the servers have them.
     replicas: Replicas | None = None  # As its last commit has named them.
@@ -66,9 +76,19 @@ class Member:
     # By parameter id: indices of blocks that changed without being sent to it.
     stale: dict[int, set[int]] = field(default_factory=dict)
     stale_rows: dict[int, RowSet] = field(default_factory=dict)  # Likewise, local rows.
+    staged: dict[int, Table] = field(default_factory=dict)  # Tables that it is loading, by id.
     rejected: set[int] = field(default_factory=set)  # These three are its `Faults`.
     overflowed: set[int] = field(default_factory=set)
     refusal: str | None = None
+
+    @property
+    def precedence(self) -> tuple[int, int]:
+        """Of two members, the one with the lower has the say."""
+        return self.seniority, self.rank
+
+    def unstage(self) -> None:
+        while self.staged:
+            self.staged.popitem()[1].release()
 
     def unbind(self, param: int) -> None:
         """Forgets a parameter or table, and frees the room for its gradient."""
@@ -97,13 +117,18 @@ class Member:
             {id: list(blocks) for id, blocks in self.stale.items()},
             {id: rows.take() for id, rows in self.stale_rows.items()},
             self.take_faults(),
+            self.seniority,
+            self.process,
+            self.watches,
+            self.max_norm,
         )
 
     def restore(self, state: MemberState, heights: Mapping[int, int]) -> None:
         """Takes what the constructor was not given, once `gradients` has its entries. `heights`
         has each parameter's number of rows on this shard."""
         self.newcomer, self.voted, self.leaving = state.newcomer, state.voted, state.leaving
-        self.guest, self.clock = state.guest, state.clock
+        self.guest, self.clock, self.max_norm = state.guest, state.clock, state.max_norm
+        self.process, self.watches = state.process, state.watches
         for id, saved in state.gradients.items():
             if (pending := self.gradients[id]) is not None and saved is not None:
                 pending.restore(saved)
@@ -127,6 +152,7 @@ class Roster:
         self.world_size = 0
         self.min_trainers = 1
         self.formed = False
+        self.leader = 0  # The rank that has the say: the lowest of those that came first.
         self.finished: set[int] = set()  # Ranks that have left of their own accord.
         self._by_rank: dict[int, Member] = {}
         self.ranks_seen: set[int] = set()  # Until it is formed.
@@ -157,19 +183,31 @@ class Roster:
 
     def add(self, member: Member) -> None:
         self._by_rank = dict(sorted({**self._by_rank, member.rank: member}.items()))
+        self._elect()
         member.newcomer = self.formed
         self.finished.discard(member.rank)
+        self.expect_no_more([member.rank])
+
+    def expect_no_more(self, ranks: Iterable[int]) -> None:
+        """Stops waiting for these ranks to form the generation."""
         if not self.formed:
-            self.ranks_seen.add(member.rank)
+            self.ranks_seen.update(ranks)
             self.formed = len(self.ranks_seen) >= self.world_size
 
     def remove(self, member: Member) -> None:
         member.present = False
         self._by_rank = self._by_rank.copy()  # Somebody may be going through the old one.
         del self._by_rank[member.rank]
+        self._elect()
 
     def awaits(self, rank: int) -> bool:
         return not self.formed and rank not in self.ranks_seen
 
     def ranks_never_seen(self) -> list[int]:
         return [rank for rank in range(self.world_size) if self.awaits(rank)]
+
+    def absent_ranks(self) -> list[int]:
+        return [rank for rank in range(self.world_size) if rank not in self._by_rank]
+
+    def _elect(self) -> None:
+        self.leader = min((member.precedence for member in self), default=(0, 0))[1]

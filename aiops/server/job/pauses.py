@@ -52,13 +52,14 @@ class Pauses:
             pause.reply.fail(Timeout("this pause was lifted before it took effect"))
         return pause
 
-    def reconsider(self, round: int, decided: bool, begun: bool, clock: int) -> None:
+    def reconsider(self, round: int, decided: bool, begun: bool, clock: int, loading: bool) -> None:
         """Answers those that have taken effect, now that the job is at `round` and step `clock`."""
         deserted = not self._roster and not decided
         for pause in self.by_link.values():
             if pause.reply is not None and (round >= pause.round or deserted):
                 pause.broken |= round > pause.round or bool(self._roster and begun)
-                pause.reply.send({"round": pause.round, "clean": not pause.broken, "clock": clock})
+                answer = {"round": pause.round, "clean": not pause.broken, "clock": clock}
+                pause.reply.send({**answer, "loading": loading})
                 pause.reply = None
 
     def expire(self, now: float, clock: int) -> bool:

@@ -74,7 +74,7 @@ def _awaited(job: Job) -> tuple[str, list[int]]:
     if arbiter is None or not roster:
         return "", []
     if not roster.complete and (job.has_rounds or len(roster) < roster.min_trainers):
-        gone = [rank for rank in range(roster.world_size) if roster.of_rank(rank) is None]
+        gone = roster.absent_ranks()
         return "join", gone if roster.formed else roster.ranks_never_seen()
     if met := {member for member, _ in arbiter.meetings.replies()}:
         return "reach a collective", ranks_but(met) + roster.ranks_never_seen()

@@ -137,7 +137,7 @@ class Round:
         self.reconsider()
 
     def decide(self, verdict: Verdict, now: float) -> None:
-        self.verdict, self._decided_at = verdict, now
+        self._take_verdict(verdict, now)
         self.reconsider()
 
     def forget(self, member: Member) -> None:
@@ -169,6 +169,11 @@ class Round:
         if (clipping := self._clipping) is not None and clipping.asked and clipping.shrink is None:
             self._ready.extend(ready := clipping.settle(squared_norm))
             self._units_left = len(ready)
+
+    def counts_on(self, member: Member, param: int) -> bool:
+        """Says whether it is too late for a member to take back its gradient of a parameter."""
+        pending = member.gradients.get(param)
+        return member in self.commits or (self.eager and pending in self._touched)
 
     def involves(self, param: int) -> bool:
         pushed = any(target.id == param for target in self._pushed_to())
@@ -267,7 +272,7 @@ class Round:
         number."""
         self._planned, self._units_left = state.planned, state.units_left
         if state.verdict is not None:
-            self.verdict, self._decided_at = Verdict.from_fields(state.verdict), now
+            self._take_verdict(Verdict.from_fields(state.verdict), now)
         for id, request, scale, sent, clock, outstanding in state.commits:
             reply = reply_to(members[id], request)
             self.commits[members[id]] = Commit(reply, scale, sent, clock, outstanding)
@@ -289,6 +294,12 @@ class Round:
             clipping.waiting = [(self._updates[id], unit) for id, unit in state.unclipped]
             clipping.squares, clipping.asked = state.squares, state.norm_asked
             clipping.shrink = state.shrink
+
+    def _take_verdict(self, verdict: Verdict, now: float) -> None:
+        self.verdict, self._decided_at = verdict, now
+        if verdict.max_norm is not None and not self.eager:
+            standing = self._clipping.max_norm if self._clipping else verdict.max_norm
+            self._clipping = Clipping(min(verdict.max_norm, standing))
 
     def _trainers(self) -> list[Member]:
         return [member for member in self._roster if member.first_step <= self.number]
@@ -410,6 +421,7 @@ class Round:
                     "applied": not verdict.skip,
                     "trainers": len(verdict.members),
                     "lowest_rank": lowest_rank,
+                    "leader": self._roster.leader,
                     "rejected": rejected.get(member, ()),
                     "overflowed": overflowed,
                     "refusal": refusals.get(member),

@@ -6,7 +6,7 @@ import logging
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiops.errors import Dropped, JobDeleted, Mismatch, job_exists, no_such_job, other_servers
 from aiops.protocol import Verdict
@@ -21,6 +21,14 @@ from wire.frames import field
 log = logging.getLogger("aiops.server")
 
 
+class Rejoin(NamedTuple):
+    """What a trainer knows that was in the job when a server crashed."""
+
+    clock: int  # The steps that it has finished.
+    absent: list[int]  # The ranks that had left.
+    junior: bool  # It had joined late, and keeps its place behind the others.
+
+
 @dataclass(frozen=True)
 class JoinRequest:
     """What a trainer says of itself when it joins."""
@@ -33,6 +41,10 @@ class JoinRequest:
     mode: Mode
     timeout: float
     exists: bool | None
+    process: str | None = None  # Tells its process from any other.
+    replaces: bool = True  # Whether it may push out a live trainer of another process.
+    watches: bool = False
+    rejoin: Rejoin | None = None
 
 
 class Shard:
@@ -71,6 +83,14 @@ class Shard:
         rank = _rank_for(job, request)
         member = Member(arbiter.next_member_id(), rank, arbiter.step, request.timeout, reply.link)
         member.guest, member.clock = request.rank is None, arbiter.clocks.start_for(rank)
+        member.process, member.watches = request.process, request.watches
+        if request.rejoin is not None:
+            member.clock = max(member.clock, request.rejoin.clock)
+            member.seniority = member.id if request.rejoin.junior else 0
+            roster.expect_no_more(each for each in request.rejoin.absent if each != rank)
+        elif arbiter.has_trained and not roster.awaits(rank):
+            member.seniority = member.id if any(each.rank != rank for each in roster) else 0
+        job.finished &= not request.exists
         others = len(roster) if request.rank is None else 0
         ticket = {
             "uid": job.uid,
@@ -80,9 +100,19 @@ class Shard:
             "clock": member.clock,
             "generation": roster.generation,
             "world_size": roster.world_size,
+            "seniority": member.seniority,
             "verdict": arbiter.last_verdict and arbiter.last_verdict.to_fields(),
         }
-        job.add(member, reply, {"ticket": ticket, "existed": existed, "others": others}, now)
+        precedences = [each.precedence for each in roster if each.rank != rank]
+        answer = {
+            "ticket": ticket,
+            "existed": existed,
+            "others": others,
+            "finished": job.finished,
+            "leader": min([*precedences, member.precedence])[1] if member.seniority else 0,
+            "absent": [each for each in roster.absent_ranks() if not roster.awaits(each)],
+        }
+        job.add(member, reply, answer, now)
         return job, member
 
     def attach(
@@ -112,6 +142,7 @@ class Shard:
             if step > undecided:
                 job.skip_to(step, clock)
         member = Member(id, rank, step, request.timeout, reply.link, clock=clock)
+        member.seniority = field(ticket, "seniority", int) if "seniority" in ticket else 0
         job.add(member, reply, {}, now)
         return job, member
 
@@ -140,7 +171,15 @@ def _is_founder(job: Job, rank: int | None) -> bool:
 def _rank_for(job: Job, request: JoinRequest) -> int:
     if request.rank is None:
         return job.roster.free_rank(0 if request.world_size else job.roster.world_size)
-    if (rival := job.roster.of_rank(request.rank)) is not None and rival.guest:
+    if (rival := job.roster.of_rank(request.rank)) is None:
+        return request.rank
+    if not request.replaces and rival.process != request.process and rival.link.is_alive():
+        raise Mismatch(
+            f"rank {request.rank} of job {job.name!r} is a live trainer of another process, and "
+            "this client was given no rank=; connect with readonly=True to read, with another "
+            f"job= to train beside it, or with rank={request.rank} to take its place"
+        )
+    if rival.guest:
         raise Mismatch(
             f"job {job.name!r} has given rank {request.rank} to a trainer that named none; leave "
             "out rank= and RANK here too, or start the trainers with ranks first"

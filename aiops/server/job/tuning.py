@@ -16,7 +16,7 @@ class Proposal(NamedTuple):
 
 
 class Proposals:
-    """Collects a round's changes. For each setting, the lowest rank's last value wins."""
+    """Collects a round's changes. For each setting, the most senior member's last value wins."""
 
     def __init__(self) -> None:
         self._by_param: dict[int, dict[Member, dict[str, Any]]] = {}
@@ -33,7 +33,7 @@ class Proposals:
 
     def values(self, param: int) -> dict[str, Any]:
         proposed, values = self._by_param.get(param, {}), {}
-        for member in sorted(proposed, key=lambda member: -member.rank):
+        for member in sorted(proposed, key=lambda member: member.precedence, reverse=True):
             values.update(proposed[member])
         return values
 

@@ -41,7 +41,7 @@ def record(kind: type[T], /, **keys: str | Key) -> Codec[T]:
             item = getattr(value, field)
             if key.name is None:
                 stored.update(key.codec.encode(item))
-            elif not (key.optional and item is defaults[field]):
+            elif not (key.optional and _is_default(item, defaults[field])):
                 stored[key.name] = key.codec.encode(item)
         return stored
 
@@ -86,6 +86,10 @@ def or_none(codec: Codec[T]) -> Codec[T | None]:
         lambda value: None if value is None else codec.encode(value),
         lambda stored: None if stored is None else codec.decode(stored),
     )
+
+
+def _is_default(item: object, default: object) -> bool:
+    return type(item) is type(default) and item == default
 
 
 def _defaults(kind: Any, spelled: dict[str, Any]) -> dict[str, Any]:

@@ -43,6 +43,8 @@ SNAPSHOT_META = record(
     job=Key("job", _JOB_HEADER),
     changes="changes",
     crash=Key("crash", or_none(_CRASH)),
+    finished=Key("finished", optional=True),
+    dropped=Key("dropped", optional=True),
 )
 ENTRY_META = record(
     states.EntryMeta,
@@ -81,6 +83,10 @@ _MEMBER = record(
     stale="stale",
     stale_rows="stale_rows",
     faults=Key("faults", _FAULTS),
+    seniority=Key("seniority", optional=True),
+    process=Key("process", optional=True),
+    watches=Key("watches", optional=True),
+    max_norm=Key("max_norm", optional=True),
 )
 _CONTRIBUTION = record(
     ContributionState,

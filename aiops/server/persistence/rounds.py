@@ -65,6 +65,7 @@ def resume(
 def _rejoin(job: Job, state: MemberState, link: Link) -> Member:
     """Adds a member, with the parameters and tables that it had bound."""
     store, member = job.store, Member(state.id, state.rank, state.first_step, state.timeout, link)
+    member.seniority = state.seniority
     job.roster.add(member)
     for id in state.gradients:
         if id in store.tables:

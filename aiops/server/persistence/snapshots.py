@@ -38,7 +38,9 @@ def write(job: Job, folder: Path) -> None:
         for table in {each.name: each for each in store.tables.values()}.values():
             _write_table(writer, table)
         header = JobHeader(job.name, job.uid, job.servers, job.loading)
-        writer.commit(SNAPSHOT_META.encode(SnapshotMeta(job.clock, header, job.changes, job.crash)))
+        dropped = list(store.dropped) or None
+        whole = SnapshotMeta(job.clock, header, job.changes, job.crash, job.finished, dropped)
+        writer.commit(SNAPSHOT_META.encode(whole))
 
 
 def read(folder: Path, memory: Memory) -> Job:
@@ -47,6 +49,7 @@ def read(folder: Path, memory: Memory) -> Job:
         job = Job(meta.job.name, meta.job.uid, meta.job.servers, shard, memory)
         job.clock, job.changes, job.loading = meta.step, meta.changes, meta.job.loading
         job.crash = job.last_crash = meta.crash
+        job.finished, job.store.dropped = meta.finished, dict.fromkeys(meta.dropped or ())
         for entry in reader.entries:
             _create(job, entry)
         for part in reader.parts():
@@ -75,9 +78,9 @@ def _write_table(writer: Writer, table: Table) -> None:
 def _create(job: Job, entry: Entry) -> None:
     directory, meta = job.arbiter and job.arbiter.directory, ENTRY_META.decode(entry.meta)
     if entry.kind == TABLE:
-        job.store.open_table(meta.id, spec := TableSpec.from_fields(entry.spec))
+        table = job.store.open_table(meta.id, TableSpec.from_fields(entry.spec))
         if directory:
-            directory.tables[spec.name] = meta.id, spec
+            directory.tables[table.name] = table
         return
     placement = Placement(meta.id, entry.parameter, np.array(meta.owners, "<u2"))
     if entry.kind == PARAMETER:

@@ -194,10 +194,17 @@ class Snapshotter:
 
 
 def _contents(job: Job) -> tuple[int, ...]:
-    """Returns what differs once a parameter or table has come, or has its first values."""
+    """Returns what differs once a parameter or table has come, gone, or been loaded."""
     unfilled = sum(bool(parameter.unfilled) for parameter in job.store.parameters.values())
     published = len(job.arbiter.directory.names()) if job.arbiter else 0
-    return len(job.store.parameters), len(job.store.tables), unfilled, published, job.loading
+    return (
+        len(job.store.parameters),
+        len(job.store.tables),
+        unfilled,
+        published,
+        job.loading,
+        job.replacements,
+    )
 
 
 @contextlib.contextmanager

@@ -38,6 +38,8 @@ class SnapshotMeta(NamedTuple):
     job: JobHeader
     changes: int
     crash: Crash | None
+    finished: bool = False
+    dropped: list[int] | None = None
 
 
 class EntryMeta(NamedTuple):

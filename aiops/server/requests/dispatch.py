@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from aiops.errors import Error, InvalidArgument, LimitExceeded
+from aiops.errors import Error, InvalidArgument, LimitExceeded, UnknownName
 from aiops.server.requests import (
-    checkpoints,
     collectives,
     joining,
+    loading,
     parameters,
     pushes,
+    saving,
     steps,
     tables,
 )
@@ -21,7 +22,7 @@ from wire.frames import Descriptor
 
 REQUESTS: dict[str, Request] = {
     op: request
-    for module in (checkpoints, collectives, joining, parameters, pushes, steps, tables)
+    for module in (loading, saving, collectives, joining, parameters, pushes, steps, tables)
     for op, request in module.requests.by_op.items()
 }
 
@@ -36,7 +37,11 @@ def destinations(
     request = REQUESTS.get(message.op)
     if request is None or request.landing is None:
         raise WireError(f"{message.op[:64]!r} cannot carry tensors")
-    return request.landing(session, message, wanted)
+    try:
+        return request.landing(session, message, wanted)
+    except UnknownName as error:  # It was dropped, which the client could not know.
+        _refuse(session, message, error)
+        return None
 
 
 def handle(session: Session, message: Message, now: float) -> None:

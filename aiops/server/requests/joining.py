@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import logging
+from typing import Any
 
 from aiops import checks, protocol
 from aiops.errors import ProtocolError
 from aiops.protocol import modes
 from aiops.protocol.modes import Async
+from aiops.server.job.job import Job
 from aiops.server.job.report import report
-from aiops.server.job.shard import JoinRequest
+from aiops.server.job.shard import JoinRequest, Rejoin
 from aiops.server.requests.registry import Requests
 from aiops.server.requests.session import Session
 from aiops.version import __version__
 from wire import Message, WireError
-from wire.frames import items
+from wire.frames import field, items
 
 requests = Requests()
 
@@ -39,16 +41,15 @@ def hello(session: Session, message: Message) -> None:
     )
     session.greeted = True
     job = session.shard.jobs.get(session.job_name)
-    crash = job.crash.to_fields() if job and job.crash else None
     session.reply(message).send(
         {
             "version": protocol.VERSION,
             "software": __version__,
-            "features": [],
+            "features": [protocol.STATE],
             "server": session.shard.id,
             "incarnation": session.shard.incarnation,
             "group": session.shard_stats().get("group"),
-            "job": job and {"servers": job.servers, "step": job.clock, "crash": crash},
+            "job": _describe(job) if job else None,
         }
     )
 
@@ -71,6 +72,12 @@ def join(session: Session, message: Message) -> None:
         mode,
         session.timeout,
         None if exists is None else checks.flag("exists", exists),
+        checks.name("process", message.get("process", str))
+        if "process" in message.fields
+        else None,
+        message.fields.get("replaces") is not False,
+        message.fields.get("watch") is True,
+        _rejoin_in(message, world_size),
     )
     reply = session.reply(message)
     if servers[0] == session.shard.id:
@@ -90,9 +97,12 @@ def observe(session: Session, message: Message) -> None:
 
 @requests.serves("leave")
 def leave(session: Session, message: Message) -> None:
-    if session.job is not None and session.member is not None and session.member.present:
-        session.job.roster.finished.add(session.member.rank)
-    session.end(session.now, "left", logging.INFO)
+    if message.fields.get("failed") is True:
+        session.end(session.now, "left with an error")
+    else:
+        if session.job is not None and session.member is not None and session.member.present:
+            session.job.finish(session.member)
+        session.end(session.now, "left", logging.INFO)
     session.done = True
     session.reply(message).send()
 
@@ -123,6 +133,24 @@ def stats(session: Session, message: Message) -> None:
 @requests.serves("status")
 def status(session: Session, message: Message) -> None:
     session.reply(message).send(report(session.shard, session.shard_stats()))
+
+
+def _describe(job: Job) -> dict[str, Any]:
+    return {
+        "servers": job.servers,
+        "step": job.clock,
+        "begun": job.round.begun,
+        "crash": job.crash.to_fields() if job.crash else None,
+    }
+
+
+def _rejoin_in(message: Message, world_size: int) -> Rejoin | None:
+    if message.fields.get("rejoin") is None:
+        return None
+    known = message.get("rejoin", dict)
+    clock = checks.integer("clock", field(known, "clock", int), 0, 1 << 62)
+    absent = [rank for rank in items(known, "absent", int) if 0 <= rank < world_size]
+    return Rejoin(clock, absent, field(known, "junior", bool))
 
 
 def _servers_of(session: Session, message: Message) -> list[str]:

@@ -8,11 +8,11 @@ import numpy as np
 
 from aiops import checks, protocol
 from aiops.errors import NonFinite
-from aiops.protocol.modes import Async
 from aiops.protocol.placement import DISPATCHERS, Placement
 from aiops.protocol.spec import INT64, Spec
+from aiops.protocol.tables import TABLE_IDS
 from aiops.server.job.bindings import superseded
-from aiops.server.job.directory import unknown_name
+from aiops.server.job.directory import Declaration, unknown_name
 from aiops.server.requests.registry import Requests, block_size, row_count, tensors
 from aiops.server.requests.session import Session
 from wire import Array, Message, WireError
@@ -39,7 +39,8 @@ def _for_ids(session: Session, message: Message, wanted: list[Descriptor]) -> Se
 def declare(session: Session, message: Message) -> None:
     policy = checks.choice("dispatcher", message.fields.get("dispatcher"), DISPATCHERS)
     spec, member = Spec.from_fields(message.fields), session.trainer()[1]
-    session.arbiter().directory.declare(member, spec, policy, session.reply(message))
+    asked = Declaration(spec, policy, message.fields.get("alone") is True, session.reply(message))
+    session.arbiter().directory.declare(member, asked)
 
 
 @requests.serves("bind")
@@ -47,14 +48,35 @@ def bind(session: Session, message: Message) -> None:
     job, member = session.trainer()
     placement = Placement.from_fields(message.fields, len(job.servers))
     draft = message.get("draft", bool)
-    may_draft = member.rank == 0 or isinstance(job.mode, Async)
-    if not 0 <= placement.id < protocol.PARAMETERS_MAX or (draft and not may_draft):
-        raise WireError("only rank 0 binds a draft, under the id that the arbiter gave it")
+    if not 0 <= placement.id < protocol.PARAMETERS_MAX:
+        raise WireError("a parameter is bound under the id that the arbiter gave it")
+    if not draft:
+        session.require_not_dropped(placement.id)
     if draft and "number" in message.fields:
         job.bindings.require_latest(
             placement, message.get("series", int), message.get("number", int)
         )
     job.bind(member, placement, draft)
+    session.reply(message).send()
+
+
+@requests.serves("unbind")
+def unbind(session: Session, message: Message) -> None:
+    (job, member), param = session.trainer(), message.get("param", int)
+    if job.round.counts_on(member, param):
+        raise WireError(f"parameter {param} has a committed gradient of this trainer")
+    member.unbind(param)
+    session.reply(message).send()
+
+
+@requests.serves("drop", changes=True)
+def drop(session: Session, message: Message) -> None:
+    (job, member), id = session.trainer(), message.get("param", int)
+    if not 0 <= id < TABLE_IDS.stop:
+        raise WireError(f"no parameter or table has the id {id}")
+    job.require_droppable(member, id, checks.name("a name", message.get("name", str)))
+    if not message.get("check", bool):
+        job.drop(id)
     session.reply(message).send()
 
 

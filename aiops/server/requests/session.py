@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from aiops.errors import UnknownName
 from aiops.server.job.arbiter import Arbiter
 from aiops.server.job.job import Job
 from aiops.server.job.link import Link, Reply
@@ -95,8 +96,13 @@ class Session:
     def parameter(self, message: Message) -> Parameter:
         job, param = self.find_job(), message.get("param", int)
         if job is None or param not in job.store.parameters:
+            self.require_not_dropped(param)
             raise WireError(f"parameter {param} is not on this server")
         return job.store.parameters[param]
+
+    def require_not_dropped(self, id: int) -> None:
+        if self.job is not None and id in self.job.store.dropped:
+            raise UnknownName(f"job {self.job_name!r} has dropped that parameter or table")
 
     def export(self) -> SessionState:
         return SessionState(self.greeted, self.done, self.job_name, self.timeout, self.servers)

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiops import checks
 from aiops.errors import InvalidArgument
-from aiops.protocol import Verdict
+from aiops.protocol import Verdict, max_norm_in
 from aiops.server.job.job import Job
 from aiops.server.job.members import Member
 from aiops.server.job.rounds import Commit
@@ -39,8 +39,9 @@ def commit(session: Session, message: Message) -> None:
         sent[param] = dense, sparse
     if step != job.round.number:
         raise WireError(f"a commit of step {step}, but this server is at {job.round.number}")
-    if job.round.eager and (skip or scale != 1):
-        raise WireError("an eager round cannot be skipped or scaled")
+    member.max_norm = max_norm_in(message.fields) if "max_norm" in message.fields else None
+    if job.round.eager and (skip or scale != 1 or member.max_norm):
+        raise WireError("an eager round cannot be skipped, scaled or clipped")
     if job.arbiter is None:
         verdict = Verdict.from_fields(message.get("verdict", dict))
         if verdict.step != step or member.id not in verdict.members:

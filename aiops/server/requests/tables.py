@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from aiops import checks, protocol
+from aiops.errors import Error, JobDeleted, UnknownName
 from aiops.kernels import codecs
 from aiops.protocol.compression import WORD
 from aiops.protocol.placement import BLOCK_BYTES_MAX
@@ -18,7 +19,8 @@ from aiops.server.requests.pushes import layout_in, pushed
 from aiops.server.requests.registry import Requests, tensors
 from aiops.server.requests.session import Session
 from aiops.server.store.changes import AssignIds, DeleteIds
-from aiops.server.store.tables import Table
+from aiops.server.store.tables import Chunk, Table
+from aiops.server.store.tables.digest import digest_of
 from wire import Array, Message, WireError
 from wire.frames import Descriptor
 
@@ -40,14 +42,17 @@ def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> S
 
 @requests.serves("declare_table", changes=True)
 def declare_table(session: Session, message: Message) -> None:
-    (job, _), spec = session.trainer(), TableSpec.from_fields(message.fields)
-    id = session.arbiter().directory.declare_table(spec, lambda id: job.store.open_table(id, spec))
-    session.reply(message).send({"table": id, **spec.to_fields()})
+    member, spec = session.trainer()[1], TableSpec.from_fields(message.fields)
+    directory = session.arbiter().directory
+    directory.declare_table(member, spec, message.fields.get("alone") is True)
+    session.reply(message).send(directory.describe(spec.name))
 
 
 @requests.serves("open_table")
 def open_table(session: Session, message: Message) -> None:
     job, id = session.find_job(), message.get("table", int)
+    if job is not None and job.arbiter is not None:
+        session.require_not_dropped(id)
     if (
         job is None
         or id not in TABLE_IDS
@@ -67,10 +72,13 @@ def pull_ids(session: Session, message: Message) -> None:
     table, (ids,), reply = table_in(session, message), tensors(message, 1), session.reply(message)
     require_own(table, ids)
     job = session.job
+    assert job is not None
 
-    def rows() -> Array | None:
-        deleted = job is None or table.id not in job.store.tables
-        return None if deleted else table.gather(ids)
+    def rows() -> Array | Error:
+        if job.store.tables.get(table.id) is table:
+            return table.gather(ids)
+        gone = UnknownName if table.id in job.store.dropped else JobDeleted
+        return gone(f"table {table.name!r} was dropped meanwhile")
 
     def answer() -> None:
         reply.send_in_turn(rows, ids.nbytes)
@@ -78,8 +86,7 @@ def pull_ids(session: Session, message: Message) -> None:
     if message.fields.get("after") is None:
         answer()
     else:
-        job, member = session.trainer()
-        job.after_round(message.get("after", int), member, answer, ids.nbytes)
+        job.after_round(message.get("after", int), session.trainer()[1], answer, ids.nbytes)
 
 
 @requests.serves("push_ids", _for_rows, answered=False)
@@ -126,16 +133,27 @@ def count_ids(session: Session, message: Message) -> None:
 
 @requests.serves("scan_ids")
 def scan_ids(session: Session, message: Message) -> None:
+    chunk, cursor = _scan(session, message)
+    session.reply(message).send({"cursor": cursor}, (chunk["ids"], chunk["values"].ravel()))
+
+
+@requests.serves("digest_ids")
+def digest_ids(session: Session, message: Message) -> None:
+    chunk, cursor = _scan(session, message)
+    digest = digest_of(chunk["ids"], chunk["values"])
+    session.reply(message).send({"cursor": cursor, "digest": digest})
+
+
+def _scan(session: Session, message: Message) -> tuple[Chunk, int | None]:
     table = table_in(session, message)
     cursor = checks.integer("cursor", message.get("cursor", int), 0, 1 << 62)
-    chunk, cursor_after = table.scan(cursor, 4 * protocol.rows_per_chunk(4 * table.spec.dim))
-    rows = chunk["ids"], chunk["values"].ravel()
-    session.reply(message).send({"cursor": cursor_after}, rows)
+    return table.scan(cursor, 4 * protocol.rows_per_chunk(4 * table.spec.dim))
 
 
 def table_in(session: Session, message: Message) -> Table:
     job, id = session.find_job(), message.get("table", int)
     if job is None or id not in job.store.tables:
+        session.require_not_dropped(id)
         raise WireError(f"table {id} is not open on this server")
     return job.store.tables[id]
 

@@ -9,16 +9,15 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from aiops.errors import LimitExceeded
+from aiops.errors import BadCheckpoint, LimitExceeded
 from aiops.kernels import arithmetic, rules
 from aiops.optim import Optimizer, optimizers
 from aiops.protocol import rows_per_chunk
-from aiops.protocol.pieces import Piece
+from aiops.protocol.pieces import SLOTS, Piece
 from aiops.server.store import contents
 from aiops.server.store.parameter import Parameter
 from aiops.server.store.tables import Chunk, Table
 from wire import Array
-from wire.frames import field
 
 T = TypeVar("T")
 
@@ -152,7 +151,10 @@ class AssignBlock(Change[None]):
 
 @dataclass(slots=True)
 class LoadBlock(Change[None]):
-    """Saved values and state for a piece of one block. Slots that the piece lacks start anew."""
+    """New optimizer state for a piece of one block, and new values if the piece has any. Slots
+    that it lacks start anew. A piece without arrays stands for the whole block."""
+
+    preserves_replies = True
 
     parameter: Parameter
     index: int
@@ -163,32 +165,38 @@ class LoadBlock(Change[None]):
 
     def write(self) -> None:
         parameter, index, piece = self.parameter, self.index, self.piece
-        contents.check_piece(parameter, index, piece)
-        states = contents.states(parameter)
-        steps = [contents.saved_step(piece, prefix) for prefix, _ in states]
-        if (first := parameter.placement.spec.optimizer) is not None:
-            saved = piece.meta.get("optimizer") and field(piece.meta, "optimizer", dict)
-            settings = optimizers.settings(optimizers.from_fields(saved)) if saved else {}
-            parameter.optimizer = optimizers.tuned(first, settings)
-        block_start = parameter.placement.bounds[parameter.blocks[index]]
-        start = parameter.local_span(index).start + piece.start - block_start
-        span = slice(start, start + piece.length)
-        parameter.values[span] = values = piece.rows["values"]
-        parameter.unfilled.discard(index)
-        if "master" in piece.rows:
-            parameter.keep_master()
-        if parameter.master is not parameter.values:
-            parameter.master[span] = piece.rows.get("master", values)
+        spec, span = parameter.placement.spec, self._span()
+        piece.require_state_of(spec)
+        if spec.optimizer is not None and piece.meta.get("optimizer"):
+            parameter.optimizer = piece.optimizer(spec.optimizer)
+        if (values := piece.rows.get("values")) is not None:
+            parameter.values[span] = values
+            parameter.unfilled.discard(index)
+            if "master" in piece.rows:
+                parameter.keep_master()
+            if parameter.master is not parameter.values:
+                parameter.master[span] = piece.rows.get("master", values)
         rules_in_use = parameter.optimizer, parameter.outer
-        for (prefix, state), step, rule in zip(states, steps, rules_in_use, strict=True):
-            for slot in contents.SLOTS:
+        for (prefix, state), rule in zip(contents.states(parameter), rules_in_use, strict=True):
+            for slot in SLOTS:
                 if prefix + slot in piece.rows:
                     state.slot(slot)[span] = piece.rows[prefix + slot]
                 elif rule is not None and slot in rules.slots(rule):
                     state.slot(slot)[span] = rules.initial_state(rule)
                 else:
                     state.forget(slot)
-            state.steps[index] = step
+            state.steps[index] = piece.step(prefix)
+
+    def _span(self) -> slice:
+        """Returns where the piece lies in this shard's arrays."""
+        parameter, piece, local = self.parameter, self.piece, self.parameter.local_span(self.index)
+        if not piece.rows:
+            return local
+        block = parameter.placement.span(parameter.blocks[self.index])
+        if not block.start <= piece.start <= block.stop - piece.length:
+            raise BadCheckpoint(f"a part of {parameter.name!r} does not lie within its block")
+        start = local.start + piece.start - block.start
+        return slice(start, start + piece.length)
 
 
 @dataclass(slots=True)
@@ -235,13 +243,14 @@ class DeleteIds(Change[int]):
 
 
 @dataclass(slots=True)
-class ClearTable(Change[None]):
-    """Empties a table, for a load."""
+class SwapTable(Change[None]):
+    """Gives a table the whole content of another, which was loaded beside it."""
 
     table: Table
+    staged: Table
 
     def write(self) -> None:
-        self.table.clear()
+        self.table.take_over(self.staged)
 
 
 @dataclass(slots=True)

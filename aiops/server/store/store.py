@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Protocol, TypeAlias, TypeVar
 
 from aiops.protocol.pieces import Piece
@@ -39,6 +40,7 @@ class Store:
         self.memory = memory
         self.parameters: dict[int, Parameter] = {}
         self.tables: dict[int, Table] = {}
+        self.dropped: dict[int, None] = {}  # Ids that clients may still know, oldest first.
         self._readers = readers  # A live view, as clients come and go.
         self._charged_bytes: dict[int, int] = {}  # By parameter. A table charges for itself.
 
@@ -53,7 +55,8 @@ class Store:
 
     def load_block(self, parameter: Parameter, index: int, piece: Piece) -> None:
         """Applies a saved piece, if there is room for the state that it brings."""
-        self.charge(parameter.id, contents.bytes_to_restore(parameter, piece), parameter.name)
+        nbytes = contents.bytes_with(parameter, len(piece.rows.keys() - {"values"}))
+        self.charge(parameter.id, nbytes, parameter.name)
         self.apply(LoadBlock(parameter, index, piece))
 
     def target(self, id: int) -> Target:
@@ -61,12 +64,24 @@ class Store:
 
     def add_parameter(self, placement: Placement) -> Parameter:
         """Makes this shard's blocks of a parameter, which are zeros until they are assigned."""
+        self.dropped.pop(placement.id, None)
         parameter = self.parameters[placement.id] = Parameter(placement, self.shard)
         return parameter
 
-    def remove_parameter(self, param: int) -> None:
-        del self.parameters[param]
-        self.memory.refund(self._charged_bytes.pop(param))
+    def remove(self, id: int) -> None:
+        """Removes a parameter or table, if this shard has it, and gives its memory back."""
+        if self.parameters.pop(id, None) is not None:
+            self.memory.refund(self._charged_bytes.pop(id))
+        elif id in self.tables:
+            self.tables.pop(id).release()
+
+    def require_room(self, arrays: dict[Parameter, int], more_bytes: int) -> None:
+        """Raises unless each parameter could have so many arrays beside its values, with
+        `more_bytes` to spare."""
+        for parameter, count in arrays.items():
+            growth = contents.bytes_with(parameter, count) - self._charged_bytes[parameter.id]
+            more_bytes += max(0, growth)
+        self.memory.require(more_bytes, "the state to be loaded")
 
     def charge(self, param: int, nbytes: int, name: str, beside: int = 0) -> None:
         """Accounts for a parameter that takes `nbytes` from now on, if `beside` more fit too."""
@@ -77,11 +92,12 @@ class Store:
         self.memory.charge(growth)
 
     def open_table(self, id: int, spec: TableSpec) -> Table:
-        """Returns the table of that id, which is made if it is new, and must match otherwise."""
-        if id not in self.tables:
-            self.tables[id] = Table(spec, self.memory, self.shard, self.shards, id)
-        self.tables[id].spec.require_same(spec)
-        return self.tables[id]
+        """Returns the table of that id, which is made if it is new."""
+        if (table := self.tables.get(id)) is None:
+            table = self.tables[id] = Table(spec, self.memory, self.shard, self.shards, id)
+            self.dropped.pop(id, None)
+        table.spec.require_same(replace(spec, seed=table.spec.seed))  # A load may change that.
+        return table
 
     def release(self) -> None:
         """Removes everything, and gives its memory back."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from aiops.errors import BadCheckpoint, InvalidArgument, NonFinite
 from aiops.kernels import arithmetic, routing, rules
 from aiops.optim import SGD, Optimizer, optimizers
+from aiops.protocol.pieces import Piece
 from aiops.protocol.tables import TableSpec, flat_integers, flat_rows, flat_target
 from aiops.server.store.memory import Memory
 from aiops.server.store.tables.admission import Candidates
@@ -38,13 +40,10 @@ class Table:
         self.id, self.name, self.spec = id, spec.name, spec
         self._memory, self._shard, self._shards = memory, shard, shards
         self._share = None if spec.max_rows is None else len(range(shard, spec.max_rows, shards))
-        self._start_empty()
-
-    def _start_empty(self) -> None:
-        self.optimizer = self.spec.optimizer
+        self.optimizer = spec.optimizer
         self.step = self._clock = self._momentum_steps = 0
-        self._candidates = Candidates(self.spec, self._shard, self._shards)
-        self._storage = Storage(self.spec, self._memory, self._candidates.nbytes)
+        self._candidates = Candidates(spec, shard, shards)
+        self._storage = Storage(spec, memory, self._candidates.nbytes)
         self._candidates.allocate()
         self.reserve(0)
 
@@ -148,10 +147,19 @@ class Table:
         self._storage.index.remove(rows)
         return len(rows)
 
-    def clear(self) -> None:
-        """Makes the table as it was when it was created."""
+    def blank(self, seed: int) -> Table:
+        """Returns an empty table with these settings and hyperparameters, but for its seed."""
+        spec = dataclasses.replace(self.spec, seed=seed)
+        table = Table(spec, self._memory, self._shard, self._shards, self.id)
+        table.optimizer = self.optimizer
+        return table
+
+    def take_over(self, other: Table) -> None:
+        """Replaces the whole content by that of a table from `blank()`, which is then spent."""
         self.release()
-        self._start_empty()
+        self.spec, self.optimizer, self.step = other.spec, other.optimizer, other.step
+        self._clock, self._momentum_steps = other._clock, other._momentum_steps
+        self._candidates, self._storage = other._candidates, other._storage
 
     def release(self) -> None:
         """Gives all memory back. The table must not be used again."""
@@ -203,8 +211,10 @@ class Table:
         if hasattr(self.optimizer, "momentum"):  # It may have been switched on, and off again.
             widths.pop("momentum_buffer", None)
             widths |= {"momentum_buffer": dim} if "momentum_buffer" in chunk else {}
-        expected = {"ids", *widths} | ({"stamps"} if storage.index.ordered else set())
-        if chunk.keys() != expected:
+        if chunk.keys() - {"stamps"} == {"ids", "values"}:  # Their state starts anew.
+            widths = {"values": dim}
+        expected = {"ids", *widths}
+        if chunk.keys() - {"stamps"} != expected:
             raise BadCheckpoint(
                 f"table {self.spec.name!r} needs {sorted(expected)}, and got {sorted(chunk)}"
             )
@@ -218,7 +228,7 @@ class Table:
         rows = self._rows_for(ids)
         for key, array in arrays.items():
             storage.state.get(key, storage.values).rows[rows] = array
-        if len(stamps):
+        if len(stamps) and storage.index.ordered:
             storage.index.stamps.flat[rows] = stamps
 
     def finish_restore(self, progress: dict[str, Any]) -> None:
@@ -227,8 +237,7 @@ class Table:
         if not 0 <= steps[1] <= steps[0] <= _STEPS_MAX:
             raise BadCheckpoint(f"table {self.spec.name!r} has an impossible step {steps[0]}")
         if self.optimizer is not None:
-            saved = optimizers.from_fields(field(progress, "optimizer", dict))
-            optimizer = optimizers.tuned(self.optimizer, optimizers.settings(saved))
+            optimizer = Piece({}, 0, progress).optimizer(self.optimizer)
             self.reserve(0, optimizer)
             self.optimizer = optimizer
         self.step, self._momentum_steps = steps

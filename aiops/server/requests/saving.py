@@ -1,34 +1,25 @@
-"""`save()` and `load()`. The client has the files, so no request names a path."""
+"""Pausing a job, and reading its state for `save()`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from aiops import checks, protocol
 from aiops.errors import InvalidArgument, JobNotFound
-from aiops.protocol import Verdict, pieces
+from aiops.protocol import Verdict
 from aiops.protocol.pieces import Piece
 from aiops.server.job.job import Job
 from aiops.server.requests.registry import Requests
 from aiops.server.requests.session import Session
-from aiops.server.requests.tables import require_own, table_in
+from aiops.server.requests.tables import table_in
 from aiops.server.store import contents
-from aiops.server.store.changes import ClearTable, FinishTable, LoadRows
-from wire import Array, Message, WireError
-from wire.frames import Descriptor
+from wire import Message, WireError
 
 requests = Requests()
-
-
-def _for_piece(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-    _loading(session)
-    return pieces.landing(wanted)
 
 
 @requests.serves("hold")
 def pause(session: Session, message: Message) -> None:
     if (job := session.find_job()) is None:
-        raise JobNotFound(f"the servers have no job {session.job_name!r}, so nothing is saved")
+        raise JobNotFound(f"the servers have no job {session.job_name!r}, so nothing is read")
     if message.fields.get("round") is None:
         round = session.arbiter().step
     else:
@@ -73,64 +64,12 @@ def save_rows(session: Session, message: Message) -> None:
     session.reply(message).send({"cursor": following, "progress": table.progress()})
 
 
-@requests.serves("begin_load", changes=True)
-def begin_load(session: Session, message: Message) -> None:
-    (job := session.trainer()[0]).begin_load()
-    for link, other in job.pauses.by_link.items():  # A save in progress must fail.
-        other.broken |= link is not session.link
-    session.reply(message).send()
-
-
-@requests.serves("load_block", _for_piece, changes=True)
-def load_block(session: Session, message: Message) -> None:
-    job, parameter = _loading(session), session.parameter(message)
-    index, piece = parameter.index_of(message.get("block", int)), Piece.read(message)
-    job.store.load_block(parameter, index, piece)
-    session.reply(message).send()
-
-
-@requests.serves("clear_table")
-def clear_table(session: Session, message: Message) -> None:
-    _loading(session).store.apply(ClearTable(table_in(session, message)))
-    session.reply(message).send()
-
-
-@requests.serves("load_rows", _for_piece, changes=True)
-def load_rows(session: Session, message: Message) -> None:
-    store = _loading(session).store
-    table, piece = table_in(session, message), Piece.read(message)
-    if "ids" not in piece.rows:
-        raise WireError("a piece of a table has ids")
-    require_own(table, piece.rows["ids"])
-    store.apply(LoadRows(table, dict(piece.rows)))
-    session.reply(message).send()
-
-
-@requests.serves("finish_table")
-def finish_table(session: Session, message: Message) -> None:
-    store = _loading(session).store
-    store.apply(FinishTable(table_in(session, message), message.get("progress", dict)))
-    session.reply(message).send()
-
-
-@requests.serves("end_load", changes=True)
-def end_load(session: Session, message: Message) -> None:
-    _loading(session).end_load(checks.integer("step", message.get("clock", int), 0, 1 << 62))
-    session.reply(message).send()
-
-
 def _require_whole(job: Job | None) -> None:
     if job is not None and job.loading:
         raise InvalidArgument(
             f"a load() into job {job.name!r} has not finished, so its weights are a mixture, and "
             "nothing is saved; wait for it, or call load() again"
         )
-
-
-def _loading(session: Session) -> Job:
-    if not (job := session.trainer()[0]).loading:
-        raise WireError("'begin_load' must come first")
-    return job
 
 
 def _send(session: Session, message: Message, piece: Piece) -> None:

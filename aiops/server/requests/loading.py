@@ -1,0 +1,144 @@
+"""Replacing a job's state, for `load()` and `assign_state()`. No request names a path.
+
+A table is loaded beside the live one and then swapped in, so that a load which fails leaves it
+as it was, and readers never see it half full. A parameter is overwritten in place, block by
+block, once `reserve` has shown that there is room.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from aiops import checks
+from aiops.errors import Error, LimitExceeded
+from aiops.protocol import pieces
+from aiops.protocol.pieces import Piece
+from aiops.server.job.job import Job
+from aiops.server.requests.registry import Requests
+from aiops.server.requests.session import Session
+from aiops.server.requests.tables import require_own, table_in
+from aiops.server.store.changes import FinishTable, LoadRows
+from aiops.server.store.tables import Table
+from wire import Array, Message, WireError
+from wire.frames import Descriptor, items
+
+requests = Requests()
+
+
+def _for_piece(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
+    session.trainer()
+    return pieces.landing(wanted)
+
+
+@requests.serves("reserve")
+def reserve(session: Session, message: Message) -> None:
+    store = session.trainer()[0].store
+    params, counts = items(message.fields, "params", int), items(message.fields, "arrays", int)
+    if len(params) != len(counts) or not store.parameters.keys() >= set(params):
+        raise WireError("'reserve' takes a count of arrays for each parameter of this server")
+    arrays = {store.parameters[id]: count for id, count in zip(params, counts, strict=True)}
+    store.require_room(arrays, message.get("bytes", int))
+    session.reply(message).send()
+
+
+@requests.serves("begin_load", changes=True)
+def begin_load(session: Session, message: Message) -> None:
+    (job := session.trainer()[0]).begin_load()
+    for link, other in job.pauses.by_link.items():  # A save in progress must fail.
+        other.broken |= link is not session.link
+    session.reply(message).send()
+
+
+@requests.serves("load_block", _for_piece, changes=True)
+def load_block(session: Session, message: Message) -> None:
+    job, parameter = session.trainer()[0], session.parameter(message)
+    _require_loading(job)
+    index = parameter.index_of(message.get("block", int))
+    job.store.load_block(parameter, index, Piece.read(message))
+    session.reply(message).send()
+
+
+@requests.serves("assign_state", _for_piece, changes=True)
+def assign_state(session: Session, message: Message) -> None:
+    job, parameter = session.trainer()[0], session.parameter(message)
+    index = parameter.index_of(message.get("block", int))
+    piece = Piece.read(message) if message.tensors else Piece({}, 0, message.get("meta", dict))
+    job.store.load_block(parameter, index, piece)
+    if "values" in piece.rows:
+        job.mark_stale(parameter, index)
+    job.replacements += 1
+    session.reply(message).send()
+
+
+@requests.serves("clear_table")
+def stage_table(session: Session, message: Message) -> None:
+    member, table = session.trainer()[1], table_in(session, message)
+    seed = message.fields.get("seed", table.spec.seed)
+    if table.id in member.staged:
+        member.staged.pop(table.id).release()
+    member.staged[table.id] = table.blank(seed)
+    session.reply(message).send()
+
+
+@requests.serves("load_rows", _for_piece)
+def load_rows(session: Session, message: Message) -> None:
+    table, piece = _staged(session, message), Piece.read(message)
+    if "ids" not in piece.rows:
+        raise WireError("a piece of a table has ids")
+    require_own(table, piece.rows["ids"])
+    try:
+        session.trainer()[0].store.apply(LoadRows(table, dict(piece.rows)))
+    except LimitExceeded as error:
+        raise LimitExceeded(
+            f"{error}. Its present rows stay until the new ones are whole, so to load without "
+            "room for both, drop() it first"
+        ) from None
+    session.reply(message).send()
+
+
+@requests.serves("finish_table")
+def finish_table(session: Session, message: Message) -> None:
+    store = session.trainer()[0].store
+    store.apply(FinishTable(_staged(session, message), message.get("progress", dict)))
+    session.reply(message).send()
+
+
+@requests.serves("swap_tables", changes=True)
+def swap_tables(session: Session, message: Message) -> None:
+    job, member = session.trainer()
+    _require_staged(session, items(message.fields, "tables", int))
+    job.swap_tables(member)
+    session.reply(message).send()
+
+
+@requests.serves("unstage")
+def unstage(session: Session, message: Message) -> None:
+    session.trainer()[1].unstage()
+    session.reply(message).send()
+
+
+@requests.serves("end_load", changes=True)
+def end_load(session: Session, message: Message) -> None:
+    job, member = session.trainer()
+    _require_loading(job)
+    clock = checks.integer("step", message.get("clock", int), 0, 1 << 62)
+    if "tables" in message.fields:
+        _require_staged(session, items(message.fields, "tables", int))
+    job.swap_tables(member)
+    job.end_load(clock)
+    session.reply(message).send()
+
+
+def _require_loading(job: Job) -> None:
+    if not job.loading:
+        raise WireError("'begin_load' must come first")
+
+
+def _require_staged(session: Session, ids: list[int]) -> None:
+    if not session.trainer()[1].staged.keys() >= set(ids):
+        raise Error("a server was restarted while a table was being loaded; load it again")
+
+
+def _staged(session: Session, message: Message) -> Table:
+    _require_staged(session, [id := message.get("table", int)])
+    return session.trainer()[1].staged[id]
