@@ -80,8 +80,8 @@ class Compressor:
         self._codec = codec
         self._scale = 1.0  # The last step's gradient scale, as a guess at this step's.
         self._on_host: dict[Placement, _Residual] = {}
-        self._on_gpu: dict[Placement, encoding.Debt] = {}
-        self._open: dict[_Residual | encoding.Debt, Placement] = {}
+        self._on_gpu: dict[Placement, encoding.Residual] = {}
+        self._open: dict[_Residual | encoding.Residual, Placement] = {}
 
     def encode(self, gradient: Gradient) -> Gradient:
         """Returns the compressed gradient, or the same one if compressing would save nothing."""
@@ -121,7 +121,7 @@ class Compressor:
     def _encode_on_gpu(self, placement: Placement, layout: Layout, span: DeviceSpan) -> DeviceSpan:
         residual = None
         if self._codec == "int8":
-            residual = self._on_gpu.setdefault(placement, encoding.Debt())
+            residual = self._on_gpu.setdefault(placement, encoding.Residual())
             self._open[residual] = placement
         words = encoding.encode(layout, span.array, sum_dtype(span.dtype), residual, self._scale)
         return DeviceSpan(words, words.fence(), 0, words.size)

@@ -56,7 +56,7 @@ class Transfers:
             self._staging.end(on_gpu)
         for each in on_gpu:
             if (rows := each.take_rows()) is not None:
-                each.target.put_rows(*[await self._to_device(part, each.target) for part in rows])
+                each.scatter(*[await self._to_device(part, each.target) for part in rows])
         for destination in destinations:
             destination.finish()
 

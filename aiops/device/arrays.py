@@ -27,7 +27,7 @@ def is_tensor(value: object) -> bool:
 
 
 def writable(what: str, value: object) -> AnyArray:
-    """For writing in place."""
+    """Returns the caller's array, uncopied, if it can be written in place."""
     array = _adopted(what, value)
     if array is None:
         raise InvalidType(
@@ -41,7 +41,7 @@ def writable(what: str, value: object) -> AnyArray:
 
 
 def readable(what: str, value: Any) -> AnyArray:
-    """For reading: also a DLPack array, a number, or nested lists of numbers."""
+    """Returns an array to read, also of a DLPack array, a number, or nested lists."""
     if type(value) is np.ndarray:
         return value
     if (array := _adopted(what, value)) is not None:
@@ -83,5 +83,5 @@ def flattened(what: str, array: AnyArray, dtype: DType, *, copy: bool = False) -
 
 
 def address(flat: Flat) -> int:
-    """Host and GPU memory share one address space, so these never collide."""
+    """Returns the first element's address. Those of the host and of a GPU never collide."""
     return flat.pointer if isinstance(flat, DeviceSpan) else address_of(flat)

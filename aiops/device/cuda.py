@@ -45,19 +45,19 @@ class Event:
             self._event = cuda.Event(block=True, disable_timing=True)  # Sleeps, and does not spin.
             cuda.runtime.eventRecord(self._event.ptr, stream)
 
-    def hold_back(self, stream: int) -> None:
+    def make_wait(self, stream: int) -> None:
         """Makes the stream's later work wait for this. The caller does not wait."""
         with self._cuda.Device(self._device):
             self._cuda.runtime.streamWaitEvent(stream, self._event.ptr)
 
     def wait(self) -> None:
-        """For our own threads. Blocks without the GIL."""
+        """Blocks one of the client's own threads, without the GIL, until the point is reached."""
         self._cuda.Device(self._device).use()
         self._event.synchronize()
 
 
 class SideStream:
-    """For one of our own threads. It never waits for the default stream by itself."""
+    """A stream for the copies of one of the client's threads. It ignores the default stream."""
 
     def __init__(self, device: int) -> None:
         self._device = device
@@ -76,7 +76,7 @@ class SideStream:
 
     def _copy(self, target: int, source: int, nbytes: int, kind: int, after: Event) -> Event:
         if after is not self._awaited:
-            after.hold_back(self._stream.ptr)
+            after.make_wait(self._stream.ptr)
             self._awaited = after
         if nbytes:
             self._cuda.runtime.memcpyAsync(target, source, nbytes, kind, self._stream.ptr)
@@ -84,12 +84,12 @@ class SideStream:
 
 
 def use(device: int) -> None:
-    """For our own threads: one left on its default would make a context on GPU 0."""
+    """Sets a client thread's device. One left on its default would make a context on GPU 0."""
     cupy().cuda.Device(device).use()
 
 
 def pinned(nbytes: int, allocate: Callable[[int], Array] | None = None) -> Array:
-    """From `allocate` if the driver can pin that, and else from CuPy's pool."""
+    """Returns pinned memory: from `allocate` if the driver can pin that, else from CuPy."""
     if allocate is not None:
         runtime = cupy().cuda.runtime
         with contextlib.suppress(runtime.CUDARuntimeError, MemoryError):

@@ -22,41 +22,41 @@ from wire import DType
 _FLOAT32 = np.dtype(np.float32)
 
 
-class Debt:
-    """What int8 has rounded away. A step's share is booked once the step counts."""
+class Residual:
+    """What int8 has rounded away. A step's share is pending until the step counts."""
 
     def __init__(self) -> None:
         self.home: DeviceArray | None = None  # Says which library and device these belong to.
-        self.booked: Any = None
-        self.owed: Any = None
+        self.carried: Any = None
+        self.pending: Any = None
 
     def move_to(self, array: DeviceArray) -> None:
         if (type(self.home), self.home and self.home.device) != (type(array), array.device):
-            self.home, self.booked, self.owed = array.empty((0,), array.dtype), None, None
+            self.home, self.carried, self.pending = array.empty((0,), array.dtype), None, None
 
     def settle(self, scale: float) -> None:
         assert self.home is not None
         with self.home.current():
-            owed, self.owed = self.owed / scale, None
-            self.booked = owed if self.booked is None else self.booked + owed
+            pending, self.pending = self.pending / scale, None
+            self.carried = pending if self.carried is None else self.carried + pending
 
     def discard(self) -> None:
-        self.owed = None
+        self.pending = None
 
 
 def encode(
-    layout: Layout, array: DeviceArray, wide: DType, debt: Debt | None, unit: float
+    layout: Layout, array: DeviceArray, wide: DType, residual: Residual | None, unit: float
 ) -> DeviceArray:
-    """`array` is contiguous, and `wide` the dtype that its sums are kept in."""
+    """Returns the words of a contiguous array. `wide` is the dtype that its sums are kept in."""
     xp, shape = array.library, (layout.groups, layout.group)
     with array.current():
         total = values = array.empty(shape, wide).native
         values.reshape(-1)[: array.size] = array.native.reshape(-1)
         values.reshape(-1)[array.size :] = 0
-        if debt is not None:
-            debt.move_to(array)
-            if debt.owed is None and debt.booked is not None:
-                total = values + unit * debt.booked
+        if residual is not None:
+            residual.move_to(array)
+            if residual.pending is None and residual.carried is not None:
+                total = values + unit * residual.carried
         x = array.empty(shape, _FLOAT32).native
         x[...] = xp.clip(total, -FLOAT32_MAX, FLOAT32_MAX) + (values - values)
         peak = xp.amax(xp.abs(x), 1).reshape(-1, 1)
@@ -68,10 +68,12 @@ def encode(
         if layout.codec == "int8":
             scale = xp.clip(peak / xp.full_like(peak, 127), FLOAT32_TINY, None)
             words.view(xp.int8)[:, 4:] = codes = xp.round(x / scale)
-            if debt is not None:
-                owed = values - xp.clip(codes * scale, -FLOAT32_MAX, FLOAT32_MAX)
-                owed = xp.where(finite, owed, xp.zeros_like(owed))
-                debt.owed = owed if debt.owed is None else debt.owed + owed
+            if residual is not None:
+                pending = values - xp.clip(codes * scale, -FLOAT32_MAX, FLOAT32_MAX)
+                pending = xp.where(finite, pending, xp.zeros_like(pending))
+                residual.pending = (
+                    pending if residual.pending is None else residual.pending + pending
+                )
         elif layout.codec == "fp16":
             power = (peak.view(xp.int32) & EXPONENT_BITS).view(xp.float32)
             scale = xp.clip(power * FP16_UNIT, FLOAT32_TINY, None)

@@ -72,7 +72,8 @@ class Destination(Protocol):
 
 
 class HostDestination:
-    """One that a socket cannot write to (strided or byte-swapped) gets a contiguous twin."""
+    """A NumPy array that values are received into. One that a socket cannot write to, being
+    strided or byte-swapped, gets a contiguous twin."""
 
     def __init__(self, what: str, array: Array) -> None:
         self.array = array

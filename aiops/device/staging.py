@@ -28,13 +28,15 @@ Allocate = Callable[[int], Array]
 
 
 class _Buffer:
+    """Pinned memory, and the copy that used it last."""
+
     def __init__(self, allocate: Allocate | None = None) -> None:
         self._allocate = allocate
         self.last_copy: cuda.Event | None = None
         self._memory: Array = np.empty(0, np.uint8)
 
     def view(self, dtype: DType, count: int) -> Array:
-        """Waits until the last copy that used it is over."""
+        """Returns room for `count` values, once the last copy that used it is over."""
         self.settle()
         nbytes = count * dtype.itemsize
         if nbytes > len(self._memory):
@@ -110,7 +112,7 @@ class Uploader:
         deliver: Callable[[Array, Callable[[], None]], None],
         priority: int = 0,
     ) -> None:
-        """`deliver` gets the pinned copy, and a function to call when it is done with it."""
+        """Queues a copy. `deliver` gets the pinned one, and a function that frees it."""
         with self._changed:
             bisect.insort(
                 self._waiting, _Upload(span, key, deliver, priority), key=lambda each: each.priority
@@ -119,7 +121,7 @@ class Uploader:
             self._changed.notify()
 
     def withdraw(self, unwanted: Callable[[object], bool]) -> None:
-        """On return, those with such a key have been delivered already, or never will be."""
+        """Drops the uploads with such a key. On return, each has been delivered or never will."""
         with self._changed:
             for upload in [*self._waiting, *(upload for upload, _ in self._copying)]:
                 if not upload.withdrawn and unwanted(upload.key):
@@ -182,8 +184,8 @@ class Uploader:
 
 
 class DeviceDestination:
-    """Filled between `Staging.begin()` and `Staging.end()`. One that is not contiguous, such as a
-    channels-last weight, gets a contiguous twin."""
+    """An array on a GPU that is filled between `Staging.begin()` and `Staging.end()`. One that is
+    not contiguous, such as a channels-last weight, gets a contiguous twin."""
 
     direct = False
 
@@ -197,6 +199,7 @@ class DeviceDestination:
         self.last_copies: dict[_Ring, cuda.Event] = {}
         self._staging = staging
         self._rows: list[tuple[Array, Array]] = []
+        self._rows_lock = threading.Lock()
         self._changed = False
 
     def landing(self, span: slice) -> Array:
@@ -209,26 +212,33 @@ class DeviceDestination:
         event = stream.copy_to_device(values, pointer + span.start * values.itemsize, self.fence)
         self.last_copies[ring] = ring.current.last_copy = event
         self._changed = True
-        for index, (rows, old) in enumerate(self._rows):  # This block is newer than they are.
-            starts = rows * (target.size // self.shape[0])
-            outside = (starts < span.start) | (starts >= span.stop)
-            self._rows[index] = rows[outside], old[outside]
+        with self._rows_lock:  # Each shard's blocks land on a thread of their own.
+            for index, (rows, old) in enumerate(self._rows):  # This block is newer than they are.
+                starts = rows * (target.size // self.shape[0])
+                outside = (starts < span.start) | (starts >= span.stop)
+                self._rows[index] = rows[outside], old[outside]
 
     def put_rows(self, rows: Array, values: Array) -> None:
         self._rows.append((rows, values.reshape(len(rows), *self.shape[1:])))
 
     def take_rows(self) -> tuple[Array, Array] | None:
-        """Those that came since the last time. A kernel has to scatter them."""
+        """Returns the rows that have come since the last call, for `scatter()`."""
         parts, self._rows = self._rows, []
         if not any(len(rows) for rows, _ in parts):
             return None
-        self._changed = True
         rows, values = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
         if len(parts) > 1:  # Of two values of one row, a scatter would keep either.
             newest = len(rows) - 1 - np.unique(rows[::-1], return_index=True)[1]
             if len(newest) < len(rows):
                 return rows[newest], values[newest]
         return rows, values
+
+    def scatter(self, rows: DeviceArray, values: DeviceArray) -> None:
+        """Writes rows to the array and to its twin. Copying the whole twin instead would undo the
+        caller's edits of other rows."""
+        self.target.put_rows(rows, values)
+        if self.target is not self.array:
+            self.array.put_rows(rows, values)
 
     def finish(self) -> None:
         if self._changed and self.target is not self.array:
@@ -272,7 +282,7 @@ class Staging:
         return ring
 
     def begin(self, destinations: Iterable[DeviceDestination]) -> None:
-        """On the caller's thread: what it has queued so far still sees the old values."""
+        """Lets values arrive behind the work that this thread has queued so far."""
         self.in_use = True
         fences: dict[tuple[type, int], cuda.Event] = {}
         for destination in destinations:
@@ -286,17 +296,17 @@ class Staging:
             destination.fence = fences[key]
 
     def end(self, destinations: Iterable[DeviceDestination]) -> None:
-        """On the caller's thread: what it queues from now on sees the new values."""
+        """Makes the work that this thread queues from now on wait for the new values."""
         streams: dict[tuple[type, int], int] = {}
         for destination in destinations:
             array, destination.begun = destination.array, False
             if (key := (type(array), array.device)) not in streams:
                 streams[key] = array.stream()
             while destination.last_copies:
-                destination.last_copies.popitem()[1].hold_back(streams[key])
+                destination.last_copies.popitem()[1].make_wait(streams[key])
 
     def copy_to_host(self, span: DeviceSpan) -> Array:
-        """Blocks, so it is for a helper thread."""
+        """Returns a copy on the host. It blocks, so it is for a helper thread."""
         result, device = np.empty(span.size, span.dtype), span.array.device
         copies: deque[tuple[slice, Array, _Buffer]] = deque()
         with self._shared_lock:
@@ -317,7 +327,7 @@ class Staging:
     def copy_to_device(
         self, flat: Array, destination: DeviceDestination, start: int, gate: Gate
     ) -> None:
-        """Blocks, so it is for a helper thread."""
+        """Writes `flat` from element `start` on. It blocks, so it is for a helper thread."""
         with self._shared_lock:
             self._local.ring = self._shared_ring
             for piece in _pieces(flat.size, flat.dtype):
@@ -330,8 +340,8 @@ class Staging:
                     destination.landed(span, copy)
 
     def close(self) -> None:
-        """Once nothing lands any more. Puts the last copies ahead of what the caller queues next,
-        and keeps the buffers from CuPy's pool until they are over, without waiting."""
+        """Puts the last copies ahead of what the caller queues next, and keeps their buffers until
+        they are over. It does not wait, and nothing may land after it."""
         self.end([destination for destination in self._begun if destination.last_copies])
 
         def settle() -> None:

@@ -74,3 +74,20 @@ def test_the_gpu_encodes_to_the_same_bits_as_the_host(to_gpu, codec, dtype):
     ]
     np.testing.assert_array_equal(*restored)
     assert np.isnan(restored[0]).sum() == 2 * 128
+
+
+@pytest.mark.parametrize("mode", [aiops.Geo(), aiops.DiLoCo(outer=aiops.SGD(lr=1))], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+async def test_an_edit_beside_sparse_gradients_stays_and_reaches_the_servers(
+    connect, cp, mode, transposed
+):
+    client, start = await connect(mode=mode), np.zeros((8, 4), np.float32)
+    w = cp.asarray(start.T.copy()).T if transposed else cp.asarray(start)
+    await client.register("w", w, aiops.SGD(lr=1))
+    w[cp.asarray([5])] = cp.asarray(np.full((1, 4), 7, np.float32))
+    await client.send_grad("w", aiops.SelectedRows([0], np.ones((1, 4))))
+    await client.step()
+    expected = [-1, 0, 0, 0, 0, 7, 0, 0]
+    assert w.get()[:, 0].tolist() == expected
+    await client.flush()
+    assert (await client.pull("w"))[:, 0].tolist() == expected

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from aiops.client.cluster import Cluster
@@ -48,15 +50,17 @@ class GeoSteps(LocalStepper, BackgroundStepper):
         return False
 
     async def _flush(self) -> None:
-        for work in (self._begin_exchange, self._install):
+        for work in (functools.partial(self._begin_exchange, all_rows=True), self._install):
             await self._exchange.wait_until_fetched()  # Cancelled here, it leaves all in order.
             with self._closing_on_failure("flush()"):
                 await work()
 
-    async def _begin_exchange(self) -> bool:
+    async def _begin_exchange(self, all_rows: bool = False) -> bool:
+        """Sends a share of the progress. Of a parameter that has had only sparse gradients it looks
+        at those rows alone, unless `all_rows` has it look for edits of the others too."""
         waited = await self._exchange.wait_until_fetched()
         await self._install()
-        shares = [await self._take_share(local) for local in list(self._model.values())]
+        shares = [await self._take_share(local, all_rows) for local in list(self._model.values())]
         with self._exchange.entry(self.step_count) as sum_for:
             for share in filter(None, shares):
                 merged = sum_for(share.placement)
@@ -65,9 +69,12 @@ class GeoSteps(LocalStepper, BackgroundStepper):
         self._exchanged_at = self.step_count
         return waited
 
-    async def _take_share(self, local: LocalParameter) -> Gradient | None:
+    async def _take_share(self, local: LocalParameter, all_rows: bool) -> Gradient | None:
         """Moves the base 1/N of the way to the weights, and gives the opposite of that move."""
         placement, rows = local.placement, None if local.touched is None else local.touched.take()
+        if rows is not None and all_rows:
+            await local.load(None)
+            rows = np.flatnonzero(difference(local.base, local.weights).any(axis=1))
         share, fine = await local.delta_to_base(rows)
         if not fine:
             self._faults.rejected.add(placement.id)
