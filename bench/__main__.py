@@ -1,4 +1,4 @@
-"""Measures aiops against its peers and its targets, section by section, into one JSON file."""
+"""Measures aiops against its peers, section by section, into one JSON file."""
 
 from __future__ import annotations
 

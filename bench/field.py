@@ -15,7 +15,7 @@ from bench import isolation, turns
 from bench.workloads import LARGE, PLANS, TABLES
 
 OURS, BLOCKING, EMPTY = "aiops", "aiops, blocking", "aiops with empty()"
-PREFETCHING = "aiops, prefetching"  # The peers pull on the spot, so no target applies to it.
+PREFETCHING = "aiops, prefetching"  # The peers pull on the spot, so it is shown apart.
 FLOOR = "Bare socket"
 TCP, HOST = "TCP", "same host"
 # Peers in this interpreter, by the module that each needs.

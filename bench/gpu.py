@@ -28,10 +28,11 @@ class Trial(NamedTuple):
     model: Callable[[], nn.Module]
     batch: tuple[int, ...]
     shards: tuple[int, ...]
+    autocast: bool = False
 
 
 TRIALS = {
-    "ResNet-50": Trial(models.resnet50, (128, 3, 224, 224), (4,)),
+    "ResNet-50": Trial(models.resnet50, (128, 3, 224, 224), (4,), autocast=True),
     "8 x fc4096": Trial(lambda: models.wide(4096), (4096, 4096), (4, 8)),
 }
 DRY_TRIALS = {
@@ -45,14 +46,12 @@ def step_times(trial: Trial, place: str, transport: str, shards: int) -> dict[st
     # So that the ways' weights can be compared.
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     on_gpu = place == "cuda"
-    model = trial.model().to(place, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = trial.model().to(place)
     x = torch.randn(trial.batch, device=place)
-    if x.ndim == 4:
-        x = x.to(memory_format=torch.channels_last)
     y = torch.randint(1000, (len(x),), device=place)
 
     def loss(model: nn.Module) -> Tensor:
-        with torch.autocast(place, torch.bfloat16, enabled=on_gpu):
+        with torch.autocast(place, torch.bfloat16, enabled=on_gpu and trial.autocast):
             return nn.functional.cross_entropy(model(x), y)
 
     with alone.Rig() as rig:

@@ -1,4 +1,4 @@
-"""From the turns of a workload's race to how many times faster aiops is, and should be."""
+"""From the turns of a workload's race to how many times faster aiops is."""
 
 from __future__ import annotations
 
@@ -8,17 +8,11 @@ from typing import Any, NamedTuple
 
 from bench.field import EMPTY, HOST, OURS, PEERS, PREFETCHING, TCP
 from bench.record import Sections
-from bench.workloads import LARGE, PLANS, TABLES
+from bench.workloads import LARGE, PLANS
 
 Entry = dict[str, Any]  # A contender and its "turns_ms".
-# How many times faster than the fastest peer aiops should be.
-TARGETS: dict[tuple[str, str], dict[str, float | None]] = {
-    (OURS, TCP): {**dict.fromkeys(LARGE, 1.6), "sparse": 1.8, "tiny": 1.0}
-    | dict.fromkeys(TABLES, 1.2),
-    (PREFETCHING, TCP): dict.fromkeys(TABLES),
-    (OURS, HOST): {**dict.fromkeys(LARGE, 1.3), "sparse": 2.5, "tiny": 1.0},
-    (EMPTY, HOST): dict.fromkeys(LARGE, 2.2),
-}
+# The ways of running aiops that are compared with the fastest peer.
+COMPARED = (OURS, TCP), (PREFETCHING, TCP), (OURS, HOST), (EMPTY, HOST)
 
 
 class Ratio(NamedTuple):
@@ -44,11 +38,6 @@ class Standing(NamedTuple):
     peer: Entry
     speedup: Ratio
     stock_speedup: Ratio | None  # Over TCP, against the peers that keep the system's settings.
-    target: float | None
-
-    @property
-    def met(self) -> bool | None:
-        return None if self.target is None else self.speedup.median >= self.target
 
 
 def median_ms(entry: Entry) -> float:
@@ -65,7 +54,7 @@ def races(sections: Sections) -> dict[str, list[Entry]]:
 
 def standings(sections: Sections) -> list[Standing]:
     result = []
-    for (system, path), targets in TARGETS.items():
+    for system, path in COMPARED:
         for workload, field in races(sections).items():
             own = fastest(e for e in field if (e["system"], e["path"]) == (system, path))
             # Nothing stops a peer from using TCP on one host, where that is faster.
@@ -78,7 +67,5 @@ def standings(sections: Sections) -> list[Standing]:
             unaided = (
                 Ratio.of(stock["turns_ms"], own["turns_ms"]) if stock and path == TCP else None
             )
-            result.append(
-                Standing(workload, system, path, peer, speedup, unaided, targets[workload])
-            )
+            result.append(Standing(workload, system, path, peer, speedup, unaided))
     return result

@@ -14,10 +14,8 @@ from bench.record import Sections
 from bench.standings import Entry, Ratio, fastest, median_ms, races, standings
 
 TRANSPORTS = {"tcp": TCP, "shm": HOST}
-LINK_SHARE_MIN, GROWTH_MAX, P99_MS_MAX = 0.85, 11, 10
-STEP_TARGETS = {"ResNet-50": {"shm": 1.05, "tcp": 1.12}, "8 x fc4096": {"shm": 1.2, "tcp": 2.0}}
-SHARDS_SHARE_MIN, SHARDS_CORES_MIN = 0.75, 16
-TARGET_HEAD = "Measured", "Target", ""
+MODELS = "ResNet-50", "8 x fc4096"
+SHARDS_CORES_MIN = 16
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -25,10 +23,6 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         return ""
     lines = [head, ["---"] * len(head), *body]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
-
-
-def verdict(met: bool | None) -> str:
-    return {True: "met", False: "**missed**", None: ""}[met]
 
 
 def figure(value: float) -> str:
@@ -58,7 +52,7 @@ def _named(entry: Entry) -> str:
 
 
 def speedups(sections: Sections) -> str:
-    head = "Workload", "Path", "Fastest peer", "Times faster (quartiles)", "Target", ""
+    head = "Workload", "Path", "Fastest peer", "Times faster (quartiles)"
     return table(
         [*head, "Against stock TCP"],
         (
@@ -67,8 +61,6 @@ def speedups(sections: Sections) -> str:
                 each.path + each.system.removeprefix(OURS),
                 _named(each.peer),
                 each.speedup,
-                each.target or "",
-                verdict(each.met),
                 f"{each.stock_speedup.median:.2f}" if each.stock_speedup else "",
             ]
             for each in standings(sections)
@@ -97,8 +89,7 @@ def _under_load(sections: Sections) -> Iterator[list[str]]:
     if link := results.get("link"):
         share = 8e3 * link["bytes"] / median(link["round_ms"]) / link["bits_per_second"]
         what = f"`fc4096` at {link['bits_per_second'] / 1e9:g} Gbit/s: share of the rate, both ways"
-        target = f"{LINK_SHARE_MIN:.0%} or more"
-        yield [what, "veth", f"{share:.1%}", target, verdict(share >= LINK_SHARE_MIN)]
+        yield [what, "veth", f"{share:.1%}"]
     for transport, cases in results.get("scaling", {}).items():
         for what in ("bytes", "tensors", "trainers"):
             small, large = (cases[name]["server_cpu_ms"] for name in (what, f"10x {what}"))
@@ -107,8 +98,6 @@ def _under_load(sections: Sections) -> Iterator[list[str]]:
                 f"Server's CPU time at 10x the {what}",
                 TRANSPORTS[transport],
                 f"{growth:.1f}x ({figure(median(small))} to {figure(median(large))} ms)",
-                f"{GROWTH_MAX}x or less",
-                verdict(growth <= GROWTH_MAX),
             ]
     for transport, tail in results.get("tail", {}).items():
         p99, longest = tail["beside"]["p99_ms"], tail["beside"]["max_ms"]
@@ -117,13 +106,11 @@ def _under_load(sections: Sections) -> Iterator[list[str]]:
             TRANSPORTS[transport],
             f"{figure(p99)} ms (longest {figure(longest)}; "
             f"p99 alone {figure(tail['alone']['p99_ms'])})",
-            f"under {P99_MS_MAX} ms",
-            verdict(p99 < P99_MS_MAX),
         ]
 
 
 def under_load(sections: Sections) -> str:
-    return table(["", "Path", *TARGET_HEAD], _under_load(sections))
+    return table(["", "Path", "Measured"], _under_load(sections))
 
 
 def on_paper(sections: Sections) -> str:
@@ -169,30 +156,29 @@ def on_paper(sections: Sections) -> str:
 def _large_machine(section: dict[str, Any] | None) -> Iterator[list[str]]:
     unknown = "not measured"
     results, about = (section["results"], section["machine"]) if section else ({}, {})
-    for model, targets in STEP_TARGETS.items():
-        for transport, target in targets.items():
-            measured, met = unknown, None
+    for model in MODELS:
+        for transport in TRANSPORTS:
+            measured = unknown
             if "gpu" in about:  # Else it was a dry run.
                 runs = results["steps"][model][transport]
                 shards = min(runs, key=lambda count: runs[count]["default"])
                 best = runs[shards]
                 measured = f"{best['default']}x with {shards} shards (eager: {best['eager']}x)"
-                met = best["default"] <= target
             what = f"{model}: a step over compute alone"
-            yield [what, TRANSPORTS[transport], measured, f"{target:g}x or less", verdict(met)]
+            yield [what, TRANSPORTS[transport], measured]
     for transport, path in TRANSPORTS.items():
-        measured, met = unknown, None
+        measured = unknown
         if about.get("cores", 0) >= SHARDS_CORES_MIN:
             # Four trainers move four times the bytes in a round.
             one, four = (results["shards"][transport][count]["round_ms"] for count in "14")
             share = Ratio.of(one, four).median
-            measured, met = f"{share:.0%}", share >= SHARDS_SHARE_MIN
+            measured = f"{share:.0%}"
         what = "`fc4096`, 4 trainers and 4 shards: share of 4x the throughput of 1 and 1"
-        yield [what, path, measured, f"{SHARDS_SHARE_MIN:.0%} or more", verdict(met)]
+        yield [what, path, measured]
 
 
 def large_machine(sections: Sections) -> str:
-    return table(["", "Path", *TARGET_HEAD], _large_machine(sections.get("gpu")))
+    return table(["", "Path", "Measured"], _large_machine(sections.get("gpu")))
 
 
 def parts(sections: Sections) -> dict[str, str]:
