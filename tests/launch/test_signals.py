@@ -109,10 +109,11 @@ def test_a_trainer_that_dies_of_a_notice_does_not_end_anothers_save(monkeypatch)
 @pytest.mark.parametrize(
     ("launcher", "options", "status"),
     [
+        ([], [], 0),
         (["-m", "aiops", "run"], [], 128 + signal.SIGHUP),
         ([], ["executor"], -signal.SIGHUP),
     ],
-    ids=["run", "executor"],
+    ids=["embedded", "run", "executor"],
 )
 def test_servers_stay_for_a_last_checkpoint_when_every_process_is_signalled(
     tmp_path, launcher, options, status
