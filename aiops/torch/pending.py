@@ -111,8 +111,7 @@ class TableGradients:
                 values = values if own_scale == 1 else values / own_scale
                 client.send_grad(name, aiops.SelectedRows(ids, values.numpy()))
                 sent.append(name)
-            limit: Any = {} if max_grad_norm is None else {"max_grad_norm": max_grad_norm}
-            return client.step(skip=skip, grad_scale=grad_scale, **limit)
+            return client.step(skip=skip, grad_scale=grad_scale, max_grad_norm=max_grad_norm)
         finally:
             if client.step_count != before:  # Also after NonFinite, which ends the step.
                 self.drop_all(others)

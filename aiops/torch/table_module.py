@@ -16,6 +16,7 @@ from aiops.protocol.tables import Init, Normal, TableSpec, table_ids
 from aiops.torch import anchors, pending, table_settings
 from aiops.torch.client import trainer
 from aiops.torch.table_gradient import Ids, Rows
+from aiops.torch.table_state import MAX_STATE_BYTES, TableState
 
 
 class TableModule(nn.Module):
@@ -40,12 +41,13 @@ class TableModule(nn.Module):
         scale_grad_by_freq: bool = False,
         sparse: bool = True,
         init: Init = Normal(0.01),  # noqa: B008 (frozen)
-        seed: int = 0,
+        seed: int | None = None,
         min_count: int = 1,
         ttl_steps: int | None = None,
         max_rows: int | None = None,
         max_candidates: int = TableSpec.max_candidates,
         max_accumulation: int = 100,
+        max_state_bytes: int = MAX_STATE_BYTES,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         client: aiops.BlockingClient | None = None,
@@ -69,6 +71,7 @@ class TableModule(nn.Module):
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise aiops.InvalidType(f"dtype must be a floating-point dtype of torch, got {dtype!r}")
         self.max_accumulation = checks.integer("max_accumulation", max_accumulation, 1, 2**31)
+        max_state_bytes = checks.integer("max_state_bytes", max_state_bytes, 0, 2**63)
         like = torch.empty(0, dtype=dtype or torch.float32, device=device)
         self.client = client = trainer(client)
         self._is_trainer = client.rank is not None
@@ -78,6 +81,7 @@ class TableModule(nn.Module):
         if self._is_trainer:
             with table_settings.hyperparameters(client).declaring(name, optimizer):
                 client.create_table(name, dim, seed=seed, **settings)
+        self._state = TableState(client, name, self.dim, max_state_bytes)
         # Not through register_parameter(), which some libraries patch to make copies.
         self._parameters["anchor"] = anchors.new_anchor().requires_grad_(self._is_trainer)  # type: ignore[assignment]
         self._gradient = pending.of(client).track(name, self.dim, self.anchor)
@@ -129,11 +133,20 @@ class TableModule(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}anchor"]
+        for key, value in self._state.entries().items():
+            destination[prefix + key] = value
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *args: Any
     ) -> None:
-        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *args)
+        # A subclass may have parameters, buffers and layers beside the table.
+        others = {*self._parameters, *self._buffers, *self._modules, "_extra_state"}
+        keys = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+        own = {key: state_dict[prefix + key] for key in keys if key.split(".")[0] not in others}
+        if own:
+            self._state.load(own)
+        rest = {prefix + key: state_dict[prefix + key] for key in {*keys} - {*own, "anchor"}}
+        super()._load_from_state_dict(rest, prefix, metadata, strict, missing, *args)
         missing[:] = [key for key in missing if key != f"{prefix}anchor"]
 
     def _combine(self, ids: Ids, rows: Tensor, input: Any, *args: Any) -> Tensor:

@@ -1,11 +1,23 @@
-"""A table's entries in a module's `state_dict()`."""
+"""A table's entries in a module's `state_dict()`: its rows and their state, or else a checksum."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
+from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
+import aiops
+
+log = logging.getLogger("aiops.torch")
+
+MAX_STATE_BYTES = 256 << 20
+_DIGEST = "digest"
 _left_out = ContextVar("tables are left out of state dicts", default=False)
 
 
@@ -17,3 +29,104 @@ def without_tables() -> Iterator[None]:
         yield
     finally:
         _left_out.reset(token)
+
+
+class TableState:
+    """Copies one table from the servers to state dict entries, and back."""
+
+    def __init__(self, client: aiops.BlockingClient, name: str, dim: int, max_bytes: int) -> None:
+        self._client, self._name, self._dim, self._max_bytes = client, name, dim, max_bytes
+        self._first_step = client.step_count
+        self._warned = False
+
+    def entries(self) -> dict[str, Tensor]:
+        """Returns tensors that share no memory with each other, as safetensors demands."""
+        if _left_out.get():
+            return {}
+        client, name = self._client, self._name
+        if (nbytes := client.count_rows(name) * self._dim * 4) <= self._max_bytes:
+            state = client.pull_state([name])[name]
+            return {key: _tensor(array) for key, array in state.items()}
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                "table %r has %d bytes of rows, over max_state_bytes=%d, so state_dict() has only "
+                "their checksum; save them with client.save()",
+                *(name, nbytes, self._max_bytes),
+            )
+        return {_DIGEST: _tensor(np.frombuffer(client.digest(name).encode(), np.uint8))}
+
+    def load(self, entries: Mapping[str, Any]) -> None:
+        """Makes the table what `entries` say, or raises unless it is that already."""
+        client, name = self._client, self._name
+        state = self._arrays(entries)
+        if self._follows_others():
+            log.info("table %r keeps the rows that the other trainers are training", name)
+        elif _DIGEST in state:
+            if state[_DIGEST].tobytes() != client.digest(name).encode():
+                raise aiops.Mismatch(
+                    f"the state dict has only a checksum of table {name!r}, which was larger than "
+                    "max_state_bytes, and the servers have other rows; first client.load() what "
+                    "client.save() wrote at the same step, or to keep the servers' rows, delete "
+                    "the table's key from the state dict"
+                )
+        elif client.rank is not None:
+            client.assign_state(name, state)
+        elif not self._has_rows(state["ids"], state["values"]):
+            raise aiops.Mismatch(
+                f"the state dict has other rows of table {name!r} than the servers, and a readonly "
+                "client cannot change them; load it with a trainer's client, or to keep the "
+                "servers' rows, delete the table's keys from the state dict"
+            )
+
+    def _follows_others(self) -> bool:
+        """Says whether this trainer is only starting, while others may be training the table."""
+        client = self._client
+        if client.rank is None:
+            return False
+        if client.joined_late:
+            return True
+        # In Async nobody waits for a slow starter, even one that connected in time.
+        starting = isinstance(client.mode, aiops.Async) and client.step_count == self._first_step
+        return starting and client.rank != client.leader and client.count_rows(self._name) > 0
+
+    def _arrays(self, entries: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
+        """Checks the entries, and converts them. The `weight` of an nn.Embedding has ids 0, 1..."""
+        what = f"the state dict of table {self._name!r}"
+        for key, value in entries.items():
+            if not isinstance(value, Tensor):
+                raise aiops.InvalidType(f"{key} in {what} must be a tensor, got {type(value)}")
+        if entries.keys() == {"weight"}:
+            weight = entries["weight"]
+            entries = {"ids": torch.arange(weight.shape[:1].numel()), "values": weight}
+        if entries.keys() != {_DIGEST}:
+            if _DIGEST in entries or not entries.keys() >= {"ids", "values"}:
+                raise aiops.Mismatch(
+                    f"{what} must have ids and values, or only a digest, or only a weight; got "
+                    f"{', '.join(entries)}. Keep all of a table's keys, or none"
+                )
+            ids, values = entries["ids"], entries["values"]
+            if ids.dtype != torch.int64:
+                raise aiops.InvalidType(
+                    f"ids in {what} must be int64, got {ids.dtype}; leave them out of casts and "
+                    "averages"
+                )
+            if ids.ndim != 1 or values.shape != (len(ids), self._dim):
+                raise aiops.Mismatch(
+                    f"{what} has ids of shape {tuple(ids.shape)} and values of shape "
+                    f"{tuple(values.shape)}, and each id needs a row of dim={self._dim}"
+                )
+        return {
+            key: (value.float() if value.is_floating_point() else value).numpy(force=True)
+            for key, value in entries.items()
+        }
+
+    def _has_rows(self, ids: np.ndarray[Any, Any], values: np.ndarray[Any, Any]) -> bool:
+        client, name = self._client, self._name
+        return client.count_rows(name) == len(ids) and np.array_equal(
+            client.pull_rows(name, ids), values
+        )
+
+
+def _tensor(array: np.ndarray[Any, Any]) -> Tensor:
+    return torch.from_numpy(np.require(array, requirements=("C", "W", "O")))

@@ -244,6 +244,11 @@ def test_jagged_ids_give_torchs_outputs_and_gradients(client, kind, options):
     assert_same(rows, theirs.weight.detach() - 0.5 * theirs.weight.grad.to_dense(), 1e-5)
 
 
+def test_tables_of_other_names_start_unrelated(client):
+    first, second = (Embedding(name, 50, client=client)(IDS).flatten() for name in ("a", "b"))
+    assert torch.corrcoef(torch.stack([first, second]))[0, 1].abs() < 0.2
+
+
 def test_a_table_without_an_optimizer_must_have_rows_or_be_frozen(client):
     model = nn.Sequential(table := Embedding("t", DIM, client=client), nn.Linear(DIM, 1))
     with pytest.raises(aiops.InvalidArgument, match="'t' has neither an optimizer nor any rows"):
@@ -255,6 +260,28 @@ def test_a_table_without_an_optimizer_must_have_rows_or_be_frozen(client):
     model([1]).sum().backward()
     aiops.torch.step()
     assert column(client) == [1]
+
+
+def test_the_scripts_learning_rate_wins_over_a_stored_one(servers, job, tmp_path):
+    def moves_by(table):
+        before = column(client)[0]
+        table([1]).sum().backward()
+        aiops.torch.step(client=client)
+        return before - column(client)[0]
+
+    with aiops.connect_blocking(servers[:2], job=job) as client:
+        plain(client).set_hyperparameters(lr=0.125)
+        assert moves_by(plain(client)) == 0.125  # A second module does not reset the schedule.
+        client.save(tmp_path)
+    with aiops.connect_blocking(servers[:2], job=job) as client:
+        table = Embedding("t", DIM, aiops.SGD(lr=2), init=aiops.Zeros(), client=client)
+        aiops.torch.step(skip=True)
+        assert moves_by(table) == 2
+        table.set_hyperparameters(lr=4)
+        client.load(tmp_path)
+        assert moves_by(table) == 4
+        with pytest.raises(aiops.Mismatch, match="earlier module"):
+            plain(client)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
