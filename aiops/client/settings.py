@@ -12,7 +12,7 @@ from aiops.client import environment
 from aiops.dialing.dialer import DialOptions
 from aiops.dialing.memory import SharedMemory
 from aiops.errors import InvalidArgument, InvalidType, LimitExceeded
-from aiops.protocol.addresses import format_address, parse_address
+from aiops.protocol.addresses import format_address, parse_address, split_addresses
 from aiops.protocol.compression import CODE_BYTES
 from aiops.protocol.modes import Async, Mode, Sync
 from aiops.protocol.placement import DISPATCHERS
@@ -138,7 +138,7 @@ def _addresses(servers: str | Sequence[str] | None) -> list[str]:
         if not servers.strip():
             return []
     if isinstance(servers, str):
-        servers = servers.split(",")
+        servers = split_addresses(servers)
     if not isinstance(servers, Sequence) or not all(isinstance(text, str) for text in servers):
         raise InvalidType(f"servers must be a string or a list of strings, got {servers!r}")
     named = [format_address(*parse_address(text.strip())) for text in servers if text.strip()]
