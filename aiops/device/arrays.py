@@ -71,8 +71,8 @@ def _adopted(what: str, value: object) -> AnyArray | None:
 
 
 def flattened(what: str, array: AnyArray, dtype: DType, *, copy: bool = False) -> Flat:
-    """The elements in C order, uncopied where layout and dtype allow. On a GPU, they are read as
-    the work queued so far on the current stream leaves them."""
+    """Returns the elements in C order, uncopied where layout and dtype allow. On a GPU, they are
+    read as the work queued so far on the current stream leaves them."""
     if isinstance(array, np.ndarray):
         return host.flattened(what, array, dtype, copy=copy)
     if array.dtype != dtype:

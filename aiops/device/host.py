@@ -56,17 +56,17 @@ class Destination(Protocol):
     direct: bool  # Whether what has landed is in the array, without a `finish()`.
 
     def landing(self, span: slice) -> Array:
-        """Host memory for these elements to be received in."""
+        """Returns host memory for these elements to be received in."""
 
     def landed(self, span: slice, values: Array) -> None: ...
 
     def put_rows(self, rows: Array, values: Array) -> None:
-        """`values` holds whole rows end to end, and `rows` counts along the first axis."""
+        """Writes whole rows, which lie end to end in `values`, along the first axis."""
 
     def finish(self) -> None: ...
 
     def bounds(self) -> tuple[int, int]:
-        """The addresses that are written to."""
+        """Returns the addresses that are written to."""
 
     def shares_memory(self, other: Destination) -> bool: ...
 

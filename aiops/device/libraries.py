@@ -20,6 +20,8 @@ _BY_NAME = {dtype.name: dtype for dtype in CODES}
 
 
 class DeviceArray(ABC):
+    """An array on a GPU, behind the few operations that the client needs."""
+
     dtype: DType
     device: int
     pointer: int
@@ -34,11 +36,11 @@ class DeviceArray(ABC):
 
     @abstractmethod
     def stream(self) -> int:
-        """The calling thread's current stream on this array's device."""
+        """Returns the calling thread's current stream on this array's device."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Self:
-        """A new contiguous array on the same device."""
+        """Returns a new contiguous array on the same device."""
 
     @abstractmethod
     def copy_from(self, source: Self) -> None: ...
@@ -47,7 +49,7 @@ class DeviceArray(ABC):
     def put_rows(self, rows: Self, values: Self) -> None: ...
 
     def current(self) -> contextlib.AbstractContextManager[object]:
-        """Inside it, the library's operations run on this array's device."""
+        """Returns a context in which the library's operations run on this array's device."""
         return contextlib.nullcontext()
 
     def take_rows(self, rows: Self) -> Self:
@@ -64,6 +66,8 @@ class DeviceArray(ABC):
 
 
 class CupyArray(DeviceArray):
+    """A `DeviceArray` of CuPy's."""
+
     def __init__(self, native: Any) -> None:
         super().__init__(native)
         self.dtype, self.device = native.dtype, native.device.id
@@ -91,6 +95,8 @@ class CupyArray(DeviceArray):
 
 
 class TorchArray(DeviceArray):
+    """A `DeviceArray` of torch's."""
+
     def __init__(self, native: Any) -> None:
         super().__init__(native)
         cuda.cupy()  # Says what is missing, before anything is sent.
@@ -120,7 +126,7 @@ def torch_dtype(tensor: Any) -> DType:
 
 
 def from_torch(what: str, tensor: Any) -> Any:
-    """A NumPy view of a tensor on the host, or a `TorchArray`. Neither is a copy."""
+    """Returns a NumPy view of a tensor on the host, or a `TorchArray`. Neither is a copy."""
     torch = sys.modules["torch"]
     if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         raise InvalidType(f"{what} must be a plain dense tensor, got layout {tensor.layout}")

@@ -172,7 +172,7 @@ def settings(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def tuned(optimizer: Optimizer, changes: Mapping[str, Any]) -> Optimizer:
-    """A copy with other hyperparameters. Those that shape the state cannot change."""
+    """Returns a copy with other hyperparameters. Those that shape the state cannot change."""
     kind, current = type(optimizer), settings(optimizer)
     for key in changes:
         if key not in current:
@@ -207,7 +207,7 @@ def to_fields(optimizer: Optimizer) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=64)
 def _interned(optimizer: Optimizer) -> Optimizer:
-    """A model's parameters then share one, and comparing theirs costs nothing."""
+    """Returns one object for equal optimizers, so that comparing a model's costs nothing."""
     return optimizer
 
 

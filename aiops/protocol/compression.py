@@ -34,7 +34,7 @@ class Layout:
         return self.row_words * WORD.itemsize < self.width * dtype.itemsize
 
     def words_of(self, span: slice) -> slice:
-        """The groups that hold these values of a row."""
+        """Returns the words of the groups that cover these values of a row."""
         first, stop = span.start // self.group, _ceil(span.stop, self.group)
         return slice(first * self.group_words, stop * self.group_words)
 

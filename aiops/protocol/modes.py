@@ -127,8 +127,8 @@ def has_rounds(mode: Mode) -> bool:
 
 
 def outer_optimizer(mode: Mode, spec: Spec) -> Optimizer | None:
-    """What the servers run where trainers train locally, and send `base - weights`. That takes
-    in floats without an optimizer, which the user trains by editing them."""
+    """Returns the optimizer that the servers run where trainers train locally, and send `base -
+    weights`. Floats without an optimizer get it too, since the user trains them by editing."""
     if isinstance(mode, Sync | Async) or spec.dtype not in TRAINABLE_DTYPES:
         return None
     return mode.outer if isinstance(mode, DiLoCo) else _SUBTRACT

@@ -40,7 +40,7 @@ class Piece(NamedTuple):
         return next(map(len, self.rows.values()), 0)
 
     def cut(self, start: int, stop: int) -> Piece:
-        """The positions count from its own first."""
+        """Returns a run of this piece. The positions count from its own first."""
         rows = {name: tensor[start:stop] for name, tensor in self.rows.items()}
         return Piece(rows, self.start + start, self.meta)
 
@@ -68,7 +68,7 @@ class Piece(NamedTuple):
                 raise BadCheckpoint(f"the saved {name} of {spec.name!r} holds NaN or infinity")
 
     def messages(self) -> Iterator[tuple[dict[str, Any], list[Array]]]:
-        """The fields and tensors of each."""
+        """Yields the fields and tensors of the messages that carry it."""
         width = max((math.prod(each.shape[1:]) for each in self.rows.values()), default=1)
         size = max(1, _ELEMENTS_MAX // max(width, 1))
         for start in range(0, self.length, size):

@@ -23,8 +23,8 @@ _OWNER = np.dtype("<u2")
 
 
 def grid(spec: Spec) -> tuple[int, int]:
-    """The height and width of the matrix that is cut into blocks. Where the parameter has no
-    rows, or they do not fit a block, each element counts as a row."""
+    """Returns the height and width of the matrix that is cut into blocks. Where the parameter has
+    no rows, or they do not fit a block, each element counts as a row."""
     return (spec.shape[0], math.prod(spec.shape[1:])) if _has_rows(spec) else (_size(spec), 1)
 
 
@@ -37,7 +37,8 @@ def _has_rows(spec: Spec) -> bool:
 
 
 def count_blocks(spec: Spec) -> int:
-    """Independent of the number of servers, so that no result depends on it."""
+    """Returns the number of a parameter's blocks. It is independent of the number of servers, so
+    that no result depends on that."""
     if not spec.nbytes:
         return 0
     height, width = grid(spec)
@@ -70,7 +71,7 @@ class Placement:
             self.blocks_by_shard.setdefault(shard, []).append(block)
 
     def span(self, block: int) -> slice:
-        """Where the block lies in the flattened parameter."""
+        """Returns where the block lies in the flattened parameter."""
         if not 0 <= block < len(self.owners):
             raise WireError(f"{self.spec.name!r} has no block {block}")
         return slice(self.bounds[block], self.bounds[block + 1])
@@ -83,7 +84,8 @@ class Placement:
         return blocks
 
     def split_rows(self, rows: Array) -> dict[int, Array | None]:
-        """For each shard with a block, the positions in `rows` that it owns. None means all."""
+        """Returns for each shard with a block the positions in `rows` that it owns, or None for
+        all."""
         if len(self.blocks_by_shard) <= 1:
             return dict.fromkeys(self.blocks_by_shard)
         owners = self.owners[self.blocks_of_rows(rows)]

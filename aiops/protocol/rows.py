@@ -46,7 +46,8 @@ class RowSet:
 
 
 def row_ids(name: str, array: Array, height: int) -> Array:
-    """A private int64 copy of the ids, in their shape, each checked to be a row of `name`."""
+    """Returns a private int64 copy of the ids, in their shape, each checked to be a row of
+    `name`."""
     if not array.size:
         return np.empty(array.shape, np.int64)
     if array.dtype.kind not in "iu" and not _are_python_integers(array):
@@ -65,5 +66,5 @@ def row_ids(name: str, array: Array, height: int) -> Array:
 
 
 def _are_python_integers(array: Array) -> bool:
-    """NumPy keeps integers beyond 64 bits as objects."""
+    """Says whether these are integers beyond 64 bits, which NumPy keeps as objects."""
     return array.dtype.kind == "O" and all(type(item) is int for item in array.flat)

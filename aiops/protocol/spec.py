@@ -22,12 +22,14 @@ PARAMETER_BYTES_MAX = 256 << 30
 
 
 def sum_dtype(dtype: DType) -> DType:
-    """The dtype that sums and master weights of this dtype are kept in."""
+    """Returns the dtype that sums and master weights of this dtype are kept in."""
     return FLOAT32 if dtype in (FLOAT16, BFLOAT16) else dtype
 
 
 @dataclass(frozen=True)
 class Spec:
+    """What all trainers must agree on about a parameter."""
+
     name: str
     shape: tuple[int, ...]
     dtype: DType

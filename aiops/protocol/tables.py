@@ -172,7 +172,8 @@ class TablePlacement(Placement):
 
 
 def table_ids(name: str, ids: Any) -> Array:
-    """A private int64 copy of host ids, in their shape. Those from 2**63 on keep their bits."""
+    """Returns a private int64 copy of host ids, in their shape. Those from 2**63 on keep their
+    bits."""
     if isinstance(ids, np.ma.MaskedArray):
         raise InvalidType(f"ids of table {name!r} have a mask; pass ids.compressed()")
     try:
@@ -198,7 +199,7 @@ def table_ids(name: str, ids: Any) -> Array:
 
 
 def flat_rows(values: Array, count: int, dim: int) -> Array:
-    """`count` float32 rows as the kernels take them. It copies only what they could not read."""
+    """Returns `count` float32 rows as the kernels take them, copied only if need be."""
     if values.dtype != np.float32:
         raise InvalidType(f"a table's rows must be float32, got {values.dtype}; convert them")
     if values.size != count * dim or (values.ndim > 1 and values.shape[-1] != dim):
@@ -207,7 +208,7 @@ def flat_rows(values: Array, count: int, dim: int) -> Array:
 
 
 def flat_integers(values: Array, count: int | None = None) -> Array:
-    """Likewise for int64 ids, or for the `count` numbers that go with them."""
+    """Returns int64 ids, or the `count` numbers that go with them, as the kernels take them."""
     if values.dtype != np.int64:
         raise InvalidType(f"a table's ids and counts must be int64, got {values.dtype}")
     if count is not None and values.size != count:
@@ -216,7 +217,7 @@ def flat_integers(values: Array, count: int | None = None) -> Array:
 
 
 def flat_target(out: Array | None, count: int, dim: int) -> Array:
-    """Room for `count` rows: `out`, if it is given."""
+    """Returns room for `count` rows: `out`, if it is given."""
     if out is None:
         return np.empty(count * dim, np.float32)
     if not out.flags.carray:

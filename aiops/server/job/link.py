@@ -28,8 +28,9 @@ class Link(Reader, Protocol):
     ) -> None: ...
 
     def may_touch(self) -> bool:
-        """Whether the client's arrays in shared memory may be used for the rest of this turn. One
-        whose step was cancelled has them back, though its goodbye may not have come."""
+        """Says whether the client's arrays in shared memory may be used for the rest of this turn.
+        A client whose step was cancelled has taken them back, though its goodbye may not have
+        come."""
 
     def is_alive(self) -> bool:
         """Says whether the client is connected, and has been heard of in the last seconds."""

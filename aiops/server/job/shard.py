@@ -65,7 +65,8 @@ class Shard:
         return job
 
     def admit(self, request: JoinRequest, reply: Reply, now: float) -> tuple[Job, Member]:
-        """On the arbiter: decides on a trainer, and gives it a ticket for the other shards."""
+        """Lets a trainer into a job whose arbiter this is, and gives it a ticket for the other
+        shards."""
         job = self.find(request.job, request.servers)
         existed = job is not None and not _is_founder(job, request.rank)
         if job is None and request.exists:
@@ -118,7 +119,7 @@ class Shard:
     def attach(
         self, request: JoinRequest, ticket: dict[str, Any], reply: Reply, now: float
     ) -> tuple[Job, Member]:
-        """On the other shards: follows the arbiter's ticket."""
+        """Lets a trainer in as the arbiter's ticket says."""
         uid = field(ticket, "uid", str)
         id, rank, step, clock, generation, world_size = (
             field(ticket, key, int)
