@@ -1,6 +1,6 @@
-"""Finds a `ServerOptimizer`'s `state_dict()` among a checkpoint's parameters, without torch.
+"""Finds a PyTorch model's `state_dict()` among a checkpoint's parameters, without torch.
 
-`aiops.torch.state` writes what this reads.
+`aiops.torch` writes what this reads.
 """
 
 from __future__ import annotations
@@ -15,12 +15,11 @@ from aiops.checkpoint import datafile, disk
 from aiops.checkpoint.content import PARAMETER, Entry, Json, Layout, from_json, require_shape
 from aiops.checkpoint.reader import Reader
 from aiops.errors import InvalidArgument
+from aiops.protocol.model_layout import LAYOUT, UNTRAINED, Buffer, ModelLayout, prefixed
 from wire.dtypes import CODES
-from wire.frames import field, items
 
 log = logging.getLogger(__name__)
 
-_LAYOUT, _BUFFERS = "torch:layout", "torch:buffers"
 _CODES = {dtype.name: code for dtype, code in CODES.items()}
 _FLOAT8 = {
     "float8_e4m3fn": "F8_E4M3",
@@ -48,34 +47,37 @@ class Weight(NamedTuple):
 
 def optimizer_names(reader: Reader) -> list[str]:
     names = (entry.name.rpartition("/") for entry in reader.entries if entry.kind == PARAMETER)
-    return [owner for owner, _, name in names if name == _LAYOUT]
+    return [owner for owner, _, name in names if name == LAYOUT]
 
 
 def state_dict(reader: Reader, optimizers: Sequence[str]) -> list[Weight]:
-    """Of the model that these share. A parameter comes from the last of them that trains it."""
+    """The tensors of the model that these optimizers share, under their keys."""
     parameters = {entry.name: entry for entry in reader.entries if entry.kind == PARAMETER}
-    prefixes = [f"{name}/" if name else "" for name in reversed(optimizers)]
 
-    def find(*names: str) -> Entry:
-        for name in names:
-            for prefix in prefixes:
-                if prefix + name in parameters:
-                    return parameters[prefix + name]
-        raise ValueError(f"it lacks {prefixes[0] + names[0]!r}, which is part of the model")
+    def find(name: str) -> Entry:
+        if name not in parameters:
+            raise ValueError(f"it lacks {name!r}, which is part of the model")
+        return parameters[name]
 
     with disk.reading(reader.folder):
-        layout, *others = (_read_layout(reader, prefix + _LAYOUT) for prefix in prefixes)
-    if any(other != layout for other in others):
+        stored = [_read_layout(reader, prefixed(name, LAYOUT)) for name in optimizers]
+    if any(other != stored[0] for other in stored):
         raise InvalidArgument(
             f"the optimizers {list(optimizers)} have different models; export one at a time"
         )
     with disk.reading(reader.folder):
-        weights = []
-        for key in (sources := field(layout, "parameters", dict)):
-            source = field(sources, key, str)
-            weights.append(Weight.of(key, find(source, f"untrained:{source}")))
-        weights += [_buffer(each, find(_BUFFERS)) for each in items(layout, "buffers", dict)]
-    if unstored := layout.get("unstored"):
+        # They differ only in format 1, where each optimizer knows just its own names.
+        layouts = [ModelLayout.from_fields(stored[0], name, parameters) for name in optimizers]
+        layout, weights = layouts[-1], []
+        for key in layout.parameters:
+            sources = [each.parameters[key] for each in reversed(layouts)]
+            source = min(sources, key=lambda each: each.name.endswith(UNTRAINED + each.key))
+            weights.append(Weight.of(key, find(source.name)))
+        weights += [
+            _buffer(each, find(layout.packed)) for each in layout.buffers if each.persistent
+        ]
+    if layout.unstored:
+        unstored = list(layout.unstored)
         log.warning("the servers do not hold %r of this model; load with strict=False", unstored)
     return weights
 
@@ -90,15 +92,11 @@ def _read_layout(reader: Reader, name: str) -> Json:
     if found.parameter.nbytes > datafile.HEADER_BYTES_MAX:
         raise ValueError(f"{name!r} is too large to describe a model")
     parts = sorted(reader.parts(wanted), key=lambda part: part.start)
-    layout = from_json(b"".join(part.rows["values"].tobytes() for part in parts))
-    if field(layout, "format", int) != 1:
-        raise ValueError(f"{name!r} has format {layout['format']}, not 1; upgrade aiops")
-    return layout
+    return from_json(b"".join(part.rows["values"].tobytes() for part in parts))
 
 
-def _buffer(fields: Json, packed: Entry) -> Weight:
-    name, dtype = field(fields, "name", str), field(fields, "dtype", str)
-    shape, offset = tuple(items(fields, "shape", int)), field(fields, "at", int)
+def _buffer(buffer: Buffer, packed: Entry) -> Weight:
+    name, dtype, shape, offset, _ = buffer
     require_shape(name, shape)
     if dtype not in _CODES and dtype not in _FLOAT8:
         raise ValueError(f"the buffer {name!r} has dtype {dtype!r}, which safetensors lacks")

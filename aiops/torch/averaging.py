@@ -8,16 +8,17 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import aiops
 from aiops.torch import buckets
-from aiops.torch.anchors import is_anchor
 from aiops.torch.buckets import Handover, ReduceBucket
-from aiops.torch.buffers import PackedBuffers
-from aiops.torch.hooks import after_accumulation
+from aiops.torch.hooks import GradientHooks, cleared_by_a_hook, optimizer_in_backward
+from aiops.torch.renorm import share_renormed_rows
+from aiops.torch.replicas import Replicas
 
 _WORKERS = 3  # So that the link stays busy while a bucket waits for the other trainers.
+_CLEARED = 2  # In the notes: the bucket lacks a gradient because a script's hook took it.
 
 
 @dataclass
@@ -37,39 +38,46 @@ class Averager:
 
     def __init__(
         self,
-        model: nn.Module,
+        replicas: Replicas,
         client: aiops.BlockingClient,
         name: str,
         bucket_bytes: float,
-        buffers: PackedBuffers | None,
+        shares_buffers: bool,
+        averagers: dict[int, int],
     ) -> None:
+        """`averagers` is shared by a client's wrappers. For each parameter, by `id()`, it has the
+        one that averages it: the last that ran forward, if a model is wrapped more than once."""
         self.paused = False
-        self._model, self._client, self._name = model, client, name
-        self._bucket_bytes, self._buffers = bucket_bytes, buffers
+        self._replicas, self._client, self._name = replicas, client, name
+        self._bucket_bytes, self._shares_buffers = bucket_bytes, shares_buffers
+        self._averagers, self._claims = averagers, dict[int, int]()
         self._workers = ThreadPoolExecutor(_WORKERS, "aiops averaging")
         self._lock = threading.RLock()  # Each GPU's hooks run on a thread of their own.
-        self._names: dict[Tensor, str] = {}
-        self._kinds: list[tuple[torch.device, torch.dtype]] = []
+        self._names: dict[Tensor, str] = {}  # Those that need a gradient, or once did.
         self._expected_calls: Counter[Tensor] | None = None
         self._touched: set[Tensor] = set()  # Since the last average, so under no_sync() too.
+        self._hooks = GradientHooks(self.gradient_ready)
         self._pass: _Pass | None = None
         self._buckets: list[ReduceBucket] = []
         self._bucket_of: dict[Tensor, int] = {}
-        self.before_forward()
+        self._make_buckets()
+        averagers.update(self._claims)
 
     def before_forward(self) -> None:
         if self._pass is not None and torch._C._current_graph_task_id() == -1:
             self._finish(failed=True)  # That backward raised, and the others still wait for us.
-        if self._pass is None and self._track_parameters():
-            sparse = {
-                module.weight
-                for module in self._model.modules()
-                if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-            }
-            order = reversed([p for p in self._model.parameters() if p in self._names])
-            dense = (param for param in order if param not in sparse)
-            self._buckets = buckets.group(self._name, dense, self._bucket_bytes)
-            self._bucket_of = {p: i for i, each in enumerate(self._buckets) for p in each.params}
+
+    def follow(self) -> None:
+        """Takes in the parameters that were added, replaced, resized, moved or unfrozen."""
+        if self._pass is not None:
+            return
+        replicas = self._replicas
+        if has_changed := replicas.rescan():
+            replicas.agree_on_parameters()
+        params = replicas.parameters.values()
+        if has_changed or any(p.requires_grad and p not in self._names for p in params):
+            self._make_buckets()
+        self._averagers.update(self._claims)
 
     def backward_began(self) -> None:
         """Best called from the outputs' hooks. From a parameter's hook under reentrant
@@ -81,6 +89,8 @@ class Averager:
 
     def gradient_ready(self, param: Tensor) -> None:
         with self._lock:
+            if param not in self._names or self._averagers.get(id(param)) != id(self):
+                return
             self._touched.add(param)
             self.backward_began()
             if (current := self._pass) is None:
@@ -92,20 +102,23 @@ class Averager:
             while current.sent < len(self._buckets) and self._next_is_ready(current):
                 self._send_next(current)
 
-    def _track_parameters(self) -> bool:
-        """Says whether one has been unfrozen or moved."""
-        for name, param in self._model.named_parameters():
-            if not is_anchor(param) and param.requires_grad and param not in self._names:
-                self._names[param] = f"{self._name}/{name}"
-                after_accumulation(param, self.gradient_ready)
-                self._expected_calls = None
-        before, self._kinds = self._kinds, [(param.device, param.dtype) for param in self._names]
-        return before != self._kinds
+    def _make_buckets(self) -> None:
+        self._names = {
+            param: f"{self._name}/{name}"
+            for name, param in self._replicas.parameters.items()
+            if param.requires_grad or param in self._names
+        }
+        self._hooks.add(self._names)
+        self._claims, self._expected_calls = dict.fromkeys(map(id, self._names), id(self)), None
+        sparse = {m.weight for m in self._replicas.structure.embeddings.values() if m.sparse}
+        dense = (param for param in reversed(self._names) if param not in sparse)
+        self._buckets = buckets.group(self._name, dense, self._bucket_bytes)
+        self._bucket_of = {p: i for i, each in enumerate(self._buckets) for p in each.params}
 
     def _send_buffers(self, current: _Pass) -> None:
-        """They go first."""
-        if self._buffers and not current.transfers:
-            self._start(current, f"{self._name}/buffers", self._buffers.pack(), broadcast=True)
+        """Starts the broadcast of the leader's buffers, ahead of the first bucket."""
+        if self._shares_buffers and (packed := self._replicas.buffers) and not current.transfers:
+            self._start(current, f"{self._name}/buffers", packed.pack(), broadcast=True)
 
     def _next_is_ready(self, current: _Pass) -> bool:
         expected = self._expected_calls
@@ -149,26 +162,40 @@ class Averager:
             self._wait(current)
             if failed:
                 return
-            *rows, (any_failed, _, _) = notes.tolist()
+            *rows, (any_failed, buffers_changed, _) = notes.tolist()
             if any_failed:
                 raise aiops.Error("backward raised on another trainer, so skip this batch here too")
-            if self._buffers:
-                self._buffers.unpack()
+            if emptied := [
+                repr(name)
+                for name, row in zip(self._names.values(), rows, strict=True)
+                if row[2] == _CLEARED
+            ]:
+                raise aiops.InvalidArgument(optimizer_in_backward(emptied[0]))
+            if buffers_changed:
+                self._replicas.agree_on_buffers()
+            elif self._shares_buffers:
+                self._replicas.buffers.unpack()
+            share_renormed_rows(self._client, self._name, self._replicas.structure)
             for param, (dense, sparse, late) in zip(self._names, rows, strict=True):
                 if dense or sparse:
                     param.grad = self._mean(param, dense, sparse or late)
 
     def _others_may_have_some(self, current: _Pass) -> bool:
-        """Gradients, of a pass that reached no parameter here."""
+        """Says whether others may have gradients from a pass that reached no parameter here."""
         return current.accumulates and any(param.requires_grad for param in self._names)
 
     def _notes(self, current: _Pass, touched: set[Tensor], failed: bool) -> Tensor:
+        """For each parameter: whether its gradient is dense, whether it is sparse, and whether
+        its bucket went without it. A last row is about the pass as a whole."""
         notes = []
         for param in self._names:
             used = param in touched and param.grad is not None
             sparse = param.grad is not None and param.grad.is_sparse
-            notes.append([used and not sparse, used and sparse, param in current.late])
-        return torch.tensor([*notes, [failed] * 3], dtype=torch.uint8)
+            cleared = param in current.hook_calls and cleared_by_a_hook(param)
+            missed = _CLEARED if cleared else int(param in current.late)
+            notes.append([used and not sparse, used and sparse, missed])
+        buffers_changed = self._shares_buffers and self._replicas.buffers_have_changed()
+        return torch.tensor([*notes, [failed, buffers_changed, 0]], dtype=torch.uint8)
 
     def _wait(self, current: _Pass) -> None:
         """Each transfer has the client's deadline. After a failure, the rest do not begin."""

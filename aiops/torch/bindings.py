@@ -1,24 +1,139 @@
-"""Which `ServerOptimizer` has which parameter, among those that share a client."""
+"""Keeps the servers in line with the models that a client's `ServerOptimizer`s train."""
 
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 import aiops
-from aiops.torch.early import Slot
+from aiops.protocol.model_layout import UNTRAINED, Source, prefixed
+from aiops.torch import buffers, state, sync_batch_norm
+from aiops.torch.anchors import is_anchor
+from aiops.torch.bound_model import BoundModel, drop_if_unused
+from aiops.torch.client import is_eager, is_local
+from aiops.torch.hooks import weakly
+from aiops.torch.naming import Naming, split
+from aiops.torch.registry import Registry, Wish
+from aiops.torch.slots import Slot, named
+from aiops.torch.structure import Structure
+
+
+@dataclass(eq=False)
+class Owner:
+    """An optimizer, as far as it matters for the names of its parameters."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    translate: Callable[[dict[str, Any]], aiops.Optimizer | None]  # A group, for the servers.
+    name: str = ""
+    params: dict[Tensor, None] = field(default_factory=dict)  # As last seen in the groups.
+
+    def regroup(self) -> bool:
+        """Reads the groups again, and says whether they hold other parameters now."""
+        before = self.params
+        self.params = {p: None for group in self.optimizer.param_groups for p in group["params"]}
+        return [*map(id, before)] != [*map(id, self.params)]
 
 
 class Bindings:
-    """A tensor can be the replica of one name only, so the latest optimizer takes it over."""
+    """A parameter is registered under the name of the latest optimizer that has had it. One that
+    none has had is registered as untrained."""
 
-    def __init__(self) -> None:
-        self.owners: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
-        self._names_used: set[str] = set()
-        self._bound: dict[Tensor, tuple[str, Slot]] = {}
+    def __init__(self, client: aiops.BlockingClient) -> None:
+        self._client = client
+        self.registry = Registry(client)
+        self.owners: weakref.WeakValueDictionary[str, Owner] = weakref.WeakValueDictionary()
+        self.models: dict[nn.Module, BoundModel] = {}
+        self._namings: dict[nn.Module, Naming] = {}
+        self._names_used: list[str] = []
+        self._known: set[Tensor] = set()  # In an optimizer's groups, and once in its model.
+        self._retired: set[str] = set()  # The names of parameters that no model has any more.
+        self._is_outdated = False
+        self._unhook: list[Callable[[], None]] = []
+        client.on_load(self._loaded)
+        client.on_save(self._for_checkpoint)
+        client.on_flush(self._before_flush, self._after_flush)
 
-    def claim_name(self, name: str | None) -> str:
+    def add(self, owner: Owner, name: str | None) -> None:
+        client, model = self._client, owner.model
+        buffers.lay_out(structure := Structure(model))
+        self._wishes_of(owner, structure)
+        if is_eager(client) and self.owners:
+            raise aiops.InvalidArgument(
+                "with eager=True a client can have only one ServerOptimizer, because any backward "
+                "pass would update them all; delete the other, or use eager=False"
+            )
+        owner.name = self._claim(name)
+        self.registry.edits.send()
+        self._release_unowned(but=model)
+        self.owners[owner.name], self._is_outdated = owner, True
+        if (bound := self.models.get(model)) is not None:
+            self.follow()
+            bound.add_owner(owner.name)
+            return
+        bound = BoundModel(model, client, owner.name)
+        try:
+            stored = bound.stored_layout()
+            self.models[model], self._namings[model] = bound, Naming(stored)
+            self.follow()
+            bound.start(stored)
+        except BaseException:
+            del self.owners[owner.name]
+            self.models.pop(model, None)
+            self._namings.pop(model, None)
+            self._is_outdated = True
+            raise
+
+    def follow(self) -> list[Slot]:
+        """Registers what has been added to the models or the groups, and lets go of what is gone.
+        Returns the new parameters that had other values on this trainer than on the leader."""
+        changes = [bound.rescan() for bound in self.models.values()]
+        changes += [owner.regroup() for owner in self.owners.values()]
+        self._is_outdated |= any(changes)
+        if not self._is_outdated:
+            return []
+        is_sync = isinstance(self._client.mode, aiops.Sync)
+        for owner in self.owners.values():
+            bound = self.models[owner.model]
+            sync_batch_norm.link(self._client, bound.name, bound.structure, is_sync)
+            self._wishes_of(owner, bound.structure)
+        self.registry.edits.send()
+        if isinstance(self._client.mode, aiops.Async) and self.registry.edits.has_stepped:
+            self._client.flush()  # Unregistering would drop the steps that are queued.
+        return self._arrange()
+
+    def require_own(self, owner: Owner) -> None:
+        """Refuses the step of an optimizer whose parameters a later one has."""
+        slots = self.registry.slots_of(owner.params)
+        if lost := [slot for slot in slots if slot.owner not in (None, owner.name)]:
+            raise aiops.InvalidArgument(
+                f"a later ServerOptimizer has taken over {named(lost)}; step that one instead"
+            )
+
+    def before_step(self, model: nn.Module) -> None:
+        """Tells the servers of new layouts, and of the buffers of the model that has trained."""
+        for bound in self.models.values():
+            bound.describe_if_changed()
+        self.models[model].offer_buffers()
+
+    def end_step(self, model: nn.Module, result: aiops.StepResult | None) -> None:
+        self.registry.end_step(result)
+        for each, bound in self.models.items():
+            self._namings[each].end_step()
+            bound.end_step(has_trained=each is model)
+        for name in self._retired - {slot.name for slot in self.registry.slots.values()}:
+            # A first name stays, since a trainer that restarts may build the model as it began.
+            if split(name)[1] > 1:
+                self._retired.remove(name)
+                drop_if_unused(self._client, name)
+
+    def _claim(self, name: str | None) -> str:
         """A name is never used twice, since its state stays on the servers."""
         if name is None:
             numbers = (str(number) for number in range(2, len(self._names_used) + 2))
@@ -28,33 +143,172 @@ class Bindings:
                 f"this client has had a ServerOptimizer with name={name!r} already; choose "
                 "another, or leave it out"
             )
-        self._names_used.add(name)
+        self._names_used.append(name)
         return name
 
-    def is_trained(self, param: Tensor) -> bool:
-        return param in self._bound and self._bound[param][1].trained
-
-    def bind(self, client: aiops.BlockingClient, owner: str, slot: Slot) -> None:
-        if slot.param in self._bound:
-            self._release(client, slot.param)
-        client.register(slot.name, slot.param, slot.optimizer)
-        slot.remember()
-        self._bound[slot.param] = owner, slot
-
-    def release_unowned(self, client: aiops.BlockingClient) -> None:
+    def _release_unowned(self, but: nn.Module) -> None:
         """Lets go of the models of optimizers that no longer exist."""
-        for param, (owner, _) in list(self._bound.items()):
-            if owner not in self.owners:
-                self._release(client, param)
+        for model in self.models.keys() - {but, *(each.model for each in self.owners.values())}:
+            del self._namings[model]
+            self.models.pop(model).release()
 
-    def _release(self, client: aiops.BlockingClient, param: Tensor) -> None:
-        _, slot = self._bound.pop(param)
-        client.unregister(slot.name)
-        slot.taken_over, slot.sent, slot.snapshot = True, False, None
+    def _wishes_of(self, owner: Owner, structure: Structure) -> dict[Tensor, Any]:
+        """The servers' optimizer for each of the owner's parameters."""
+        wishes = {}
+        for group in owner.optimizer.param_groups:
+            optimizer = owner.translate(group)
+            for param in group["params"]:
+                if is_anchor(param) or is_lazy(param):
+                    continue
+                if param not in structure.names and param not in self._known:
+                    raise aiops.InvalidArgument(
+                        f"the optimizer has a parameter of shape {tuple(param.shape)} that is not "
+                        "in the model; pass a module that holds them all, such as an nn.ModuleDict"
+                    )
+                if optimizer is not None and not param.is_floating_point():
+                    raise aiops.InvalidType(
+                        f"{structure.names.get(param)!r} has dtype {param.dtype}, and the servers "
+                        "train only real floats; leave it out of the optimizer, or use DataParallel"
+                    )
+                wishes[param] = optimizer
+        return wishes
+
+    def _arrange(self, loading: bool = False) -> list[Slot]:
+        slots, sources = self.registry.slots, dict[Tensor, Source]()
+        resized = {param for param, slot in slots.items() if not slot.fits}
+        keys_before = {model: dict(naming.keys) for model, naming in self._namings.items()}
+        for model, bound in self.models.items():
+            found = self._namings[model].update(bound.structure, resized)
+            sources |= {p: s for p, s in found.items() if loading or p in resized or p not in slots}
+        # These have another key now, or have lost theirs to another parameter.
+        rekeyed = resized | {
+            param
+            for model, keys in keys_before.items()
+            for param, key in keys.items()
+            if self._namings[model].keys.get(param) != key
+        }
+        kept = {
+            param: Wish(slot.name, slot.owner, slot.optimizer)
+            for param, slot in slots.items()
+            if param not in rekeyed
+        }
+        wishes = self._wishes(kept, sources)
+        in_use = {p for bound in self.models.values() for p in bound.structure.names}
+        # A new parameter may have been made from the memory of one that left the model.
+        memory = {param.untyped_storage().data_ptr() for param in in_use}
+        for param in wishes.keys() - in_use:
+            if param.untyped_storage().data_ptr() in memory:
+                del wishes[param]
+        self._retired |= {slot.name for p, slot in slots.items() if p not in in_use or p in rekeyed}
+        self._retired -= {wish.name for param, wish in wishes.items() if param in in_use}
+        overwritten = self.registry.arrange(wishes, sources)
+        self._known = {p for each in self.owners.values() for p in each.params}
+        for model, bound in self.models.items():
+            naming = self._namings[model]
+            naming.keys = {param: key for param, key in naming.keys.items() if param in slots}
+            bound.set_sources(self._sources(bound.structure, model))
+        self._hook_modules()
+        self._is_outdated = False
+        return overwritten
+
+    def _wishes(
+        self, kept: dict[Tensor, Wish], sources: dict[Tensor, Source]
+    ) -> dict[Tensor, Wish]:
+        wishes: dict[Tensor, Wish] = {}
+        for model, bound in self.models.items():
+            for param in bound.structure.names:
+                name = prefixed(bound.name, UNTRAINED + self._namings[model].keys[param])
+                wishes.setdefault(param, kept.get(param) or Wish(name, None, None))
+        for owner in list(self.owners.values()):
+            keys, structure = self._namings[owner.model].keys, self.models[owner.model].structure
+            for param, optimizer in self._wishes_of(owner, structure).items():
+                if param in kept and not self._precedes(kept[param].owner, owner.name):
+                    wishes[param] = wishes.get(param, kept[param])
+                elif param in keys:
+                    wishes[param] = Wish(prefixed(owner.name, keys[param]), owner.name, optimizer)
+        if is_local(self._client):
+            # No name has an optimizer there, and a new one would lose the progress on the old.
+            names = {param: source.name for param, source in sources.items()}
+            names = {param: wish.name for param, wish in kept.items()} | names
+            return {p: wish._replace(name=names.get(p, wish.name)) for p, wish in wishes.items()}
+        return wishes
+
+    def _precedes(self, earlier: str | None, later: str) -> bool:
+        return earlier is None or self._names_used.index(earlier) < self._names_used.index(later)
+
+    def _sources(self, structure: Structure, model: nn.Module) -> dict[Tensor, Source]:
+        """Where a model's parameters are, or for unregistered ones, where a checkpoint has them."""
+        naming, sources = self._namings[model], {}
+        for param, name in structure.names.items():
+            if (slot := self.registry.slots.get(param)) and slot.fits and param in naming.keys:
+                sources[param] = state.source_of(slot.name, naming.keys[param], param)
+            else:
+                key = naming.next_key(name)
+                unsent = prefixed(self.models[model].name, f"unsent:{key}")
+                sources[param] = state.source_of(unsent, key, param)
+        return sources
+
+    def _hook_modules(self) -> None:
+        for unhook in self._unhook:
+            unhook()
+        structures = [bound.structure for bound in self.models.values()]
+        self._unhook = [each.after_materializing(weakly(self.follow)) for each in structures]
+        for structure in structures:
+            for module in structure.modules.values():
+                self.registry.edits.watch_loads(module)
+
+    def _before_flush(self) -> None:
+        self.registry.edits.send()
+        for bound in self.models.values():
+            bound.offer_buffers(now=True)
+
+    def _after_flush(self) -> None:
+        self.registry.edits.after_flush()
+        for bound in self.models.values():
+            bound.take_buffers()
+
+    def _loaded(self) -> None:
+        """The client has written the parameters, over any edit, and has dropped its gradients."""
+        for slot in self.registry.slots.values():
+            slot.sent = False
+            if slot.moved and slot.fits:
+                slot.register(self._client)
+        for owner in self.owners.values():
+            owner.regroup()
+        for model, bound in self.models.items():
+            bound.rescan()
+            if (stored := state.pull_layout(self._client, bound.name)) is not None:
+                self._namings[model].loaded(stored)
+                bound.loaded(stored)
+        self.registry.edits.forget()
+        self._arrange(loading=True)
+
+    def _for_checkpoint(self) -> dict[str, Tensor | None]:
+        """What this trainer has changed in its models since the last step."""
+        values: dict[str, Tensor | None] = dict.fromkeys(self._retired)
+        if self._client.joined_late:
+            return values
+        edited = {slot.param for slot in self.registry.edits.unsent()}
+        in_use = set()
+        for model, bound in self.models.items():
+            sources = self._sources(Structure(model), model)
+            values |= bound.for_checkpoint(sources)
+            for param, source in sources.items():
+                slot = self.registry.slots.get(param)
+                in_use.add(source.name)
+                if param in edited or slot is None or slot.name != source.name:
+                    values[source.name] = param.detach()
+        gone = {slot.name for slot in self.registry.slots.values()} - in_use
+        return values | dict.fromkeys(gone)
 
 
-_by_client: weakref.WeakKeyDictionary[aiops.BlockingClient, Bindings] = weakref.WeakKeyDictionary()
+# The client's callbacks keep its Bindings alive.
+_by_client: weakref.WeakKeyDictionary[aiops.BlockingClient, weakref.ref[Bindings]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def of(client: aiops.BlockingClient) -> Bindings:
-    return _by_client.setdefault(client, Bindings())
+    if client not in _by_client or (bindings := _by_client[client]()) is None:
+        _by_client[client] = weakref.ref(bindings := Bindings(client))
+    return bindings

@@ -1,144 +1,234 @@
-"""A model's parameters and buffers as the servers know them, in any mode."""
+"""A model's layout and buffers on the servers, which all its `ServerOptimizer`s share."""
 
 from __future__ import annotations
 
 import contextlib
-import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 import aiops
-from aiops.torch import bindings, state
-from aiops.torch.anchors import is_anchor
+from aiops.protocol.model_layout import BUFFERS, LAYOUT, Buffer, ModelLayout, Source, prefixed
+from aiops.torch import buffers, state
 from aiops.torch.buffers import PackedBuffers
-from aiops.torch.early import Slot, is_eager, named
+from aiops.torch.structure import Structure
+
+_VERSION = "torch:version"
+_OLD_BUFFERS_KEPT = 4  # A trainer that lags behind may be about to register one of them.
 
 
 class BoundModel:
-    """Apart from the optimizer, which frameworks subclass and whose attributes they copy."""
+    """The leader writes the layout and the buffers, and the other trainers follow by name.
 
-    def __init__(
-        self,
-        model: nn.Module,
-        client: aiops.BlockingClient,
-        name: str | None,
-        groups: list[tuple[dict[str, Any], aiops.Optimizer | None]],
-    ) -> None:
-        self._model, self.client = model, client
-        for group, _ in groups:
-            self._require_in_model(group)
-        self._bindings = bindings.of(client)
-        if is_eager(client) and self._bindings.owners:
-            raise aiops.InvalidArgument(
-                "with eager=True a client can have only one ServerOptimizer, because any backward "
-                "pass would update them all; delete the other, or use eager=False"
-            )
-        self._bindings.release_unowned(client)
-        self.name = self._bindings.claim_name(name)
-        self._names = state.Names(self.name)
-        self._trained: dict[Tensor, Slot] = {}
-        self._untrained: list[Slot] = []
-        self._paused = False
-        self._buffers_offered_at = client.step_count
-        for group, optimizer in groups:
-            self._register_group(group, optimizer)
-        self._register_the_rest()
-        self._bindings.owners[self.name] = self
-        loaded = weakref.WeakMethod(self._loaded)
-        client.on_load(lambda: (method := loaded()) and method())
+    They learn of a new layout without asking, through a small registered array: it has the
+    layout's number, and the step that brings it.
+    """
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        before, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = before
+    def __init__(self, model: nn.Module, client: aiops.BlockingClient, name: str) -> None:
+        self.model, self._client, self.name = model, client, name
+        self.structure = Structure(model)
+        self.owners = [name]  # Each of the model's optimizers has a copy of the layout.
+        self.sources: dict[Tensor, Source] = {}
+        self._is_described = False  # Whether the layout is known to describe this very model.
+        self._caches: set[str] = set()
+        self._old_buffers: list[str] = []
+        self._version, self._number = torch.zeros(2, dtype=torch.int64), 0
+        self._has_version = False
+        self._layout: ModelLayout | None = None
+        self._packed: PackedBuffers | None = None
+        self._agreed = self._taken = torch.empty(0, dtype=torch.uint8)
+        self._offered_at = client.step_count
 
-    def flush(self) -> None:
-        self._offer_buffers(now=True)
-        self.client.flush()
-        self._take_buffers()
+    def stored_layout(self) -> ModelLayout | None:
+        """What the servers have. A trainer that cannot start the job waits for the leader's."""
+        if not self._may_start() or prefixed(self.name, _VERSION) in self._client.names():
+            self._register_version()
+        return state.pull_layout(self._client, self.name)
 
-    def _loaded(self) -> None:
-        """The client has written the parameters, over any edit, and has dropped its gradients."""
-        self._taken_buffers.copy_(self._agreed_buffers)
-        self._buffers_offered_at = self.client.step_count
-        self._adopt_buffers()
-        for slot in (*self._trained.values(), *self._untrained):
-            slot.sent = False
-            if not slot.moved:
-                slot.remember()
+    def start(self, stored: ModelLayout | None) -> None:
+        """Takes the buffers of a job that exists, once the parameters are registered."""
+        client = self._client
+        if stored is not None:
+            self._register_version()
+            self._use(stored)
+            self._adopt(persistent_only=self._leads())
+        if stored is None or self._leads():
+            self._publish(self._describe(), announce=stored is not None)
+        if stored is None:
+            self._register_version()
+        self._offered_at = client.step_count
 
-    def _require_in_model(self, group: dict[str, Any]) -> None:
-        own = set(self._model.parameters())
-        for param in group["params"]:
-            if param not in own:
-                raise aiops.InvalidArgument(
-                    f"the optimizer has a parameter of shape {tuple(param.shape)} that is not in "
-                    "the model; pass a module that holds them all, such as an nn.ModuleDict"
+    def add_owner(self, name: str) -> None:
+        self.owners.append(name)
+        self._adopt_own_buffers_of(name)
+        if self._leads():
+            self._publish(self._describe())
+
+    def rescan(self) -> bool:
+        """Walks the model again, and says whether its parameters are no longer the same."""
+        before, now = self.structure, Structure(self.model)
+        same = now.parameter_signature == before.parameter_signature and now.lazy == before.lazy
+        if not (same and now.buffer_signature == before.buffer_signature):
+            self.structure, self._packed, self._is_described = now, None, False
+        return not same
+
+    def set_sources(self, sources: dict[Tensor, Source]) -> None:
+        self.sources, self._is_described = sources, False
+
+    def describe_if_changed(self) -> None:
+        if self._leads() and not self._is_described:
+            if (layout := self._describe()) != self._layout:
+                self._publish(layout)
+            self._is_described = True
+
+    def offer_buffers(self, now: bool = False) -> None:
+        """It waits for the servers, which a mode without lock-step must not do at every step."""
+        client, mode = self._client, self._client.mode
+        period = getattr(mode, "every", getattr(mode, "max_merge", 1))
+        if self._layout is None:  # The model is being registered.
+            return
+        if self._leads() and (now or client.step_count + 1 - self._offered_at >= period):
+            self._offered_at = client.step_count + (not now)
+            if self._buffers() and not torch.equal(packed := self._pack(), self._agreed):
+                client.assign(self._current().packed, packed)
+
+    def take_buffers(self, in_any_case: bool = False) -> None:
+        """Takes the leader's buffers if fresh ones have arrived."""
+        if self._layout is not None:
+            is_fresh = self._take_layout() or not torch.equal(self._taken, self._agreed)
+            if (is_fresh or in_any_case) and not self._leads():
+                self._adopt()
+            self._taken.copy_(self._agreed)
+
+    def end_step(self, has_trained: bool) -> None:
+        self.take_buffers(has_trained and isinstance(self._client.mode, aiops.Sync))
+        client = self._client
+        if isinstance(client.mode, aiops.Sync) and self._version.tolist()[1] == client.step_count:
+            # The leader must not write the next step's buffers before all have read these.
+            client.all_reduce(prefixed(self.name, LAYOUT), torch.zeros(1))
+            self._require_same_sources()
+
+    def loaded(self, stored: ModelLayout) -> None:
+        """Takes the buffers of a checkpoint that the client has just loaded."""
+        self._number, self._offered_at = int(self._version[0]), self._client.step_count
+        self._use(stored)
+        self._adopt(persistent_only=True)
+        for owner in self.owners[1:]:
+            self._adopt_own_buffers_of(owner)
+        self._is_described = False
+
+    def for_checkpoint(self, sources: Mapping[Tensor, Source]) -> dict[str, Tensor | None]:
+        """The layout and the buffers as they are now on this trainer, by their names in the job."""
+        structure, packed = Structure(self.model), self._current().packed
+        entries = self._entries(structure)
+        layout = state.bytes_of(state.describe(structure, sources, entries, packed).to_json())
+        return {
+            **dict.fromkeys(self._old_buffers),
+            **{prefixed(owner, LAYOUT): layout for owner in self.owners},
+            packed: PackedBuffers(structure, entries).pack(),
+        }
+
+    def release(self) -> None:
+        for name in (self._current().packed, prefixed(self.name, _VERSION)):
+            self._client.unregister(name)
+
+    def _leads(self) -> bool:
+        return self._client.rank == self._client.leader
+
+    def _may_start(self) -> bool:
+        return self._leads() or isinstance(self._client.mode, aiops.Async)
+
+    def _current(self) -> ModelLayout:
+        assert self._layout is not None
+        return self._layout
+
+    def _register_version(self) -> None:
+        if not self._has_version:
+            self._client.register(prefixed(self.name, _VERSION), self._version)
+            self._number, self._has_version = int(self._version[0]), True
+
+    def _entries(self, structure: Structure) -> tuple[Buffer, ...]:
+        if self._layout is not None:
+            self._caches |= buffers.resized_caches(self._layout.buffers, buffers.lay_out(structure))
+        return buffers.lay_out(structure, self._caches)
+
+    def _describe(self) -> ModelLayout:
+        """Buffers that are laid out anew get a new name, since trainers have registered the old."""
+        entries, packed = self._entries(self.structure), prefixed(self.name, BUFFERS)
+        if (before := self._layout) is not None:
+            packed = before.packed if entries == before.buffers else f"{packed}#{self._number + 1}"
+        return state.describe(self.structure, self.sources, entries, packed)
+
+    def _publish(self, layout: ModelLayout, announce: bool = True) -> None:
+        client, before = self._client, self._layout
+        if before is None or before.packed != layout.packed:
+            packed = PackedBuffers(self.structure, layout.buffers).pack()
+            client.assign(layout.packed, packed, create=True)
+        self._use(layout)
+        self.offer_buffers(now=True)
+        for owner in self.owners:
+            client.assign(prefixed(owner, LAYOUT), state.bytes_of(layout.to_json()), create=True)
+        if announce and layout != before:
+            self._number += 1
+            version = torch.tensor([self._number, client.step_count + 1])
+            client.assign(prefixed(self.name, _VERSION), version)
+        while len(self._old_buffers) > _OLD_BUFFERS_KEPT:
+            drop_if_unused(client, self._old_buffers.pop(0))
+
+    def _take_layout(self) -> bool:
+        if (number := int(self._version[0])) <= self._number:
+            return False
+        self._number, self._is_described = number, False
+        if (layout := state.pull_layout(self._client, self.name)) is not None:
+            self._use(layout)
+        return True
+
+    def _use(self, layout: ModelLayout) -> None:
+        """Registers the array that has the buffers in this layout."""
+        client = self._client
+        if (before := self._layout) is not None:
+            with contextlib.suppress(aiops.UnknownName):  # A load() of another size has done so.
+                client.unregister(before.packed)
+            self._old_buffers.append(before.packed)
+        self._old_buffers = [name for name in self._old_buffers if name != layout.packed]
+        self._layout, self._packed = layout, None
+        self._agreed = torch.zeros(buffers.nbytes(layout.buffers), dtype=torch.uint8)
+        client.register(layout.packed, self._agreed, replaceable=True)
+        self._taken = self._agreed.clone()
+
+    def _buffers(self) -> PackedBuffers:
+        if self._packed is None:
+            self._packed = PackedBuffers(self.structure, self._current().buffers)
+        return self._packed
+
+    def _pack(self) -> Tensor:
+        return self._buffers().pack().cpu()
+
+    def _adopt(self, persistent_only: bool = False) -> None:
+        packed = self._buffers()
+        packed.packed.copy_(self._agreed)
+        packed.unpack(persistent_only)
+
+    def _adopt_own_buffers_of(self, owner: str) -> None:
+        """In layout format 1 each optimizer has a copy of the buffers, and the last one counts."""
+        stored = state.pull_layout(self._client, owner)
+        if stored and stored.packed == prefixed(owner, BUFFERS) and not self._client.joined_late:
+            packed = PackedBuffers(self.structure, stored.buffers)
+            self._client.pull(stored.packed, out=packed.packed)
+            packed.unpack(persistent_only=True)
+
+    def _require_same_sources(self) -> None:
+        theirs = self._current().parameters
+        for key, param in self.structure.keys.parameters.items():
+            if key in theirs and theirs[key].key != self.sources[param].key:
+                raise aiops.Mismatch(
+                    f"rank {self._client.leader} has replaced the parameter {key!r}, and this "
+                    "trainer has not; change the model alike on all trainers, in the same step"
                 )
 
-    def _require_not_taken_over(self) -> None:
-        if lost := [slot for slot in self._trained.values() if slot.taken_over]:
-            raise aiops.InvalidArgument(
-                f"a later ServerOptimizer has taken over {named(lost)}; step that one instead"
-            )
 
-    def _register_group(self, group: dict[str, Any], optimizer: aiops.Optimizer | None) -> None:
-        names: dict[Tensor, str] = {param: name for name, param in self._model.named_parameters()}
-        for param in [p for p in group["params"] if not is_anchor(p)]:
-            slot = Slot(self._names.trained(names[param]), param, optimizer, trained=True)
-            self._bind(slot)
-            self._trained[param] = slot
-
-    def _bind(self, slot: Slot) -> None:
-        self._bindings.bind(self.client, self.name, slot)
-
-    def _register_the_rest(self) -> None:
-        client, names = self.client, self._names
-        for name, param in self._model.named_parameters():
-            if param in self._trained or is_anchor(param):
-                continue
-            if self._bindings.is_trained(param):  # By another optimizer, which keeps it.
-                client.register(names.untrained(name), param.detach().clone())
-                client.unregister(names.untrained(name))
-            else:
-                self._untrained.append(slot := Slot(names.untrained(name), param, None))
-                self._bind(slot)
-        self._buffers = PackedBuffers(self._model)
-        self._agreed_buffers = self._buffers.pack().to("cpu", copy=True)
-        self._taken_buffers = self._agreed_buffers.clone()
-        client.register(names.buffers, self._agreed_buffers)
-        self._adopt_buffers()
-        client.register(names.layout, state.describe(self._model, self._buffers))
-
-    def _offer_buffers(self, now: bool = False) -> None:
-        """It waits for the servers, which a mode without lock-step must not do at every step."""
-        client, mode = self.client, self.client.mode
-        if not self._buffers or client.rank != client.lowest_rank:
-            return
-        period = getattr(mode, "every", getattr(mode, "max_merge", 1))
-        if now or client.step_count + 1 - self._buffers_offered_at >= period:
-            self._buffers_offered_at = client.step_count + (not now)
-            if not torch.equal(packed := self._buffers.pack().cpu(), self._agreed_buffers):
-                client.assign(self._names.buffers, packed)
-
-    def _take_buffers(self) -> None:
-        """Without lock-step they come late: the lowest rank has newer ones, and the others keep
-        their own until fresh ones arrive."""
-        client = self.client
-        if isinstance(client.mode, aiops.Sync):
-            self._adopt_buffers()
-        elif not torch.equal(self._taken_buffers, self._agreed_buffers):
-            self._taken_buffers.copy_(self._agreed_buffers)
-            if client.rank != client.lowest_rank:
-                self._adopt_buffers()
-
-    def _adopt_buffers(self) -> None:
-        if self._buffers:
-            self._buffers.packed.copy_(self._agreed_buffers)
-            self._buffers.unpack()
+def drop_if_unused(client: aiops.BlockingClient, name: str) -> None:
+    """The servers refuse while another trainer has it registered, so the last one succeeds."""
+    with contextlib.suppress(aiops.InvalidArgument, aiops.UnknownName):
+        client.drop(name)

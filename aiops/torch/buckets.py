@@ -15,6 +15,8 @@ _worker = threading.local()
 
 
 class ReduceBucket:
+    """One flat tensor with room for the gradients of several parameters."""
+
     def __init__(self, name: str, params: list[Tensor]) -> None:
         self.name, self.params = name, params
         sizes = [param.numel() for param in params]
@@ -31,7 +33,7 @@ class ReduceBucket:
 
 
 def group(prefix: str, params: Iterable[Tensor], bucket_bytes: float) -> list[ReduceBucket]:
-    """In the order given, which should be that of backward."""
+    """Fills buckets with the parameters in the order given, which should be that of backward."""
     filling: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], int]] = {}
     groups = []
     for param in params:
@@ -77,7 +79,7 @@ class Handover:
 
 
 def mean_of_sparse(client: aiops.BlockingClient, name: str, param: Tensor) -> Tensor:
-    """The trainers first agree on the union of their rows, then average those."""
+    """Averages a sparse gradient: the trainers agree on the union of their rows, then on those."""
     assert client.rank is not None
     assert client.world_size is not None
     grad = None if param.grad is None else param.grad.detach().coalesce()

@@ -3,84 +3,138 @@ ones, and a message for each would cost more than its gradients do."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import math
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 import aiops
+from aiops.protocol.model_layout import Buffer
+from aiops.torch.structure import Place, Structure, dtype_name
 
 _ALIGNMENT = 16
 
 
-class PackedBuffers:
-    """Those in `state_dict()`. The others are caches, which may differ between trainers."""
+def lay_out(structure: Structure, left_out: Collection[str] = ()) -> tuple[Buffer, ...]:
+    """Gives each buffer an offset. Those in `left_out` get none, unless they are persistent."""
+    layout, at = [], 0
+    for name, place in sorted(_places(structure).items()):
+        if (buffer := place.tensor) is None or is_lazy(buffer):
+            continue
+        if not _is_plain(buffer) and place.persistent:
+            raise aiops.InvalidType(
+                f"the buffer {name!r} is sparse, quantized or on the meta device, so it cannot be "
+                "sent; make it a dense tensor, or register it with persistent=False"
+            )
+        if _is_plain(buffer) and (place.persistent or name not in left_out):
+            layout.append(Buffer(name, dtype_name(buffer), (*buffer.shape,), at, place.persistent))
+            at += _padded(layout[-1])
+    return tuple(layout)
 
-    def __init__(self, model: nn.Module) -> None:
-        self._owners: list[tuple[nn.Module, str]] = []
-        self.layout: list[dict[str, Any]] = []
-        self._nbytes = 0
-        own = dict(model.named_buffers(remove_duplicate=False))
-        for key, name in saved(model.state_dict(keep_vars=True), own).items():
-            buffer, (path, _, attribute) = own[name], name.rpartition(".")
-            self._owners.append((model.get_submodule(path), attribute))
-            dtype, shape = str(buffer.dtype).removeprefix("torch."), list(buffer.shape)
-            self.layout.append({"name": key, "dtype": dtype, "shape": shape, "at": self._nbytes})
-            self._nbytes += -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
-        self._allocate(self._buffers())
+
+def resized_caches(before: Iterable[Buffer], after: Iterable[Buffer]) -> set[str]:
+    """Buffers that are not persistent and change shape are caches: each trainer keeps its own."""
+    shapes = {each.name: each.shape for each in before if not each.persistent}
+    return {each.name for each in after if shapes.get(each.name, each.shape) != each.shape}
+
+
+def repacked(layout: Iterable[Buffer], persistent: bool) -> tuple[Buffer, ...]:
+    """The buffers that are persistent, or those that are not, with no gaps between them."""
+    chosen, at = [], 0
+    for entry in layout:
+        if entry.persistent == persistent:
+            chosen.append(entry._replace(at=at))
+            at += _padded(entry)
+    return tuple(chosen)
+
+
+def nbytes(layout: Iterable[Buffer]) -> int:
+    return max((entry.at + _padded(entry) for entry in layout), default=0)
+
+
+def views(packed: Tensor, layout: Iterable[Buffer]) -> dict[str, Tensor]:
+    """Each buffer's part of `packed`, in its own dtype and shape."""
+    return {
+        entry.name: packed[entry.at : entry.at + _size(entry)].view(_dtype(entry)).view(entry.shape)
+        for entry in layout
+    }
+
+
+class PackedBuffers:
+    """Copies between a model's buffers and one array, by name. The layout may be another
+    trainer's, or a checkpoint's."""
+
+    def __init__(self, structure: Structure, layout: Sequence[Buffer]) -> None:
+        places = _places(structure)
+        own = [(entry, places[entry.name]) for entry in layout if entry.name in places]
+        devices = (buffer.device for _, place in own if (buffer := place.tensor) is not None)
+        self.packed = torch.zeros(nbytes(layout), dtype=torch.uint8, device=next(devices, "cpu"))
+        parts = views(self.packed, layout)
+        self._parts = [(place, parts[entry.name]) for entry, place in own]
 
     def __bool__(self) -> bool:
-        return bool(self._nbytes)
+        return bool(len(self.packed))
 
     def pack(self) -> Tensor:
-        """Copies the buffers into `packed`, and returns that."""
-        buffers = self._buffers()
-        if buffers and buffers[0].device != self.packed.device:
-            self._allocate(buffers)
-        for entry, view, buffer in zip(self.layout, self._views, buffers, strict=True):
-            if buffer.shape != view.shape or buffer.dtype != view.dtype:
-                raise aiops.Mismatch(
-                    f"the buffer {entry['name']!r} was {view.dtype} of shape {tuple(view.shape)}, "
-                    f"and is now {buffer.dtype} of shape {tuple(buffer.shape)}; convert the model "
-                    "before wrapping it, or register that buffer with persistent=False"
-                )
-        _copy(self._views, buffers)
+        """Copies the buffers that fit the layout into `packed`, and returns that."""
+        _copy(
+            [(view, own) for place, view in self._parts if (own := _like(place, view)) is not None]
+        )
         return self.packed
 
-    def unpack(self) -> None:
-        _copy(self._buffers(), self._views)
-
-    def _buffers(self) -> list[Tensor]:
-        """Looked up each time, because modules replace them. `.data` keeps autograd unaware."""
-        return [getattr(module, attribute).data for module, attribute in self._owners]
-
-    def _allocate(self, buffers: list[Tensor]) -> None:
-        device = buffers[0].device if buffers else "cpu"
-        self.packed = torch.zeros(self._nbytes, dtype=torch.uint8, device=device)
-        self._views = list(views(self.packed, self.layout).values())
-
-
-def saved(state: Mapping[str, Any], own: Mapping[str, Tensor]) -> dict[str, str]:
-    """For each key of `state` that is one of `own`, its name there. Wrappers rename keys."""
-    by_identity = {id(tensor): name for name, tensor in own.items()}
-    names = {key: key if key in own else by_identity.get(id(state[key])) for key in state}
-    return {key: name for key, name in names.items() if name is not None}
+    def unpack(self, persistent_only: bool = False) -> None:
+        """A persistent buffer that is None, or of another shape, is replaced."""
+        pairs = []
+        for place, view in self._parts:
+            if persistent_only and not place.persistent:
+                continue
+            own, before = _like(place, view), place.tensor
+            if own is not None and 0 not in own.stride() and not own.is_inference():
+                pairs.append((own, view))
+            elif own is not None or place.persistent:
+                device = view.device if before is None else before.device
+                place.module._buffers[place.attribute] = view.to(device, copy=True)
+        _copy(pairs)
 
 
-def views(packed: Tensor, layout: Iterable[dict[str, Any]]) -> dict[str, Tensor]:
-    result = {}
-    for entry in layout:
-        shape, dtype = torch.Size(entry["shape"]), getattr(torch, entry["dtype"])
-        part = packed[entry["at"] : entry["at"] + shape.numel() * dtype.itemsize]
-        result[entry["name"]] = part.view(dtype).view(shape)
-    return result
+def _places(structure: Structure) -> dict[str, Place]:
+    """By their keys in `state_dict()`, or else by their names."""
+    saved = set(structure.keys.buffers.values())
+    rest = {name: place for name, place in structure.places.items() if place not in saved}
+    return rest | structure.keys.buffers
 
 
-def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Grouped by dtype, a GPU does each group in one kernel."""
-    groups: dict[torch.dtype, list[int]] = {}
-    for index, target in enumerate(targets):
-        groups.setdefault(target.dtype, []).append(index)
+def _like(place: Place, view: Tensor) -> Tensor | None:
+    """The buffer, if it has the view's shape and dtype. `.data` keeps autograd unaware."""
+    buffer = place.tensor
+    if buffer is None or is_lazy(buffer) or not _is_plain(buffer):
+        return None
+    return buffer.data if (buffer.shape, buffer.dtype) == (view.shape, view.dtype) else None
+
+
+def _is_plain(buffer: Tensor) -> bool:
+    return buffer.layout == torch.strided and not (buffer.is_quantized or buffer.is_meta)
+
+
+def _dtype(entry: Buffer) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, entry.dtype)
+    return dtype
+
+
+def _size(entry: Buffer) -> int:
+    return math.prod(entry.shape) * _dtype(entry).itemsize
+
+
+def _padded(entry: Buffer) -> int:
+    return -(-_size(entry) // _ALIGNMENT) * _ALIGNMENT
+
+
+def _copy(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Copies each second tensor into the first. A GPU does each dtype's group in one kernel."""
+    groups: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+    for pair in pairs:
+        groups.setdefault(pair[0].dtype, []).append(pair)
     for group in groups.values():
-        torch._foreach_copy_([targets[i] for i in group], [sources[i] for i in group])
+        torch._foreach_copy_([target for target, _ in group], [source for _, source in group])

@@ -16,6 +16,10 @@ def shared_client() -> aiops.BlockingClient:
     return client
 
 
+def has_shared_client() -> bool:
+    return bool(shared_client.cache_info().currsize)
+
+
 def trainer(client: aiops.BlockingClient | None) -> aiops.BlockingClient:
     if client is None:
         return shared_client()
@@ -24,3 +28,12 @@ def trainer(client: aiops.BlockingClient | None) -> aiops.BlockingClient:
             f"client must come from aiops.connect_blocking(), got {type(client).__name__}"
         )
     return client
+
+
+def is_eager(client: aiops.BlockingClient) -> bool:
+    return isinstance(client.mode, aiops.Sync) and client.mode.eager
+
+
+def is_local(client: aiops.BlockingClient) -> bool:
+    """Says whether the mode runs optimizers on the trainer, and not on the servers."""
+    return isinstance(client.mode, aiops.Geo | aiops.DiLoCo)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
@@ -13,18 +12,16 @@ import torch
 from torch import Tensor, nn
 
 import aiops
+from aiops.torch import buffers, parallel_checkpoint
 from aiops.torch.averaging import Averager
-from aiops.torch.buffers import PackedBuffers
-from aiops.torch.client import trainer
-
-_numbers: weakref.WeakKeyDictionary[aiops.BlockingClient, Iterator[int]] = (
-    weakref.WeakKeyDictionary()
-)
+from aiops.torch.client import is_local, trainer
+from aiops.torch.replicas import Replicas
+from aiops.torch.state import DATA_PARALLEL
 
 
 class DataParallel(nn.Module):
-    """Starts from rank 0's parameters and buffers. After `backward()`, each `.grad` holds the mean
-    over the trainers, and the buffers are those of the lowest rank."""
+    """Starts from the leader's parameters and buffers. After `backward()`, each `.grad` holds the
+    mean over the trainers, and the buffers are the leader's."""
 
     def __init__(
         self,
@@ -41,22 +38,37 @@ class DataParallel(nn.Module):
             raise aiops.InvalidArgument(f"bucket_cap_mb must be at least 0, got {bucket_cap_mb!r}")
         self.module = module
         self._no_sync = False
-        client, buffers = trainer(client), PackedBuffers(module)
-        name = f"model {next(_numbers.setdefault(client, itertools.count()))}"
-        _require_same_count(client, name, module)
-        for index, param in enumerate(module.parameters()):
-            client.broadcast(f"{name}/parameter {index}", param, root=None)
-        client.broadcast(f"{name}/buffers", buffers.pack(), root=None)
-        buffers.unpack()
-        shared = buffers if broadcast_buffers else None
-        self._averager = Averager(module, client, name, bucket_cap_mb * 2**20, shared)
+        self._client = client = trainer(client)
+        _require_plain_averaging(client)
+        if (models := _by_client.get(client)) is None:
+            models = _by_client[client] = _Models(client)
+        name = models.name_of(module)
+        self._replicas = replicas = Replicas(module, client, name)
+        buffers.lay_out(replicas.structure)
+        _meet(client, name)
+        parallel_checkpoint.take_loaded(client, module, name)
+        replicas.agree_on_parameters()
+        replicas.agree_on_buffers()
+        self._mode_is_checked = not isinstance(client.mode, aiops.Async)
+        self._averager = Averager(
+            replicas, client, name, bucket_cap_mb * 2**20, broadcast_buffers, models.averagers
+        )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         averager = self._averager
         averager.before_forward()
-        if torch.is_grad_enabled():
-            averager.paused = self._no_sync
-        output = self.module(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            return self.module(*args, **kwargs)
+        if not self._mode_is_checked:
+            _require_tables(self._client)
+            self._mode_is_checked = True
+        averager.paused = self._no_sync
+        averager.follow()
+        unhook = self._replicas.structure.after_materializing(averager.follow)
+        try:
+            output = self.module(*args, **kwargs)
+        finally:
+            unhook()
         for tensor in _tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.register_hook(lambda _: averager.backward_began())
@@ -75,24 +87,70 @@ class DataParallel(nn.Module):
         raise aiops.InvalidType("a DataParallel cannot be copied or saved; use its .module")
 
 
-def _require_same_count(client: aiops.BlockingClient, name: str, module: nn.Module) -> None:
-    """Else the trainers would wait for each other in different broadcasts."""
-    count = len(list(module.parameters()))
-    extremes = torch.tensor([count, -count])
+class _Models:
+    """The models that have been wrapped on one client, which its checkpoints hold."""
+
+    def __init__(self, client: aiops.BlockingClient) -> None:
+        self._client = weakref.proxy(client)
+        self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._count = 0
+        self.averagers: dict[int, int] = {}
+        client.on_save(self._values)
+        client.on_load(self._loaded)
+
+    def name_of(self, model: nn.Module) -> str:
+        if model not in self._names:
+            self._count += 1
+            self._names[model] = DATA_PARALLEL + (f" {self._count}" if self._count > 1 else "")
+        return self._names[model]
+
+    def _values(self) -> dict[str, Tensor]:
+        parts = (parallel_checkpoint.values_of(*each) for each in list(self._names.items()))
+        return {name: value for part in parts for name, value in part.items()}
+
+    def _loaded(self) -> None:
+        for model, name in list(self._names.items()):
+            parallel_checkpoint.take_loaded(self._client, model, name)
+
+
+_by_client: weakref.WeakKeyDictionary[aiops.BlockingClient, _Models] = weakref.WeakKeyDictionary()
+
+
+def _require_plain_averaging(client: aiops.BlockingClient) -> None:
+    """These settings act on what the servers apply, and here they apply nothing."""
+    way_out = "or use ServerOptimizer"
+    if is_local(client):
+        setting = f"mode={type(client.mode).__name__}()"
+    elif client.compression is not None:
+        setting = f"compression={client.compression!r}"
+    elif isinstance(client.mode, aiops.Sync) and client.mode.max_grad_norm is not None:
+        setting, way_out = "Sync(max_grad_norm=)", "and call torch's clip_grad_norm_"
+    else:
+        return
+    raise aiops.InvalidArgument(
+        f"the client's {setting} would do nothing to the gradients of a DataParallel, which "
+        f"averages them as they are in every step; connect without it, {way_out}"
+    )
+
+
+def _require_tables(client: aiops.BlockingClient) -> None:
+    """Beside a DataParallel, Async is for tables, which may be made after the wrapper."""
+    if not client.names():
+        raise aiops.InvalidArgument(
+            "the client's mode=Async() would do nothing: a DataParallel waits for all trainers "
+            "in every step, and the job has no tables; connect without it, or use ServerOptimizer"
+        )
+
+
+def _meet(client: aiops.BlockingClient, name: str) -> None:
     try:
-        client.all_reduce(f"{name}/count", extremes, "max")
+        client.all_reduce(f"{name}/start", torch.zeros(1))
     except aiops.InvalidArgument as error:
         client.close()  # They would wait for this trainer's gradients.
         raise aiops.InvalidArgument(
             "the other trainers are training already, and DataParallel cannot join them, because "
             "its optimizer's state is local; restart them all, or use ServerOptimizer"
         ) from error
-    most, fewest = extremes.abs().tolist()
-    if most != fewest:
-        raise aiops.Mismatch(
-            f"one trainer's model has {fewest} parameters and another's {most}; build the same "
-            "model on all"
-        )
 
 
 def _tensors_in(value: object) -> Iterator[Tensor]:

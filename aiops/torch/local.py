@@ -1,19 +1,25 @@
-"""A `ServerOptimizer` in Geo and DiLoCo, where the user's own optimizer trains on this side."""
+"""The step of a `ServerOptimizer` in Geo and DiLoCo, where the script's optimizer runs here."""
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import aiops
-from aiops.torch.bound_model import BoundModel
-from aiops.torch.early import Slot
+from aiops.torch.clipping import shrinkage
+from aiops.torch.state import tensor_of
+from aiops.torch.wrapped import WrappedOptimizer
+
+_OUTER = "outer"  # The key, in `state_dict()`, of the state of DiLoCo's outer optimizer.
 
 
-class LocalTraining(BoundModel):
+class LocalTraining(WrappedOptimizer):
     """To the client, the optimizer's work is an edit of the registered arrays."""
 
     def __init__(
@@ -23,41 +29,82 @@ class LocalTraining(BoundModel):
         client: aiops.BlockingClient,
         name: str | None,
     ) -> None:
-        self.optimizer = optimizer
-        self._memory: dict[Tensor, Tensor] = {}
-        super().__init__(model, client, name, [(group, None) for group in optimizer.param_groups])
+        super().__init__(model, optimizer, client, name, lambda _: None)
+        self._max_norm = math.inf
 
-    def add(self, group: dict[str, Any]) -> None:
-        self._require_in_model(group)
-        self._register_group(group, None)
+    def state_dict(self) -> dict[str, Any]:
+        state = self.optimizer.state_dict()
+        if isinstance(self.client.mode, aiops.DiLoCo):
+            with contextlib.suppress(aiops.ClientClosed):  # The local state is still of use.
+                state[_OUTER] = self._outer_state()
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _OUTER})
+        self.zero_grad()
+        client, outer = self.client, state_dict.get(_OUTER)
+        if outer is not None and isinstance(client.mode, aiops.DiLoCo) and self._edits.count:
+            names = self._names()
+            for index, entry in self._outer_state().items():
+                if index in outer and not _same(entry, outer[index]):
+                    state = {f"{_OUTER}.{key}": value for key, value in outer[index].items()}
+                    client.assign_state(names[index], state)
+
+    def clip_grad_norm_(self, max_norm: float) -> None:
+        self._max_norm = min(self._max_norm, max_norm)
 
     def step(self, closure: Callable[[], Any] | None, skip: bool, scale: float) -> Any:
         """A skipped step counts too, or the trainers of DiLoCo would meet at different steps."""
-        self._require_not_taken_over()
-        loss = None
-        if not skip:
-            for param in self._trained if scale != 1 else ():
-                if param.grad is not None:
-                    param.grad.div_(scale)
-            loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
-        for slot in (*self._trained.values(), *self._untrained):
-            if slot.moved and not slot.taken_over:
-                self._follow(slot)
-        self._offer_buffers()
-        self.client.step(skip=skip)
-        self._take_buffers()
+        if closure is not None:  # Its forward pass is still to come.
+            self.follow()
+        fault, loss = self.begin_step(), None
+        self._edits.send()
+        if not (skip := skip or bool(fault)):
+            loss = self._step_locally(closure, scale)
+        self._max_norm = math.inf
+        self._edits.take_for_progress()
+        self.commit(lambda: self.client.step(skip=skip))
+        if fault:
+            raise aiops.InvalidArgument(fault)
         return loss
 
-    def _bind(self, slot: Slot) -> None:
-        super()._bind(slot)
-        self._memory[slot.param] = slot.param.data
+    def _step_locally(self, closure: Callable[[], Any] | None, scale: float) -> Any:
+        if closure is None:
+            self._unscale_and_clip(scale)
+            return self.optimizer.step()
 
-    def _follow(self, slot: Slot) -> None:
-        """Some optimizers assign to `.data`. Registering again would lose their progress."""
-        old, new = self._memory[slot.param], slot.param.data
-        if (old.device, old.dtype, old.shape) == (new.device, new.dtype, new.shape):
-            slot.param.data = old.copy_(new)
-        else:
-            self.client.register(slot.name, slot.param)
-            self._memory[slot.param] = new
-        slot.remember()
+        def closure_then_clip() -> Any:
+            loss = closure()
+            self._unscale_and_clip(scale)
+            return loss
+
+        return self.optimizer.step(closure_then_clip)
+
+    def _unscale_and_clip(self, scale: float) -> None:
+        if self._max_norm < math.inf:
+            scale *= shrinkage(self.gradient_norm() / scale, self._max_norm)
+        for slot in self.slots() if scale != 1 else ():
+            if slot.param.grad is not None:
+                slot.param.grad.detach().div_(scale)
+
+    def _names(self) -> dict[int, str]:
+        """By each parameter's index in `state_dict()`."""
+        params = (param for group in self.optimizer.param_groups for param in group["params"])
+        slots = enumerate(map(self._registry.slots.get, params))
+        return {index: slot.name for index, slot in slots if slot is not None}
+
+    def _outer_state(self) -> dict[int, dict[str, Tensor]]:
+        names, prefix = self._names(), f"{_OUTER}."
+        stored = self.client.pull_state(list(names.values()))
+        return {
+            index: {
+                key.removeprefix(prefix): tensor_of(np.asarray(value))
+                for key, value in stored[name].items()
+                if key.startswith(prefix)
+            }
+            for index, name in names.items()
+        }
+
+
+def _same(a: dict[str, Tensor], b: dict[str, Tensor]) -> bool:
+    return a.keys() == b.keys() and all(a[key].equal(b[key].cpu()) for key in a)

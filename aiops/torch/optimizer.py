@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +12,19 @@ import torch
 from torch import nn
 
 import aiops
-from aiops.torch import scaling, translate
-from aiops.torch.client import trainer
-from aiops.torch.early import is_eager
+from aiops import checks
+from aiops.torch import scaling
+from aiops.torch.client import is_eager, is_local, trainer
 from aiops.torch.local import LocalTraining
-from aiops.torch.training import Training
+from aiops.torch.training import Scales, Training
+
+
+def _shared(name: str) -> Any:
+    """An attribute of the wrapped optimizer, so that a script may go through either of the two."""
+    return property(
+        lambda self: getattr(self._inner, name),
+        lambda self, value: setattr(self._inner, name, value),
+    )
 
 
 class ServerOptimizer(torch.optim.Optimizer):
@@ -30,6 +40,9 @@ class ServerOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     _commits_tables = True
 
+    state = _shared("state")
+    param_groups = _shared("param_groups")
+
     def __init__(
         self,
         model: nn.Module,
@@ -43,18 +56,16 @@ class ServerOptimizer(torch.optim.Optimizer):
         if not isinstance(optimizer, torch.optim.Optimizer):
             got = type(optimizer).__name__
             raise aiops.InvalidType(f"optimizer must be one of torch.optim, got {got}")
+        if isinstance(optimizer, ServerOptimizer):
+            optimizer = optimizer._training.optimizer
         client = trainer(client)
-        is_local = isinstance(client.mode, aiops.Geo | aiops.DiLoCo)
-        kind = None if is_local else translate.kind_of(optimizer)
-        # The groups are shared, so a scheduler that was made for `optimizer` works too.
+        self._inner: Any = types.SimpleNamespace()
+        self._wrapped: Training | LocalTraining | None = None
         super().__init__(optimizer.param_groups, optimizer.defaults)
-        self._training: Training | LocalTraining
-        if kind is None:
-            self._training = LocalTraining(model, optimizer, client, name)
-            self.param_groups, self.state = optimizer.param_groups, optimizer.state
-        else:
-            self._training = Training(model, kind, self.param_groups, self.defaults, client, name)
-            optimizer.state.clear()
+        kind = LocalTraining if is_local(client) else Training
+        self._inner, self._wrapped = optimizer, kind(model, optimizer, client, name)
+        for hooks in [key for key in vars(optimizer) if key.endswith("_hooks") and "dict" in key]:
+            setattr(self, hooks, getattr(optimizer, hooks))
 
     @property
     def name(self) -> str:
@@ -62,37 +73,33 @@ class ServerOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Every trainer must add the same group, at the same step."""
-        if isinstance(training := getattr(self, "_training", None), LocalTraining):
-            training.optimizer.add_param_group(param_group)
-        else:
+        if self._wrapped is None:
             super().add_param_group(param_group)
-        if hasattr(self, "_training"):
-            try:
-                self._training.add(param_group)
-            except BaseException:
-                self.param_groups.pop()
-                raise
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes the hyperparameters. State that is on the servers is never rolled back."""
-        if isinstance(self._training, LocalTraining):
-            (local := self._training.optimizer).load_state_dict(state_dict)
-            self.param_groups, self.state = local.param_groups, local.state
             return
-        translate.require_no_state(state_dict["state"])
-        groups = self.param_groups
-        super().load_state_dict({**state_dict, "state": {}})
-        for group, loaded in zip(groups, self.param_groups, strict=True):
-            group.update(loaded)
-        self.param_groups = groups
+        self._inner.add_param_group(param_group)
+        try:
+            self._wrapped.follow()
+        except BaseException:
+            self.param_groups.pop()
+            raise
 
     def state_dict(self) -> dict[str, Any]:
-        if isinstance(self._training, LocalTraining):
-            return self._training.optimizer.state_dict()
-        return super().state_dict()
+        """The hyperparameters and the state, as the wrapped optimizer would give them. State that
+        is on the servers is fetched, to the CPU. One trainer may call it alone."""
+        return super().state_dict() if self._wrapped is None else self._wrapped.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes what `state_dict()` gave, of a `ServerOptimizer` or of a plain torch optimizer."""
+        self._training.load_state_dict(state_dict)
+
+    def clip_grad_norm_(self, max_norm: float) -> None:
+        """Has the coming `step()` clip the L2 norm of the gradients, tables included. In Sync
+        that is the mean over all trainers, and in the other modes this trainer's own."""
+        if max_norm != math.inf:
+            self._training.clip_grad_norm_(checks.number("max_norm", max_norm, positive=True))
 
     def flush(self) -> None:
-        """The client's `flush()`, with the model's buffers."""
+        """The client's `flush()`, after sending what has changed in the model and the state."""
         self._training.flush()
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -100,35 +107,43 @@ class ServerOptimizer(torch.optim.Optimizer):
         return self._training.no_sync()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drops the tables' gradients too."""
+        """Drops the tables' gradients too, and has new parameters take the leader's values."""
         super().zero_grad(set_to_none)
-        if isinstance(self._training, Training):
-            self._training.drop_table_gradients()
+        self._training.zero_grad()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        training = self._training
         found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
-        if isinstance(self._training, LocalTraining):
-            return self._training.step(
-                closure, bool(found_inf), 1.0 if scale is None else float(scale)
-            )
+        scale = None if scale is None else float(scale)
+        if isinstance(training, LocalTraining):
+            return training.step(closure, bool(found_inf), scale or 1.0)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if found_inf is not None and is_eager(self._training.client):
+        if found_inf is not None and is_eager(training.client):
             raise aiops.InvalidArgument(
-                "GradScaler cannot be used with eager=True, and the servers may have applied "
-                "scaled gradients already; call delete_job(), and start again with eager=False"
+                "GradScaler cannot be used with eager=True, where a gradient is applied before "
+                "its scale is known; use eager=False"
             )
         scaler = None if found_inf is None else scaling.calling_scaler()
-        overflowed = found_inf is not None and (
-            bool(found_inf) or self._training.tables_overflowed()
-        )
-        # `unscale_()` reaches the parameters' gradients, but not the tables'.
-        table_scale = scaler.get_scale() if scaler is not None and scale is None else 1.0
-        result = self._training.step(
-            self.param_groups, overflowed, 1.0 if scale is None else float(scale), table_scale
-        )
+        overflowed = found_inf is not None and (bool(found_inf) or training.tables_overflowed())
+        unscaled = scaler.get_scale() if scaler is not None and scale is None else 1.0
+        result = training.step(overflowed, Scales(scale or 1.0, unscaled))
         if scaler is not None:  # Another trainer may have overflowed, and all lower their scale.
             scaling.record(scaler, id(self), not result.applied)
         return loss
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy keeps the hyperparameters and the state for `state_dict()`, and cannot train."""
+        inner = types.SimpleNamespace(state=self.state, param_groups=self.param_groups)
+        return {"defaults": self.defaults, "_inner": inner, "_wrapped": None}
+
+    @property
+    def _training(self) -> Training | LocalTraining:
+        if self._wrapped is None:
+            raise aiops.InvalidArgument(
+                "this is a copy of a ServerOptimizer, which only keeps its state; make a new "
+                "ServerOptimizer, and give it load_state_dict(copy.state_dict())"
+            )
+        return self._wrapped

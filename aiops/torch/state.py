@@ -1,77 +1,98 @@
-"""How a `ServerOptimizer` names a model's state on the servers, and how to read it back."""
+"""A model's `state_dict()` as parameters of a job: writes it for a checkpoint, and reads it."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import aiops
+from aiops.protocol.model_layout import LAYOUT, Buffer, ModelLayout, Source, prefixed
 from aiops.torch import buffers
-from aiops.torch.client import trainer
+from aiops.torch.client import has_shared_client, trainer
+from aiops.torch.structure import Structure, dtype_name
 
-
-@dataclass(frozen=True)
-class Names:
-    """A trained parameter keeps its own name. No attribute's name holds a colon, in practice."""
-
-    model: str
-
-    def trained(self, name: str) -> str:
-        return f"{self.model}/{name}" if self.model else name
-
-    def untrained(self, name: str) -> str:
-        """Apart, because a registered name cannot get an optimizer later."""
-        return self.trained(f"untrained:{name}")
-
-    @property
-    def buffers(self) -> str:
-        return self.trained("torch:buffers")
-
-    @property
-    def layout(self) -> str:
-        return self.trained("torch:layout")
-
-
-def describe(model: nn.Module, packed: buffers.PackedBuffers) -> np.ndarray[Any, Any]:
-    """JSON, as an array of bytes: for each key of `state_dict()`, where its value is."""
-    first_names = {param: name for name, param in model.named_parameters()}
-    state = model.state_dict(keep_vars=True)
-    own = dict(model.named_parameters(remove_duplicate=False))
-    parameters = {key: first_names[own[name]] for key, name in buffers.saved(state, own).items()}
-    unstored = sorted(state.keys() - parameters.keys() - {each["name"] for each in packed.layout})
-    text = json.dumps(
-        {"format": 1, "parameters": parameters, "buffers": packed.layout, "unstored": unstored}
-    )
-    return np.frombuffer(text.encode(), np.uint8).copy()
+DATA_PARALLEL = "DataParallel"  # The name of a client's first DataParallel.
+_ATTEMPTS = 5
 
 
 def pull_state_dict(
     client: aiops.BlockingClient | None = None, name: str = ""
 ) -> dict[str, Tensor]:
-    """The parameters and buffers that a `ServerOptimizer` of this `name` keeps on the servers,
-    on the CPU and ready for `model.load_state_dict()`. The client may be readonly."""
-    client, names = trainer(client), Names(name)
-    present = set(client.names())
-    if names.layout not in present:
-        raise aiops.UnknownName(f"no ServerOptimizer with name={name!r} has registered in this job")
-    layout = json.loads(client.pull(names.layout).tobytes())
-    values = {}
-    for source in dict.fromkeys(layout["parameters"].values()):
-        trained = names.trained(source)
-        values[source] = _tensor(
-            client.pull(trained if trained in present else names.untrained(source))
-        )
-    state = {key: values[source] for key, source in layout["parameters"].items()}
-    packed = buffers.views(_tensor(client.pull(names.buffers)), layout["buffers"])
-    return state | {key: view.clone() for key, view in packed.items()}
+    """The model that the wrapper of this `name` has on the servers, on the CPU and ready for
+    `model.load_state_dict()`. In Sync and DiLoCo its weights are all of one step.
+
+    Without a `client` it uses the shared one if this process has connected that, and otherwise
+    connects as a reader.
+    """
+    if client is None and not has_shared_client():
+        with aiops.connect_blocking(readonly=True) as reader:
+            return pull_state_dict(reader, name)
+    client = trainer(client)
+    for _ in range(_ATTEMPTS):
+        if (layout := pull_layout(client, name)) is None:
+            if name == "" and pull_layout(client, DATA_PARALLEL) is not None:
+                return pull_state_dict(client, DATA_PARALLEL)
+            raise aiops.UnknownName(
+                f"no ServerOptimizer with name={name!r} has registered in this job"
+            )
+        try:
+            values = client.pull_all(stored_names(layout))
+        except aiops.UnknownName:
+            continue  # A layer was replaced meanwhile, and the new layout says where it is now.
+        state = {key: tensor_of(values[each.name]) for key, each in layout.parameters.items()}
+        saved = [each for each in layout.buffers if each.persistent]
+        packed = buffers.views(tensor_of(values[layout.packed]), saved)
+        return state | {key: view.clone() for key, view in packed.items()}
+    raise aiops.UnknownName(
+        f"the job lacks a part of the model with name={name!r}; load a checkpoint, or step the "
+        "optimizer if the model has just changed"
+    )
 
 
-def _tensor(array: np.ndarray[Any, Any]) -> Tensor:
+def pull_layout(client: aiops.BlockingClient, owner: str) -> ModelLayout | None:
+    try:
+        fields = json.loads(client.pull(prefixed(owner, LAYOUT)).tobytes())
+    except aiops.UnknownName:
+        return None
+    try:
+        return ModelLayout.from_fields(fields, owner, set(client.names()))
+    except ValueError as error:
+        raise aiops.Mismatch(str(error)) from None
+
+
+def stored_names(layout: ModelLayout) -> list[str]:
+    """The parameters of the job that hold the model's values."""
+    return [*dict.fromkeys(source.name for source in layout.parameters.values()), layout.packed]
+
+
+def describe(
+    structure: Structure,
+    sources: Mapping[Tensor, Source],
+    entries: tuple[Buffer, ...],
+    packed: str,
+) -> ModelLayout:
+    parameters = {key: sources[param] for key, param in structure.keys.parameters.items()}
+    return ModelLayout(parameters, entries, packed, structure.keys.others)
+
+
+def source_of(name: str, key: str, param: Tensor) -> Source:
+    return Source(name, key, dtype_name(param), (*param.shape,))
+
+
+def fits(source: Source, param: Tensor) -> bool:
+    return source.shape is None or source == source_of(source.name, source.key, param)
+
+
+def bytes_of(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def tensor_of(array: np.ndarray[Any, Any]) -> Tensor:
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -22,7 +22,7 @@ _LOCAL = "use aiops.torch.DataParallel, which runs any optimizer locally"
 
 
 def kind_of(optimizer: torch.optim.Optimizer) -> type[aiops.Optimizer]:
-    """A subclass is refused too, since it may override anything."""
+    """The servers' optimizer that does the same. A subclass is refused: it may do anything."""
     kind = type(optimizer)
     if kind not in _KINDS:
         known = ", ".join(each.__name__ for each in _KINDS)
@@ -35,23 +35,23 @@ def kind_of(optimizer: torch.optim.Optimizer) -> type[aiops.Optimizer]:
             f"the {kind.__name__} has step hooks, which would never run; register them on the "
             "ServerOptimizer instead"
         )
-    require_no_state(optimizer.state)
     return _KINDS[kind]
 
 
-def require_no_state(state: dict[Any, Any]) -> None:
-    # Adagrad makes its state at once, with a step of 0.
-    if any(entry and entry.get("step", 1) != 0 for entry in state.values()):
-        raise aiops.InvalidArgument(
-            "this optimizer state comes from local steps, and cannot be moved to the servers; "
-            f"start from a fresh optimizer, or {_LOCAL}"
-        )
+def registered(
+    kind: type[aiops.Optimizer], defaults: dict[str, Any], group: dict[str, Any]
+) -> aiops.Optimizer:
+    """A group's optimizer as it is registered: without its learning rate, which each step sends."""
+    values = settings(kind, group, defaults)
+    kind(**values)
+    del values["lr"]
+    return kind(**values)
 
 
 def settings(
     kind: type[aiops.Optimizer], group: dict[str, Any], defaults: dict[str, Any]
 ) -> dict[str, Any]:
-    """Keys that are not in `defaults` are labels, such as a scheduler's `initial_lr`."""
+    """A group's hyperparameters, without labels such as a scheduler's `initial_lr`."""
     known = {field.name for field in dataclasses.fields(kind)}
     implied = {"decoupled_weight_decay": kind is aiops.AdamW}
     for key in defaults.keys() - known - _SAME_RESULT:

@@ -180,7 +180,10 @@ def differ(client, how):
     return str(raised.value)
 
 
-@pytest.mark.parametrize(("how", "words"), [("shape", "(3, 2)"), ("count", "1 parameters")])
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [("shape", "'bias' is float32 of shape (3,) on rank 1"), ("count", "absent on rank 0")],
+)
 def test_different_models_are_refused_at_once(on_two_trainers, how, words):
     assert all(words in message for message in on_two_trainers(differ, how))
 

@@ -5,7 +5,6 @@ import warnings
 import pytest
 import torch
 
-import aiops
 from aiops.torch import ServerOptimizer
 from tests.torch import models
 
@@ -31,7 +30,6 @@ def hugging_face(client, folder):
         per_device_train_batch_size=len(data) // 6,
         num_train_epochs=1,
         train_sampling_strategy="sequential",
-        max_grad_norm=1.0 if client is None else 0,
         save_steps=3,
         report_to=[],
         use_cpu=True,
@@ -45,7 +43,7 @@ def hugging_face(client, folder):
 
 def test_hugging_face_trainer(on_two_trainers, trainer_processes, tmp_path):
     expected = trainer_processes[0].submit(hugging_face, None, tmp_path).result(200)
-    first, second = on_two_trainers(hugging_face, tmp_path, mode=aiops.Sync(max_grad_norm=1.0))
+    first, second = on_two_trainers(hugging_face, tmp_path)
     models.assert_same(first, second, 0)
     models.assert_same(first, expected, 1e-5)
 

@@ -1,5 +1,4 @@
 import copy
-import io
 import os
 
 import pytest
@@ -207,17 +206,6 @@ def test_a_one_cycle_schedule_made_for_the_inner_optimizer(client):
     assert_same(run(lambda *pair: ServerOptimizer(*pair, client=client)), run(lambda _, o: o))
 
 
-def test_loading_a_state_dict_never_rolls_the_servers_back(client):
-    model, optimizer = wrap(client, "linear")
-    assert isinstance(optimizer, torch.optim.Optimizer)
-    torch.save(optimizer.state_dict(), file := io.BytesIO())
-    train(model, optimizer, "linear", steps=range(3))
-    optimizer.param_groups[0]["lr"] = 99
-    optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert not optimizer.state
-    assert_same(train(model, optimizer, "linear", steps=range(3, 6)), reference("linear"))
-
-
 def test_a_new_run_continues_from_the_servers(servers, job):
     for seed, steps in enumerate([range(3), range(3, 6)]):
         with aiops.connect_blocking(servers[:2], job=job) as client:
@@ -255,13 +243,6 @@ def test_two_optimizers_step_only_their_own_parameters(client, whole_model):
     assert_same(ours, run(lambda model, inner, name: inner))
 
 
-def stepped(params):
-    optimizer = torch.optim.SGD(params, momentum=0.9)
-    params[0].grad = torch.ones_like(params[0])
-    optimizer.step()
-    return optimizer
-
-
 @pytest.mark.parametrize(
     ("make", "words"),
     [
@@ -269,7 +250,6 @@ def stepped(params):
         (type("Mine", (torch.optim.SGD,), {}), "cannot run .*Mine"),
         (lambda params: torch.optim.Adam(params, differentiable=True), "differentiable=True"),
         (lambda params: torch.optim.SGD([*params, nn.Parameter(torch.ones(7))]), r"\(7,\).*not in"),
-        (stepped, "state comes from local steps"),
     ],
 )
 def test_what_the_servers_lack_is_refused_by_name(client, make, words):
@@ -277,6 +257,12 @@ def test_what_the_servers_lack_is_refused_by_name(client, make, words):
     with pytest.raises(aiops.Error, match=words):
         ServerOptimizer(model, make(list(model.parameters())), client=client)
     assert client.names() == []
+
+
+def test_a_complex_parameter_is_refused_by_name(client):
+    model = nn.Linear(1, 1, dtype=torch.complex64)
+    with pytest.raises(aiops.InvalidType, match=r"'weight' has dtype torch.complex64"):
+        ServerOptimizer(model, torch.optim.SGD(model.parameters()), client=client)
 
 
 def test_each_new_optimizer_starts_fresh_and_takes_its_parameters_over(client):
@@ -315,12 +301,14 @@ def test_loaded_weights_spread_to_all_trainers_whether_trained_or_not(on_two_tra
 @pytest.mark.parametrize(
     ("late", "words"),
     [
-        (lambda _, optimizer: optimizer.param_groups[0].update(lr=0), "hyperparameter"),
+        (
+            lambda _, optimizer: optimizer.param_groups[0].update(lr=torch.rand(())),
+            "hyperparameter",
+        ),
         (lambda model, _: model[0].bias.detach().mul_(2), "value of '0.bias'"),
-        (lambda _, optimizer: setattr(optimizer, "found_inf", torch.zeros(1)), "GradScaler"),
         (lambda model, o: wrap(o._training.client, "linear"), "only one"),
     ],
-    ids=["lr", "weight", "scaler", "second optimizer"],
+    ids=["lr", "weight", "second optimizer"],
 )
 def test_what_eager_mode_cannot_follow_is_an_error(servers, job, late, words):
     with aiops.connect_blocking(servers[:2], job=job, mode=aiops.Sync(eager=True)) as client:

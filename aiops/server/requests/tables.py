@@ -15,11 +15,10 @@ from aiops.protocol.spec import FLOAT32, INT64
 from aiops.protocol.tables import TABLE_IDS, TableSpec
 from aiops.server.job.pending import PendingIds
 from aiops.server.job.updates import ROWS
-from aiops.server.requests.pushes import admit_rows, layout_in, pushed
+from aiops.server.requests.pushes import layout_in, pushed
 from aiops.server.requests.registry import Requests, tensors
 from aiops.server.requests.session import Session
 from aiops.server.store.changes import AssignIds, DeleteIds
-from aiops.server.store.slices import Work
 from aiops.server.store.tables import Chunk, Table
 from aiops.server.store.tables.digest import digest_of
 from wire import Array, Message, WireError
@@ -102,33 +101,20 @@ def push_ids(session: Session, message: Message) -> None:
     if values.dtype == WORD:
         dim = pending.table.spec.dim
         values = codecs.decode(layout_in(message, dim), values, np.empty(len(ids) * dim, FLOAT32))
-    admit_rows(job, member, pending)
+    if job.has_rounds:
+        job.round.admit_push(member, pending, ROWS)
     pending.add(ids, counts, values, last)
     member.last_push = session.now
     if last:
         pushed(job, member, pending, ROWS, message)
 
 
-@requests.serves("claim_ids", _for_rows)
-def claim_ids(session: Session, message: Message) -> None:
-    member, table, (ids,) = session.trainer()[1], table_in(session, message), tensors(message, 1)
-    require_own(table, ids)
-    table.claim(member, ids)
-    session.reply(message).send()
-
-
-@requests.serves("unclaim_ids")
-def unclaim_ids(session: Session, message: Message) -> None:
-    table_in(session, message).unclaim(session.trainer()[1])
-    session.reply(message).send()
-
-
 @requests.serves("assign_ids", _for_rows, changes=True)
 def assign_ids(session: Session, message: Message) -> None:
-    job, member = session.trainer()
+    store = session.trainer()[0].store
     table, (ids, values) = table_in(session, message), tensors(message, 2)
     require_own(table, ids)
-    job.store.apply(AssignIds(table, ids, values, member))
+    store.apply(AssignIds(table, ids, values))
     session.reply(message).send()
 
 
@@ -142,13 +128,7 @@ def delete_ids(session: Session, message: Message) -> None:
 
 @requests.serves("count_ids")
 def count_ids(session: Session, message: Message) -> None:
-    table, reply = table_in(session, message), session.reply(message)
-    assert session.job is not None
-
-    def answering() -> Work[None]:
-        reply.send({"count": (yield from table.counting())})
-
-    session.job.backlog.start(answering())
+    session.reply(message).send({"count": table_in(session, message).count()})
 
 
 @requests.serves("scan_ids")

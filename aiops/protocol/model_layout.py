@@ -1,0 +1,100 @@
+"""Where each entry of a PyTorch model's `state_dict()` is among a job's parameters.
+
+`aiops.torch` stores this beside the weights, and an export reads it without torch.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from wire.frames import field, items
+
+LAYOUT, BUFFERS, UNTRAINED = "torch:layout", "torch:buffers", "untrained:"
+FORMAT = 2
+
+
+class Source(NamedTuple):
+    """The parameter on the servers that holds a model's parameter."""
+
+    name: str
+    key: str  # The name without its prefixes. It stays when the model renames the parameter.
+    dtype: str | None = None  # Format 1 records neither.
+    shape: tuple[int, ...] | None = None
+
+
+class Buffer(NamedTuple):
+    """A buffer, whose bytes begin at offset `at` of the packed ones."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    at: int
+    persistent: bool = True
+
+
+@dataclass(frozen=True)
+class ModelLayout:
+    """Says for each key of `state_dict()` which parameter of the job has its value."""
+
+    parameters: dict[str, Source]
+    buffers: tuple[Buffer, ...]
+    packed: str  # The parameter that holds the bytes of all buffers.
+    unstored: tuple[str, ...]
+
+    def to_json(self) -> bytes:
+        fields = {
+            "format": FORMAT,
+            "parameters": {key: source._asdict() for key, source in self.parameters.items()},
+            "buffers": [buffer._asdict() for buffer in self.buffers],
+            "packed": self.packed,
+            "unstored": self.unstored,
+        }
+        return json.dumps(fields).encode()
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any], owner: str, names: Container[str]) -> ModelLayout:
+        """Reads the layout of the wrapper named `owner`, in a job that has these `names`."""
+        if (version := field(fields, "format", int)) not in (1, FORMAT):
+            raise ValueError(
+                f"{prefixed(owner, LAYOUT)!r} has format {version}, and this release reads up to "
+                f"{FORMAT}; upgrade aiops"
+            )
+        entries = field(fields, "parameters", dict)
+        if version == 1:
+            sources = {key: _format_1(field(entries, key, str), owner, names) for key in entries}
+        else:
+            sources = {key: _source(field(entries, key, dict)) for key in entries}
+        return cls(
+            sources,
+            tuple(map(_buffer, items(fields, "buffers", dict))),
+            prefixed(owner, BUFFERS) if version == 1 else field(fields, "packed", str),
+            tuple(items(fields, "unstored", str)),
+        )
+
+
+def prefixed(owner: str, name: str) -> str:
+    """The name on the servers of something that belongs to the wrapper named `owner`."""
+    return f"{owner}/{name}" if owner else name
+
+
+def _format_1(key: str, owner: str, names: Container[str]) -> Source:
+    trained = prefixed(owner, key)
+    return Source(trained if trained in names else prefixed(owner, UNTRAINED + key), key)
+
+
+def _source(fields: dict[str, Any]) -> Source:
+    name, key, dtype = (field(fields, each, str) for each in ("name", "key", "dtype"))
+    return Source(name, key, dtype, tuple(items(fields, "shape", int)))
+
+
+def _buffer(fields: dict[str, Any]) -> Buffer:
+    return Buffer(
+        field(fields, "name", str),
+        field(fields, "dtype", str),
+        tuple(items(fields, "shape", int)),
+        field(fields, "at", int),
+        fields.get("persistent") is not False,
+    )
