@@ -222,6 +222,8 @@ def clip_and_train(client, how, store=None):
         client.barrier()
     if how == "DataParallel":
         wrapped = DataParallel(model, client=client)
+    elif how == "ServerOptimizer":
+        optimizer = ServerOptimizer(model, optimizer, client=client)
     elif how is not None:
         dist.init_process_group("gloo", f"file://{store}", rank=client.rank, world_size=2)
         wrapped = nn.parallel.DistributedDataParallel(
@@ -237,7 +239,8 @@ def clip_and_train(client, how, store=None):
         if ranks == [0]:  # Logging on one trainer must not wait for the other.
             clip_grad_norm_(model.parameters(), float("inf"))
         norms.append(clip_grad_norm_(model.parameters(), limit))
-        model.commit(scaler)
+        if how != "ServerOptimizer":
+            model.commit(scaler)
         scaler.step(optimizer)
         scaler.update()
     if dist.is_initialized():
@@ -245,11 +248,14 @@ def clip_and_train(client, how, store=None):
     return model.weights(), norms
 
 
-@pytest.mark.parametrize("how", ["DataParallel", "DDP", "DDP with views"])
+@pytest.mark.parametrize("how", ["DataParallel", "DDP", "DDP with views", "ServerOptimizer"])
 def test_two_trainers_clip_by_the_norm_of_the_mean(on_two_trainers, how, tmp_path):
     first, second = on_two_trainers(clip_and_train, how, tmp_path / "store")
+    expected = clip_and_train(None, None)
+    if how == "ServerOptimizer":  # There the norms that it returns are each trainer's own.
+        first, second, expected = first[0], second[0], expected[0]
     assert_same(first, second, 0)
-    assert_same(first, clip_and_train(None, None), 1e-5)
+    assert_same(first, expected, 1e-5)
 
 
 def clip_wrongly(client):
@@ -268,6 +274,21 @@ def test_clipping_by_one_trainers_share_is_refused(on_two_trainers):
     for errors, weights in on_two_trainers(clip_wrongly):
         assert all("optimizer.clip_grad_norm_(" in error for error in errors)
         assert_same(weights, Towers().weights(), 0)
+
+
+@pytest.mark.parametrize("by_method", [True, False])
+def test_in_async_a_server_optimizer_clips_the_trainers_own_gradient(servers, job, by_method):
+    options = {"job": job, "mode": aiops.Async(), "rank": 0, "world_size": 2}
+    with aiops.connect_blocking(servers[:2], **options) as client:
+        ours, theirs = Towers(client), Towers()
+        optimizer = ServerOptimizer(ours, sgd(ours), client=client)
+        (ours(0) + theirs(0)).backward()
+        optimizer.clip_grad_norm_(0.1) if by_method else clip_grad_norm_(ours.parameters(), 0.1)
+        clip_grad_norm_(theirs.parameters(), 0.1)
+        optimizer.step()
+        sgd(theirs).step()
+        optimizer.flush()
+        assert_same(ours.weights(), theirs.weights(), 1e-5)
 
 
 def test_in_async_replicas_are_not_clipped_apart(servers, job):
