@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import AsyncIterator, Sequence
+import contextlib
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,6 +72,7 @@ class Tables:
         self._transfers = transfers
         self._prefetches: dict[TablePlacement, deque[_Fetch]] = {}
         self._last_pulled: dict[TablePlacement, tuple[Array, IdRouting]] = {}
+        self._assigning: Counter[TablePlacement] = Counter()  # Calls that share a claim.
 
     async def gradient(self, table: TablePlacement, grad: object, copy: bool) -> TableGradient:
         name, what = table.spec.name, f"the gradient of table {table.spec.name!r}"
@@ -160,10 +162,17 @@ class Tables:
         flat = await self._values(table, f"the rows for table {name!r}", rows, values, False)
         if not arithmetic.all_finite(flat):
             raise NonFinite(f"the rows for table {name!r} hold NaN or infinity; none was set")
-        await self._write(table, "assign_ids", rows, flat.reshape(-1, table.width))
+        rows, flat, doing = rows.ravel(), flat.reshape(-1, table.width), f"assign_rows({name!r})"
+        if rows.size <= 1 or len(table.shards) == len(_runs_to_write(table, rows)) == 1:
+            await self._write(table, "assign_ids", rows, flat, doing)
+            return
+        with self._claiming(table):  # So that no server refuses a part once others are set.
+            await self._write(table, "claim_ids", rows, None, doing)
+            await self._write(table, "assign_ids", rows, flat, doing)
 
     async def delete(self, table: TablePlacement, ids: object) -> int:
-        return await self._write(table, "delete_ids", await self._ids(table, ids), None)
+        rows, doing = await self._ids(table, ids), f"delete_rows({table.spec.name!r})"
+        return await self._write(table, "delete_ids", rows.ravel(), None, doing)
 
     async def count(self, table: TablePlacement) -> int:
         cluster, doing = self._cluster, f"count_rows({table.spec.name!r})"
@@ -198,12 +207,25 @@ class Tables:
                 if len(ids):
                     yield ids, values.reshape(-1, table.width)
 
-    async def _write(self, table: TablePlacement, op: str, ids: Array, values: Array | None) -> int:
-        """Assigns or deletes rows a few messages at a time, so that `values` is never copied
+    @contextlib.contextmanager
+    def _claiming(self, table: TablePlacement) -> Iterator[None]:
+        """Has the servers take back the room that was claimed in it, and that is left."""
+        self._assigning[table] += 1
+        try:
+            yield
+        finally:
+            self._assigning -= Counter([table])
+            for channel in () if table in self._assigning else self._cluster.channels:
+                channel.send([channel.message("unclaim_ids", {"table": table.id})], urgent=True)
+
+    async def _write(
+        self, table: TablePlacement, op: str, ids: Array, values: Array | None, doing: str
+    ) -> int:
+        """Sends ids to their shards a few messages at a time, so that `values` is never copied
         whole."""
-        ids, count, doing = ids.ravel(), 0, f"{op.partition('_')[0]}_rows({table.spec.name!r})"
+        count = 0
         self.drop_fetched()
-        for run in runs(slice(0, len(ids)), max(1, table.width // 4)):
+        for run in _runs_to_write(table, ids):
             owners, calls = shards_of(ids[run], len(table.shards)), []
             for shard, channel in enumerate(self._cluster.channels):
                 if len(at := run.start + np.flatnonzero(owners == shard)):
@@ -271,3 +293,7 @@ class Tables:
     def _drop(self, fetch: _Fetch) -> None:
         if fetch.call is not None and fetch.call.pending:
             self._cluster.abandon(fetch.call)
+
+
+def _runs_to_write(table: TablePlacement, ids: Array) -> list[slice]:
+    return runs(slice(0, len(ids)), max(1, table.width // 4))

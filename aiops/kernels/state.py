@@ -31,6 +31,17 @@ class OptimizerState:
             self._last_optimizer, self._last_arrays = optimizer, (first, second, third)
         return self._last_arrays
 
+    def start(self, optimizer: Optimizer, span: slice) -> None:
+        """Gives a part of the slots, which are zeros there, the optimizer's first values."""
+        if initial := rules.initial_state(optimizer):
+            for array in self.arrays(optimizer):
+                array[span] = initial
+
+    def is_untouched(self, optimizer: Optimizer) -> bool:
+        """Says whether the optimizer uses a slot whose pages may not be resident yet."""
+        slots = set(filter(None, rules.slots(optimizer)))
+        return bool(slots) and not (self.steps.item(0) and slots <= self.slots.keys())
+
     def slot(self, name: str) -> Array:
         if name not in self.slots:
             self.slots[name] = aligned_zeros(self._size, self._unused.dtype)

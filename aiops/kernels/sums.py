@@ -19,6 +19,9 @@ class RowSums:
         self._sums = np.empty(height * width, dtype)
         self._count = 0
 
+    def __len__(self) -> int:
+        return self._count
+
     @property
     def rows(self) -> Array:
         return self._rows[: self._count]
@@ -32,16 +35,24 @@ class RowSums:
             self._slots, self._rows, self._sums, self._count, rows, values, self._width, divisor
         )
 
-    def non_finite_rows(self) -> Array:
-        if arithmetic.all_finite(self.values):
-            return self.rows[:0]
-        rows: Array = self.rows[~np.isfinite(self.values.reshape(-1, self._width)).all(axis=1)]
-        return rows
+    def entries(self, part: slice) -> tuple[Array, Array]:
+        """Returns views of some rows and their sums, as `add()` takes them."""
+        return self._rows[part], self._sums[part.start * self._width : part.stop * self._width]
 
-    def keep(self, wanted: Array) -> None:
-        rows, values = self.rows[wanted], self.values.reshape(-1, self._width)[wanted]
-        self.clear()
-        self.add(rows, values.reshape(-1))
+    def non_finite_rows(self, part: slice) -> Array:
+        rows, values = self.entries(part)
+        if arithmetic.all_finite(values):
+            return rows[:0]
+        bad: Array = rows[~np.isfinite(values.reshape(-1, self._width)).all(axis=1)]
+        return bad
+
+    def keep(self, part: slice, wanted: Array) -> None:
+        """Drops the other rows of a part. It must be called for all parts, in order."""
+        rows, values = self.entries(part)
+        kept = rows[wanted], values.reshape(-1, self._width)[wanted].reshape(-1)
+        self._slots[rows] = 0
+        self._count *= part.start > 0
+        self.add(*kept)
 
     def clear(self) -> None:
         if self._count:

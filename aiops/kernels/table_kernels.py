@@ -195,6 +195,14 @@ def oldest(links: Array, stamps: Array, at_least: int, horizon: int, rows: Array
     return count
 
 
+@kernel("void(i8[::1], i8[::1], i8[::1], i8[::1])")
+def deal(items: Array, groups: Array, places: Array, ordered: Array) -> None:
+    """Puts each item at its group's place in `ordered`, and moves that place on."""
+    for i in range(len(items)):
+        ordered[places[groups[i]]] = items[i]
+        places[groups[i]] += 1
+
+
 @inlined
 def _bucket(key: int, first_partition: int, buckets_each: int, places: int) -> Any:
     within = (i64(mix(key) & u64(_LOW_HALF)) * buckets_each) >> 32

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from aiops.protocol import POLL_SECONDS
 from aiops.server.job.job import Job
+from aiops.server.store.memory import Memory
 
 
 class Flushable(Protocol):
@@ -25,6 +26,7 @@ class Scheduler:
         self.after_turn: Callable[[Job], None] | None = None  # Before any client hears of it.
         self._loop = asyncio.get_running_loop()
         self._busy_jobs: set[Job] = set()
+        self._tidying = False
         self._last_commit = 0.0
         self._polling = False
 
@@ -32,10 +34,15 @@ class Scheduler:
         """Gives the job a turn, then sends what is queued: a block leaves while still cached."""
         if job is not None:
             start = time.perf_counter()
-            if job.work() and job not in self._busy_jobs:
+            # Long work gets one slice for each turn of the loop, however many requests come.
+            due = job not in self._busy_jobs or not job.midway
+            if due and job.work() and job not in self._busy_jobs:
                 self._busy_jobs.add(job)
                 self._loop.call_soon(self._resume, job)
             self.update_seconds += time.perf_counter() - start
+            if job.store.memory.chores and not self._tidying:
+                self._tidying = True
+                self._loop.call_soon(self._tidy, job.store.memory)
             if self.after_turn is not None:
                 self.after_turn(job)
         while self.unflushed:
@@ -54,6 +61,15 @@ class Scheduler:
         if self._polling:
             os.sched_yield()
             self._loop.call_soon(self._stay_awake)
+
+    def _tidy(self, memory: Memory) -> None:
+        for _ in memory.chores[0]:
+            break
+        else:
+            memory.chores.popleft()
+        self._tidying = bool(memory.chores)
+        if self._tidying:
+            self._loop.call_soon(self._tidy, memory)
 
     def _resume(self, job: Job) -> None:
         self._busy_jobs.remove(job)

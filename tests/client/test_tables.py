@@ -217,3 +217,92 @@ def test_a_table_that_outgrows_the_server_is_refused_and_the_job_goes_on():
         client.step()
         assert client.pull_rows("t", [0, 1])[:, 0].tolist() == [-2, -1]
         assert sum(len(ids) for ids, _ in client.scan_rows("t")) == 5000 * (client.step_count - 2)
+
+
+@pytest.fixture(scope="module")
+def cramped():
+    """A server with 16 MiB."""
+    with ServerProcess(["--max-memory", "16M"]) as server:
+        yield server.wait_until_ready()
+
+
+async def reserved_bytes(client, address):
+    return (await client.stats())["servers"][address]["server"]["reserved_bytes"]
+
+
+@pytest.mark.parametrize("mode", [aiops.Sync(), aiops.Async()], ids=str)
+async def test_a_large_gradient_keeps_no_room_whether_it_is_refused_or_not(connect, cramped, mode):
+    client = await connect(at=[cramped], mode=mode)
+    await client.create_table("t", DIM, aiops.SGD(lr=1), init=aiops.Zeros())
+
+    async def push(count):
+        await client.send_grad("t", ones(np.arange(count)))
+        await client.step()
+        await client.flush()
+
+    before = await reserved_bytes(client, cramped)
+    for count in (400_000, 150_000):  # The second fits, and its rows do not.
+        with pytest.raises(aiops.LimitExceeded, match="'t'"):
+            await push(count)
+        assert (await client.count_rows("t"), await reserved_bytes(client, cramped)) == (0, before)
+    await push(60_000)
+    assert (await client.pull_rows("t", np.arange(60_000)) == -1).all()
+    assert await reserved_bytes(client, cramped) - before < 60_000 * (4 * DIM + 40)
+    await client.delete_job()
+
+
+@pytest.mark.parametrize("roomy", [0, 1])
+async def test_a_refused_assignment_sets_no_row_on_any_server(connect, cramped, servers, roomy):
+    client = await connect(at=[cramped, *servers[:roomy]])
+    await client.create_table("t", DIM)
+    await client.create_table("bounded", DIM, max_rows=1000)
+    ids = np.arange(800_000)
+    values = ones(ids).values
+    await client.assign_rows("t", ids[:200_000], 2 * values[:200_000])
+    digest, before = await client.digest("t"), await reserved_bytes(client, cramped)
+    with pytest.raises(aiops.LimitExceeded, match="'t'"):
+        await client.assign_rows("t", ids, values)
+    assert await client.digest("t") == digest
+    assert await reserved_bytes(client, cramped) <= before
+    await client.assign_rows("t", ids[:200_000], values[:200_000])  # These need no new room.
+    assert await client.digest("t") != digest
+    await client.drop("t")
+    await client.assign_rows("bounded", ids, values)  # These push each other out.
+    assert await client.count_rows("bounded") == 1000
+    await client.delete_job()
+
+
+@pytest.mark.parametrize("assigned", [False, True])
+async def test_an_id_that_has_gone_is_counted_anew(team, assigned):
+    (client,) = await with_table(team, table={"min_count": 3, "ttl_steps": 1})
+
+    async def rows_after(*ids):
+        await client.send_grad("t", ones(np.array(ids)))
+        await client.step()
+        return await client.count_rows("t")
+
+    assert await rows_after(7, 7) == 0
+    if assigned:  # Its row then expires.
+        await client.assign_rows("t", [7], ones([7]).values)
+    else:
+        assert await client.delete_rows("t", [7]) == 0
+    assert [await rows_after(8), await rows_after(7, 7), await rows_after(7)] == [0, 0, 1]
+
+
+async def test_a_step_of_many_slices_is_exact_on_any_number_of_servers(team):
+    rng = np.random.default_rng(0)
+    ids = [rng.permutation(300_000)[:200_000] for _ in range(2)]
+    values = rng.integers(-99, 99, (2, 200_000, DIM)).astype(np.float32)
+    expected = np.zeros((300_000, DIM), np.float32)
+    for some, rows in zip(ids, values, strict=True):
+        expected[some] -= rows / 2
+    for shards in (1, 3):
+        options = {"arrays": {"w": 0 * expected}, "shards": shards, "job": f"slices{shards}"}
+        clients = await team(2, **options)
+        for client, some, rows in zip(clients, ids, values, strict=True):
+            await client.create_table("t", DIM, aiops.SGD(lr=1), init=aiops.Zeros())
+            for name in ("t", "w"):
+                await client.send_grad(name, aiops.SelectedRows(some, rows))
+        await step_all(clients)
+        assert np.array_equal(await clients[0].pull_rows("t", np.arange(300_000)), expected)
+        assert np.array_equal(clients[1].w["w"], expected)

@@ -10,6 +10,7 @@ import numpy as np
 
 from aiops import Async, Sync
 from aiops.server.job.shard import Shard
+from aiops.server.store import slices
 from aiops.server.store.memory import Memory
 from tests.simulation import audit
 from tests.simulation.clients import COLUMNS, HEIGHT, ROWS_PER_BLOCK, SHARDS, Saver, Trainer
@@ -33,6 +34,7 @@ def simulate(seed, trace=lambda *_: None):
     with (
         mock.patch("aiops.protocol.placement.BLOCK_BYTES", ROWS_PER_BLOCK * COLUMNS * 4),
         mock.patch("aiops.server.job.job.TURN_BYTES", 1),  # Anything may come between two blocks.
+        mock.patch.object(slices, "SLICE_BYTES", 1 if seed % 2 else slices.SLICE_BYTES),  # Or rows.
         mock.patch.object(logging.getLogger("aiops.server"), "disabled", True),
     ):
         world = World(seed, trace)

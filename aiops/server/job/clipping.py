@@ -19,8 +19,8 @@ class Clipping:
         self.asked = False  # This shard's part of the norm has gone to the trainers.
         self.shrink: float | None = None  # What the gradient is divided by, once that is known.
 
-    def add(self, update: Update, unit: int) -> None:
-        self.squares.append(update.squared_norm(unit))
+    def add(self, update: Update, unit: int, squared_norm: float) -> None:
+        self.squares.append(squared_norm)
         self.waiting.append((update, unit))
 
     def own_part(self) -> float:

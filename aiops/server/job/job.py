@@ -13,6 +13,7 @@ from aiops.protocol.crash import Crash
 from aiops.protocol.modes import Async, Mode, Sync
 from aiops.protocol.placement import Placement
 from aiops.server.job.arbiter import RESTART_SHIFT, Arbiter
+from aiops.server.job.backlog import Backlog
 from aiops.server.job.bindings import Bindings
 from aiops.server.job.collectives import Reductions
 from aiops.server.job.immediate import ImmediateUpdates
@@ -52,7 +53,8 @@ class Job:
         self.pauses = Pauses(self.roster)
         self.arbiter = Arbiter(name, self.store, self.roster) if shard == 0 else None
         self.reductions = Reductions(self.roster)
-        self.immediate = ImmediateUpdates(self.store, self.roster, self.mode)
+        self.backlog = Backlog()
+        self.immediate = ImmediateUpdates(self.store, self.roster, self.mode, self.backlog)
         self.open_round(0)
         self.joining: dict[Member, tuple[Reply, dict[str, Any]]] = {}  # Each with its answer.
         self.loading = False
@@ -64,6 +66,11 @@ class Job:
         self.on_boundary: Callable[[Job], None] | None = None
         self._prefetches = Prefetches(memory)
         self._was_paused = False
+
+    @property
+    def midway(self) -> bool:
+        """Whether work that takes several turns has begun, and may have made half a change."""
+        return self.backlog.midway or self.round.long_work is not None
 
     def open_round(self, number: int) -> None:
         self.round = Round(number, self.mode, self.store, self.roster, self.proposals, self.pauses)
@@ -84,7 +91,7 @@ class Job:
         while self.work():
             pass
         self.mode, self.has_rounds = mode, modes.has_rounds(mode)
-        self.immediate = ImmediateUpdates(self.store, self.roster, mode)
+        self.immediate = ImmediateUpdates(self.store, self.roster, mode, self.backlog)
         self.open_round(self.round.number)
         self.roster.begin_generation(generation, world_size)
         self.roster.min_trainers = fewest
@@ -199,7 +206,8 @@ class Job:
 
     def at_boundary(self, action: Callable[[Job], None]) -> None:
         """Calls `action` now, or as soon as the weights are all of one step."""
-        self.on_boundary = action if self.round.begun and self.roster else None
+        in_round = self.round.begun and (bool(self.roster) or self.round.has_work)
+        self.on_boundary = action if in_round or self.midway else None
         if self.on_boundary is None:
             action(self)
 
@@ -281,7 +289,7 @@ class Job:
 
     def work(self) -> bool:
         """Applies some of what is ready, and says whether there is more."""
-        done_bytes = 0
+        done_bytes, was_midway = 0, self.round.long_work is not None
         while self.round.has_work and done_bytes < TURN_BYTES:
             done_bytes += self.round.work()
         if self.round.try_to_finish():
@@ -296,7 +304,14 @@ class Job:
                 self._answer_pauses()
             if self._prefetches.by_member:
                 self._prefetches.answer_all()
-        return self.round.has_work
+        elif was_midway:
+            self._answer_pauses()
+        if self.backlog.tasks and (task := self.backlog.work()) is not None:
+            self.changes += task.member is not None
+            if self.on_boundary is not None:
+                self.at_boundary(self.on_boundary)
+            self._answer_pauses()
+        return self.round.has_work or bool(self.backlog.tasks)
 
     def expire(self, now: float) -> None:
         """Ends the waits that are past their deadline, and drops whoever is to blame."""
@@ -330,6 +345,9 @@ class Job:
             self._release(member)
         for link in self.links - {but}:
             link.dismiss(error)
+        self.backlog.cancel()
+        if self.round.long_work is not None:
+            self.round.long_work.close()
         self.store.release()
         self.open_round(self.round.number)  # The old one refers to the weights.
 
@@ -382,6 +400,8 @@ class Job:
         self._prefetches.take(member)
         member.replicas = None
         member.unstage()
+        for table in self.store.tables.values():
+            table.unclaim(member)
         for param in list(member.gradients):
             member.unbind(param)
 
@@ -416,10 +436,11 @@ class Job:
         self.proposals.clear()
 
     def _answer_pauses(self) -> None:
-        round = self.round
-        self.pauses.reconsider(
-            round.number, round.verdict is not None, round.begun, self.clock, self.loading
-        )
+        if not self.midway:
+            round = self.round
+            self.pauses.reconsider(
+                round.number, round.verdict is not None, round.begun, self.clock, self.loading
+            )
 
     def _decide(self, arbiter: Arbiter, now: float) -> None:
         if self.pauses and self.pauses.block(arbiter.step):

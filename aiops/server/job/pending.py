@@ -18,6 +18,8 @@ from aiops.server.store.tables import IdSums, Table
 from wire import Array, DType
 from wire.frames import Place
 
+_KEPT_ROWS_MAX = 1 << 20  # Clearing more takes too long, and their room is worth having back.
+
 
 class Counts(NamedTuple):
     """How many pushes a `Pending` has had."""
@@ -55,6 +57,7 @@ class Pending(ABC):
         self.slots: dict[int, list[Place]] = {}  # By index: where the block's new values may go.
         self.row_pushes = 0
         self.arrived = 0  # Dense blocks and whole sparse pushes.
+        self.queued = False  # Without rounds: it is whole, and waits in the backlog.
 
     def clear(self) -> None:
         self.dense_pushes = [0] * len(self.dense_pushes)
@@ -139,12 +142,15 @@ class PendingBlocks(Pending):
         while self._blocks:
             self._memory.give(self._blocks.popitem()[1])
         if self.row_sums is not None:
-            self.row_sums.clear()
+            if len(self.row_sums) > _KEPT_ROWS_MAX:
+                self.row_sums = None
+            else:
+                self.row_sums.clear()
         super().clear()
 
     def release(self) -> None:
+        self.row_sums = None  # They stay whole for an update that has begun to use them.
         self.clear()
-        self.row_sums = None
         while self._room:
             self._memory.release(self._room.popitem()[1])
 
@@ -183,16 +189,18 @@ class PendingIds(Pending):
 
     def __init__(self, table: Table, memory: Memory) -> None:
         super().__init__(table, 0)
-        self.table = table
+        self.table, self._memory = table, memory
         self.sums = IdSums(table.spec, memory)
         self.refusal: str | None = None
 
     def add(self, ids: Array, counts: Array, values: Array, last: bool) -> None:
         """Adds a part of a push, which is whole with the `last`."""
         try:
-            self.sums.add(ids, values, counts)
+            if self.refusal is None:
+                self.sums.add(ids, values, counts)
         except LimitExceeded as error:
             self.refusal = str(error)
+            self.sums.clear(keep_room=False)
         self.row_pushes += last
         self.arrived += last
 
@@ -202,8 +210,9 @@ class PendingIds(Pending):
         self.refusal = None
 
     def release(self) -> None:
-        self.clear()
         self.sums.release()
+        self.sums = IdSums(self.table.spec, self._memory)
+        self.clear()
 
     def export(self) -> PendingState:
         sums = [self.sums.ids, self.sums.values, self.sums.counts]

@@ -25,6 +25,7 @@ from aiops.server.job.updates import (
     UpdateState,
     new_update,
 )
+from aiops.server.store.slices import SLICE_BYTES, Work
 from aiops.server.store.store import Store, Target
 from wire import WireError
 
@@ -97,6 +98,7 @@ class Round:
         self._updates: dict[int, Update] = {}
         self._units_left = 0
         self._ready: deque[tuple[Update, int]] = deque()
+        self.long_work: Work[None] | None = None  # That of a unit which takes several turns.
 
     def admit_push(self, member: Member, pending: Pending, index: int) -> None:
         """Refuses a push that contradicts what the trainer has said. `index` may be ROWS."""
@@ -105,7 +107,7 @@ class Round:
             dense, sparse = commit.sent.get(pending.target.id, (0, 0))
             if count >= (sparse if index == ROWS else dense):
                 raise WireError(f"a push to {pending.target.name!r} that the commit did not name")
-        elif self.eager and (count or pending.row_pushes or (index == ROWS and pending.arrived)):
+        if self.eager and (count or pending.row_pushes or (index == ROWS and pending.arrived)):
             raise WireError(f"a second push to {pending.target.name!r} in an eager round")
         self._touched.add(pending)
 
@@ -191,11 +193,21 @@ class Round:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._ready)
+        return bool(self._ready) or self.long_work is not None
 
     def work(self) -> int:
-        """Does one unit of the ready work, and returns about how many bytes it touched."""
+        """Does one unit of the ready work, or a slice of a long one, and returns about how many
+        bytes it touched."""
+        if self.long_work is not None:
+            for _ in self.long_work:
+                return SLICE_BYTES
+            self.long_work = None
+            self._units_left -= 1
+            return SLICE_BYTES
         update, unit = self._ready.popleft()
+        if update.sparse and update.is_long():
+            self.long_work = self._working_on(update, unit)
+            return 0
         self._units_left -= 1
         if (clipping := self._clipping) is None:
             if update.add_up(unit):
@@ -203,7 +215,7 @@ class Round:
         elif clipping.shrink is not None:
             self._apply(update, unit, clipping.shrink)
         elif update.add_up(unit):
-            clipping.add(update, unit)
+            clipping.add(update, unit, update.squared_norm(unit))
         return update.unit_bytes
 
     def try_to_finish(self) -> bool:
@@ -348,12 +360,27 @@ class Round:
         for unit in update.newly_complete(index):
             self._ready.append((update, unit))
 
-    def _apply(self, update: Update, unit: int, shrink: float) -> None:
+    def _working_on(self, update: Update, unit: int) -> Work[None]:
+        shrink = 1.0 if self._clipping is None else self._clipping.shrink
+        summed = self._clipping is not None and shrink is not None
+        if not (summed or (yield from update.adding_up(unit))):
+            return
+        if shrink is None:
+            assert self._clipping is not None
+            self._clipping.add(update, unit, (yield from update.squaring(unit)))
+            return
+        if unit == ROWS:
+            yield from update.applying_rows(shrink)
+        if isinstance(update, BlockUpdate):
+            self._apply(update, unit, shrink, applied=unit == ROWS)
+
+    def _apply(self, update: Update, unit: int, shrink: float, applied: bool = False) -> None:
+        """Applies a unit, unless that has been done, and sends the members the new values."""
         if not isinstance(update, BlockUpdate):  # Nobody has a replica of a table.
             update.apply(unit, shrink)
             return
         parameter, param = update.parameter, update.parameter.id
-        if unit == ROWS:
+        if unit == ROWS and not applied:
             update.apply(unit, shrink)
         readers, copies = [], []
         for member in self._roster:

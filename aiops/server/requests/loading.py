@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from aiops import checks
-from aiops.errors import Error, LimitExceeded
+from aiops.errors import Error, InvalidArgument, LimitExceeded
 from aiops.protocol import pieces
 from aiops.protocol.pieces import Piece
 from aiops.server.job.job import Job
@@ -18,6 +18,7 @@ from aiops.server.requests.registry import Requests
 from aiops.server.requests.session import Session
 from aiops.server.requests.tables import require_own, table_in
 from aiops.server.store.changes import FinishTable, LoadRows
+from aiops.server.store.slices import Work
 from aiops.server.store.tables import Table
 from wire import Array, Message, WireError
 from wire.frames import Descriptor, items
@@ -98,9 +99,17 @@ def load_rows(session: Session, message: Message) -> None:
 
 @requests.serves("finish_table")
 def finish_table(session: Session, message: Message) -> None:
-    store = session.trainer()[0].store
-    store.apply(FinishTable(_staged(session, message), message.get("progress", dict)))
-    session.reply(message).send()
+    job, change = (
+        session.trainer()[0],
+        FinishTable(_staged(session, message), message.get("progress", dict)),
+    )
+
+    def finishing() -> Work[None]:
+        yield from job.store.applying(change)
+        reply.send()
+
+    reply = session.reply(message)
+    job.backlog.start(finishing())  # All that can be refused comes in its first slice.
 
 
 @requests.serves("swap_tables", changes=True)
@@ -122,8 +131,8 @@ def end_load(session: Session, message: Message) -> None:
     job, member = session.trainer()
     _require_loading(job)
     clock = checks.integer("step", message.get("clock", int), 0, 1 << 62)
-    if "tables" in message.fields:
-        _require_staged(session, items(message.fields, "tables", int))
+    named = items(message.fields, "tables", int) if "tables" in message.fields else []
+    _require_staged(session, named)
     job.swap_tables(member)
     job.end_load(clock)
     session.reply(message).send()
@@ -135,7 +144,10 @@ def _require_loading(job: Job) -> None:
 
 
 def _require_staged(session: Session, ids: list[int]) -> None:
-    if not session.trainer()[1].staged.keys() >= set(ids):
+    staged = session.trainer()[1].staged
+    if any(table.busy for table in staged.values()):
+        raise InvalidArgument("a table that this client has loaded is not ready; wait for that")
+    if not staged.keys() >= set(ids):
         raise Error("a server was restarted while a table was being loaded; load it again")
 
 

@@ -71,7 +71,7 @@ def push(session: Session, message: Message) -> None:
     member.last_push = session.now
     pushed(job, member, pending, index, message)
     if stay == PASSING:  # The client is about to reuse that memory.
-        if job.round.has_work:
+        if job.round.has_work and not job.midway:
             job.work()
         pending.copy_block(index)
 
@@ -87,8 +87,7 @@ def push_rows(session: Session, message: Message) -> None:
     if values.dtype == WORD:
         restored = np.empty(len(rows) * parameter.width, parameter.sum_dtype)
         values = codecs.decode(layout_in(message, parameter.width), values, restored)
-    if job.has_rounds:
-        job.round.admit_push(member, pending, ROWS)
+    admit_rows(job, member, pending)
     pending.add_rows(parameter.local_rows(rows), values, last)
     member.last_push = session.now
     if last:
@@ -100,7 +99,16 @@ def discard(session: Session, message: Message) -> None:
     job, member = session.trainer()
     if (pending := member.gradients.get(message.get("param", int))) is None:
         raise WireError("this session holds no gradient under that id")
+    _wait_for_backlog(job, pending)
     job.round.discard(member, pending)
+
+
+def admit_rows(job: Job, member: Member, pending: Pending) -> None:
+    """Comes before a part of a sparse push is added to `pending`."""
+    if job.has_rounds:
+        job.round.admit_push(member, pending, ROWS)
+    else:
+        _wait_for_backlog(job, pending)
 
 
 def pushed(job: Job, member: Member, pending: Pending, unit: int, message: Message) -> None:
@@ -117,6 +125,12 @@ def layout_in(message: Message, width: int) -> Layout:
     if (codec := message.get("codec", str)) not in CODE_BYTES:
         raise WireError(f"this server knows no compression {codec[:64]!r}")
     return Layout(codec, width)
+
+
+def _wait_for_backlog(job: Job, pending: Pending) -> None:
+    """Applies the push before, for a client that has not awaited its `advance` as ours do."""
+    while pending.queued and job.work():
+        pass
 
 
 def _pending(session: Session, message: Message) -> PendingBlocks:

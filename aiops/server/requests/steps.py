@@ -7,11 +7,14 @@ from typing import Any
 from aiops import checks
 from aiops.errors import InvalidArgument
 from aiops.protocol import Verdict, max_norm_in
+from aiops.server.job.backlog import Task
 from aiops.server.job.job import Job
+from aiops.server.job.link import Reply
 from aiops.server.job.members import Member
 from aiops.server.job.rounds import Commit
 from aiops.server.requests.registry import Requests
 from aiops.server.requests.session import Session
+from aiops.server.store.slices import Work
 from wire import Message, WireError
 from wire.frames import items
 
@@ -65,6 +68,21 @@ def clip(session: Session, message: Message) -> None:
 def advance(session: Session, message: Message) -> None:
     job, member = _trainer(session, rounds=False)
     clock, reply = _clock(message), session.reply(message)
+    if not (job.backlog.tasks and job.backlog.involves(member)):
+        _advance(job, member, clock, reply)
+        return
+    if sum(each.op == "advance" for each in session.unanswered.values()) > 1:
+        raise WireError("a trainer advances once at a time")
+
+    def behind_its_pushes() -> Work[None]:
+        yield from ()
+        if member.present:
+            _advance(job, member, clock, reply)
+
+    job.backlog.tasks.append(Task(behind_its_pushes(), member))
+
+
+def _advance(job: Job, member: Member, clock: int, reply: Reply) -> None:
     job.clock = max(job.clock, clock)
     if job.arbiter is None:
         reply.send(member.take_faults().to_fields(), urgent=True)

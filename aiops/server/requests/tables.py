@@ -15,10 +15,11 @@ from aiops.protocol.spec import FLOAT32, INT64
 from aiops.protocol.tables import TABLE_IDS, TableSpec
 from aiops.server.job.pending import PendingIds
 from aiops.server.job.updates import ROWS
-from aiops.server.requests.pushes import layout_in, pushed
+from aiops.server.requests.pushes import admit_rows, layout_in, pushed
 from aiops.server.requests.registry import Requests, tensors
 from aiops.server.requests.session import Session
 from aiops.server.store.changes import AssignIds, DeleteIds
+from aiops.server.store.slices import Work
 from aiops.server.store.tables import Chunk, Table
 from aiops.server.store.tables.digest import digest_of
 from wire import Array, Message, WireError
@@ -101,20 +102,33 @@ def push_ids(session: Session, message: Message) -> None:
     if values.dtype == WORD:
         dim = pending.table.spec.dim
         values = codecs.decode(layout_in(message, dim), values, np.empty(len(ids) * dim, FLOAT32))
-    if job.has_rounds:
-        job.round.admit_push(member, pending, ROWS)
+    admit_rows(job, member, pending)
     pending.add(ids, counts, values, last)
     member.last_push = session.now
     if last:
         pushed(job, member, pending, ROWS, message)
 
 
+@requests.serves("claim_ids", _for_rows)
+def claim_ids(session: Session, message: Message) -> None:
+    member, table, (ids,) = session.trainer()[1], table_in(session, message), tensors(message, 1)
+    require_own(table, ids)
+    table.claim(member, ids)
+    session.reply(message).send()
+
+
+@requests.serves("unclaim_ids")
+def unclaim_ids(session: Session, message: Message) -> None:
+    table_in(session, message).unclaim(session.trainer()[1])
+    session.reply(message).send()
+
+
 @requests.serves("assign_ids", _for_rows, changes=True)
 def assign_ids(session: Session, message: Message) -> None:
-    store = session.trainer()[0].store
+    job, member = session.trainer()
     table, (ids, values) = table_in(session, message), tensors(message, 2)
     require_own(table, ids)
-    store.apply(AssignIds(table, ids, values))
+    job.store.apply(AssignIds(table, ids, values, member))
     session.reply(message).send()
 
 
@@ -128,7 +142,13 @@ def delete_ids(session: Session, message: Message) -> None:
 
 @requests.serves("count_ids")
 def count_ids(session: Session, message: Message) -> None:
-    session.reply(message).send({"count": table_in(session, message).count()})
+    table, reply = table_in(session, message), session.reply(message)
+    assert session.job is not None
+
+    def answering() -> Work[None]:
+        reply.send({"count": (yield from table.counting())})
+
+    session.job.backlog.start(answering())
 
 
 @requests.serves("scan_ids")

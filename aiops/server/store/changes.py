@@ -1,4 +1,4 @@
-"""Every way in which weights change. `Store.apply()` is the only caller of `write()`."""
+"""Every way in which weights change. Only `Store` calls `write()` and `writing()`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from aiops.protocol import rows_per_chunk
 from aiops.protocol.pieces import SLOTS, Piece
 from aiops.server.store import contents
 from aiops.server.store.parameter import Parameter
+from aiops.server.store.slices import Work, finish
 from aiops.server.store.tables import Chunk, Table
 from wire import Array
 
@@ -38,6 +39,18 @@ class Change(ABC, Generic[T]):
 
     @abstractmethod
     def write(self) -> T: ...
+
+
+class LongChange(Change[T]):
+    """A change to a table that can also be made in slices. No reply points into a table."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def writing(self) -> Work[T]: ...
+
+    def write(self) -> T:
+        return finish(self.writing())
 
 
 @dataclass(slots=True)
@@ -107,8 +120,9 @@ class UpdateRows(Change[bool]):
         parameter, rows, steps = self.parameter, self.rows, self.parameter.state.steps
         if not len(rows):
             return
-        if steps.min() == steps.max():
-            yield steps.item(0), rows, self.grad
+        alike = steps if steps.min() == steps.max() else steps[self.sent]
+        if alike is steps or alike.min() == alike.max():
+            yield alike.item(0), rows, self.grad
             return
         steps = steps[parameter.indices_of_rows(rows)]
         for step in np.unique(steps).tolist():
@@ -143,7 +157,10 @@ class AssignBlock(Change[None]):
 
     def write(self) -> None:
         parameter, index = self.parameter, self.index
-        parameter.unfilled.discard(index)
+        if index in parameter.unfilled:
+            parameter.unfilled.remove(index)
+            if parameter.rule is not None:
+                parameter.state.start(parameter.rule, parameter.local_span(index))
         parameter.block_values[index][:] = self.values
         if parameter.master is not parameter.values:
             rules.widen(self.values, parameter.master[parameter.local_span(index)])
@@ -200,7 +217,7 @@ class LoadBlock(Change[None]):
 
 
 @dataclass(slots=True)
-class UpdateTable(Change[bool]):
+class UpdateTable(LongChange[bool]):
     """An optimizer's step on distinct ids of a table, which occurred `counts` times. Gives False
     as `UpdateBlock` does."""
 
@@ -218,17 +235,27 @@ class UpdateTable(Change[bool]):
             self.table.step += 1  # The other shards take this step, and all must count alike.
             raise
 
+    def writing(self) -> Work[bool]:
+        work = self.table.updating(self.ids, self.grad, self.counts, self.divisor, self.optimizer)
+        try:
+            return (yield from work)
+        except LimitExceeded:
+            self.table.step += 1
+            raise
+
 
 @dataclass(slots=True)
 class AssignIds(Change[None]):
-    """New values for rows of a table. Their optimizer state stays."""
+    """New values for rows of a table, in any room that `owner` has claimed. Their optimizer state
+    stays."""
 
     table: Table
     ids: Array
     values: Array
+    owner: object = None
 
     def write(self) -> None:
-        self.table.assign(self.ids, self.values)
+        self.table.assign(self.ids, self.values, self.owner)
 
 
 @dataclass(slots=True)
@@ -265,14 +292,14 @@ class LoadRows(Change[None]):
 
 
 @dataclass(slots=True)
-class FinishTable(Change[None]):
+class FinishTable(LongChange[None]):
     """A table's saved step counts and hyperparameters, which follow its last rows."""
 
     table: Table
     progress: dict[str, Any]
 
-    def write(self) -> None:
-        self.table.finish_restore(self.progress)
+    def writing(self) -> Work[None]:
+        return self.table.finishing_restore(self.progress)
 
 
 @dataclass(slots=True)

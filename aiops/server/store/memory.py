@@ -9,6 +9,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 
 from aiops.errors import LimitExceeded
+from aiops.server.store.slices import Work
 from wire import Array, DType
 
 _SPARES = 4  # Scratch blocks kept beyond the reservations, for sums and conversions.
@@ -40,6 +41,7 @@ class Memory:
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
+        self.chores: deque[Work[None]] = deque()  # They free what has been refunded already.
         self._used_bytes = 0
         self._reserved: Sizes = Counter()
         self._free: defaultdict[tuple[DType, int], list[Buffer]] = defaultdict(list)

@@ -79,19 +79,28 @@ class Parameter:
         master = 0 if self.master is self.values else self.master.nbytes
         return self.values.nbytes + master + self.own_state.nbytes + self.outer_state.nbytes
 
+    @property
+    def _is_blank(self) -> bool:
+        return len(self.unfilled) == len(self.blocks)
+
     def prepare(self, outer: Optimizer | None) -> None:
         """Allocates the state that a mode needs. `outer` is its optimizer, if it has its own."""
         self.outer = outer
         self.state = self.own_state if outer is None else self.outer_state
         if self.rule is None:
             return
+        if self._is_blank:  # Each block's state is filled with its first values, not all at once.
+            for slot in filter(None, rules.slots(self.rule)):
+                self.state.slot(slot)
         self.state.arrays(self.rule)
         self.keep_master()
 
     def keep_master(self) -> None:
         """Gives 16-bit weights a float32 copy, which updates work on."""
         if self.master is self.values and self.sum_dtype != self.dtype:
-            self.master = rules.widen(self.values, np.empty(self.values.size, self.sum_dtype))
+            self.master = np.zeros(self.values.size, self.sum_dtype)
+            if not self._is_blank:
+                rules.widen(self.values, self.master)
 
     def index_of(self, block: int) -> int:
         if block not in self._index_of:

@@ -10,9 +10,10 @@ from aiops.protocol.pieces import Piece
 from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TableSpec
 from aiops.server.store import contents
-from aiops.server.store.changes import Change, LoadBlock
+from aiops.server.store.changes import Change, LoadBlock, LongChange
 from aiops.server.store.memory import Memory
 from aiops.server.store.parameter import Parameter
+from aiops.server.store.slices import Work
 from aiops.server.store.tables import Table
 from wire import Array
 
@@ -52,6 +53,13 @@ class Store:
                     reader.freeze(memory)
                 reader.detach(memory)
         return change.write()
+
+    def applying(self, change: LongChange[T]) -> Work[T]:
+        """Makes a change in slices."""
+        return change.writing()
+
+    def holds(self, target: Target) -> bool:
+        return target is self.tables.get(target.id) or target is self.parameters.get(target.id)
 
     def load_block(self, parameter: Parameter, index: int, piece: Piece) -> None:
         """Applies a saved piece, if there is room for the state that it brings."""

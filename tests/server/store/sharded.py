@@ -4,6 +4,7 @@ import numpy as np
 
 from aiops.kernels.routing import IdRouting, shards_of
 from aiops.server.store.memory import Memory
+from aiops.server.store.slices import finish
 from aiops.server.store.tables import IdSums, Table
 
 EDGE_IDS = np.array([0, -1, 2**31, 2**32, 2**63 - 1, -(2**63)])
@@ -65,5 +66,5 @@ class Sharded:
                 for shard, target in enumerate(other.tables):
                     target.restore({key: array[owners == shard] for key, array in chunk.items()})
         for target in other.tables:
-            target.finish_restore(self.tables[0].progress())
+            finish(target.finishing_restore(self.tables[0].progress()))
         return other

@@ -47,9 +47,10 @@ def test_a_table_is_a_dict_through_growth_deletion_and_eviction(limits):
                 table.assign(ids, values)
                 for key, value in zip(ids.tolist(), values.tolist(), strict=True):
                     model.pop(key, None)
-                    model[key] = value, step
+                    model[key], seen[key] = (value, step), 0
             case "delete":
                 assert table.delete(ids) == sum(bool(model.pop(key, 0)) for key in ids.tolist())
+                seen -= Counter({key: seen[key] for key in ids.tolist()})
         alive = [item for item in model.items() if step - item[1][1] < limits.get("ttl_steps", 99)]
         model = dict(alive[-limits.get("max_rows", len(pool)) :])
         assert table.count() == len(model)

@@ -6,9 +6,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from aiops.kernels import arithmetic
 from aiops.optim import Optimizer, optimizers
 from aiops.server.job.members import Member
 from aiops.server.job.pending import Pending
+from aiops.server.store.slices import Work, cut_flat
 from aiops.server.store.store import Store
 from wire import Array
 
@@ -91,6 +93,9 @@ class Update(ABC):
 
     Its *units* are blocks, or `ROWS` if nobody sent a dense gradient. Contributions are in rank
     order, so each element is summed in the same order however the parameter is spread.
+
+    Where sparse gradients make it `is_long()`, the methods that give `Work` take the place of
+    their namesakes. A trainer that leaves meanwhile counts wholly or not at all.
     """
 
     def __init__(
@@ -105,14 +110,16 @@ class Update(ABC):
         self.contributions = contributions
         self.trainers = trainers
         self.overflowed = False
+        self.sparse = False  # Whether any contribution has rows.
         self._store = store
         self._optimizer = optimizer
         self._divisor = divisor
         self._awaited = {ROWS}
         for contribution in contributions:
-            if contribution.dense_pushes:
+            if contribution.row_pushes:
+                self.sparse = True
+            if contribution.dense_pushes and ROWS in self._awaited:
                 self._awaited = set(range(blocks))
-                break
 
     def newly_complete(self, index: int | None = None) -> list[int]:
         """Returns the units that now have all their gradients, each only once. With `index`, it
@@ -145,6 +152,19 @@ class Update(ABC):
         """Updates the weights with the unit's mean gradient, divided by `shrink`."""
 
     @abstractmethod
+    def is_long(self) -> bool:
+        """Says whether a complete unit would take more than one turn."""
+
+    @abstractmethod
+    def adding_up(self, unit: int) -> Work[bool]: ...
+
+    @abstractmethod
+    def squaring(self, unit: int) -> Work[float]: ...
+
+    @abstractmethod
+    def applying_rows(self, shrink: float) -> Work[None]: ...
+
+    @abstractmethod
     def abandon(self, unit: int) -> None:
         """Drops a sum that will not be applied."""
 
@@ -161,6 +181,13 @@ class Update(ABC):
     def restore(self, state: UpdateState) -> None:
         """Takes what the constructor was not given."""
         self._awaited, self.overflowed = set(state.awaited), state.overflowed
+
+    def _squaring(self, values: Array) -> Work[float]:
+        total = 0.0
+        for part in cut_flat(values.size, values.itemsize):
+            total += arithmetic.sum_of_squares(values[part])
+            yield
+        return total / self._divisor**2
 
     def _has_arrived(self, unit: int) -> bool:
         for contribution in self.contributions:

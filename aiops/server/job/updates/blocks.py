@@ -12,11 +12,15 @@ from aiops.optim import Optimizer
 from aiops.server.job.members import Member
 from aiops.server.job.pending import PendingBlocks
 from aiops.server.job.updates.base import ROWS, Contribution, Update, UpdateState
+from aiops.server.store import slices
 from aiops.server.store.changes import UpdateBlock, UpdateRows
 from aiops.server.store.memory import Buffer
 from aiops.server.store.parameter import Parameter
+from aiops.server.store.slices import Work
 from aiops.server.store.store import Store
 from wire import Array
+
+_COLD_BLOCKS = 4  # Those in a slice whose optimizer state is written for the first time.
 
 
 class BlockUpdate(Update):
@@ -50,10 +54,51 @@ class BlockUpdate(Update):
         assert self._rows is not None
         return self._rows
 
+    def is_long(self) -> bool:
+        rows = 0
+        for each in self.contributions:
+            rows += len(_pending(each).row_sums or ())
+        return max(rows, 0 if self._rows is None else len(self._rows)) > self._size or self._cold
+
+    def adding_up(self, unit: int) -> Work[bool]:
+        if unit == ROWS:
+            return (yield from self._adding_up_rows())
+        for each in self.contributions:
+            yield from self._screening(each)
+        yield
+        return self.add_up(unit)
+
+    def squaring(self, unit: int) -> Work[float]:
+        if unit != ROWS:
+            return self.squared_norm(unit)
+        assert self._row_sums is not None
+        return (yield from self._squaring(self._row_sums))
+
+    def applying_rows(self, shrink: float) -> Work[None]:
+        """Takes whole blocks in each slice, so that none is ever read half-updated."""
+        parameter, rows, divisor = self.parameter, self.changed_rows, self._divisor * shrink
+        grad, sent, self._row_sums = self._row_sums, self._blocks_sent, None
+        assert grad is not None
+        assert sent is not None
+        grad, first = grad.reshape(-1, parameter.width), 0
+        most_blocks = _COLD_BLOCKS if self._cold else len(sent)
+        order, ends = yield from slices.grouping(
+            len(rows), lambda places: parameter.indices_of_rows(rows[places]), len(sent)
+        )
+        while first < len(sent):
+            start = ends[first - 1] if first else 0
+            stop = int(np.searchsorted(ends, start + self._size, side="right"))
+            stop = min(max(stop, first + 1), first + most_blocks)
+            places, marked = order[start : ends[stop - 1]], np.zeros_like(sent)
+            marked[first:stop], first = sent[first:stop], stop
+            values = grad.take(places, axis=0).reshape(-1)
+            change = UpdateRows(parameter, rows[places], self._optimizer, values, divisor, marked)
+            self.overflowed |= not self._store.apply(change)
+            yield
+
     def add_up(self, unit: int) -> bool:
         if unit == ROWS:
-            self._row_sums = self._add_up_rows()
-            return self._row_sums is not None
+            return slices.finish(self._adding_up_rows())
         if (total := self._add_up_block(unit)) is not None:
             self._sums[unit] = total
         return total is not None
@@ -99,6 +144,19 @@ class BlockUpdate(Update):
         self._sums = {unit: Buffer(values, self._memory) for unit, values in sums.items()}
         self._rows, self._blocks_sent = state.rows, state.blocks_sent
 
+    @property
+    def _size(self) -> int:
+        """The rows in a slice."""
+        return slices.rows_per_slice(self.parameter.width * self.parameter.sum_dtype.itemsize)
+
+    @property
+    def _cold(self) -> bool:
+        """Whether even a few rows may have to wait for the pages of much new state."""
+        parameter = self.parameter
+        return len(parameter.blocks) > _COLD_BLOCKS and parameter.state.is_untouched(
+            self._optimizer
+        )
+
     def _add_up_block(self, index: int) -> Buffer | None:
         parameter, memory = self.parameter, self._memory
         total = None
@@ -106,7 +164,7 @@ class BlockUpdate(Update):
             if not each.member.present:
                 continue
             block = _pending(each).take_block(index)
-            rows = self._finite_rows(each) if each.row_pushes else None
+            rows = slices.finish(self._screening(each)) if each.row_pushes else None
             spoiled = index in each.spoiled_by_rows
             if spoiled or not (block is None or arithmetic.all_finite(block.values)):
                 each.rejected = True
@@ -134,36 +192,48 @@ class BlockUpdate(Update):
                 )
         return total
 
-    def _add_up_rows(self) -> Array | None:
-        total = None
+    def _adding_up_rows(self) -> Work[bool]:
+        total, size = None, self._size
         self._blocks_sent = np.zeros(len(self.parameter.blocks), bool)
         for each in self.contributions:
-            rows = self._finite_rows(each) if each.member.present else None
-            if rows is None:
+            if not each.member.present or (rows := (yield from self._screening(each))) is None:
                 continue
             sent = np.ones(len(self._blocks_sent), bool)
             sent[list(each.spoiled_by_rows)] = False
             self._blocks_sent |= sent
-            if total is None:
-                total = rows
-                _divide(total.values, each.scale)
-            else:
-                total.add(rows.rows, rows.values, each.scale)
+            for part in slices.cut(len(rows), size) if total is not None or each.scale != 1 else ():
+                if total is None:
+                    _divide(rows.entries(part)[1], each.scale)
+                else:
+                    total.add(*rows.entries(part), each.scale)
+                yield
+            total = rows if total is None else total
         if total is None:
-            return None
-        self._rows = total.rows.copy()  # Replies read it after the gradient is cleared.
-        return total.values
+            return False
+        self._rows = np.empty_like(total.rows)  # Replies read it after the gradient is cleared.
+        for part in slices.cut_flat(len(total), 8):
+            self._rows[part] = total.rows[part]
+            yield
+        self._row_sums = total.values
+        return True
 
-    def _finite_rows(self, contribution: Contribution) -> RowSums | None:
-        """Returns a trainer's rows, less those that share a block with NaN or infinity."""
+    def _screening(self, contribution: Contribution) -> Work[RowSums | None]:
+        """Gives a trainer's rows, less those that share a block with NaN or infinity."""
         rows = _pending(contribution).row_sums if contribution.row_pushes else None
-        if rows is not None and not contribution.rows_screened:
-            contribution.rows_screened = True
-            if len(bad := rows.non_finite_rows()):
-                spoiled = np.unique(self.parameter.indices_of_rows(bad))
-                rows.keep(~np.isin(self.parameter.indices_of_rows(rows.rows), spoiled))
-                contribution.spoiled_by_rows = frozenset(spoiled.tolist())
-                contribution.rejected = True
+        if rows is None or contribution.rows_screened:
+            return rows
+        contribution.rows_screened = True
+        parts, indices_of = slices.cut(len(rows), self._size), self.parameter.indices_of_rows
+        spoiled: set[int] = set()
+        for part in parts:
+            if len(bad := rows.non_finite_rows(part)):
+                spoiled.update(np.unique(indices_of(bad)).tolist())
+            yield
+        if spoiled:
+            contribution.spoiled_by_rows, contribution.rejected = frozenset(spoiled), True
+            for part in parts:
+                rows.keep(part, ~np.isin(indices_of(rows.entries(part)[0]), list(spoiled)))
+                yield
         return rows
 
 

@@ -37,6 +37,11 @@ class Candidates:
             table_kernels.admit(self._keys, self._seen, *self._settings, ids, counts, admitted)
         return admitted
 
+    def forget(self, ids: Array) -> None:
+        """Drops the counts of these ids, as admitting them does."""
+        if self.places:
+            self.admit(ids, np.full(len(ids), self._settings[-1]))
+
     def scan(self, start: int, limit: int) -> tuple[Array, Array, int]:
         """Ids and counts from which `admit()` rebuilds some buckets, and the next start."""
         stop = min(start + max(limit - limit % BUCKET, BUCKET), self.places)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from aiops.errors import LimitExceeded
+from aiops.server.store import slices
+from aiops.server.store.memory import Memory
 from wire import Array, mappings
 
 _HUGE_PAGE_BYTES = 2 << 20
+_UNMAPPED_AT_ONCE = 32 * _HUGE_PAGE_BYTES
 
 
 class Column:
@@ -44,6 +48,14 @@ class Column:
         mapped = (ctypes.c_char * self._mapped_bytes).from_address(self._address)
         self.flat = np.frombuffer(memoryview(mapped), self.flat.dtype, rows * self.width)
 
+    def unmapping(self) -> slices.Work[None]:
+        """Gives its pages back to the system, which leaves it without rows."""
+        self.flat = np.empty(0, self.flat.dtype)
+        while nbytes := min(self._mapped_bytes, _UNMAPPED_AT_ONCE):
+            self._mapped_bytes -= nbytes
+            self._unmap(self._address + self._mapped_bytes, nbytes)
+            yield
+
     def _move(self, nbytes: int) -> None:
         # Huge pages spare a large table most of its TLB misses. They survive only aligned moves.
         page = _HUGE_PAGE_BYTES if nbytes >= _HUGE_PAGE_BYTES else mmap.PAGESIZE
@@ -58,6 +70,13 @@ class Column:
         self._address, self._mapped_bytes = address, nbytes
         if page == _HUGE_PAGE_BYTES:
             mappings.prefer_huge_pages(address, nbytes)
+
+
+def discard(columns: Iterable[Column], memory: Memory) -> None:
+    """Has the large ones among these unused columns unmapped over several turns."""
+    for column in columns:
+        if column.flat.nbytes > _UNMAPPED_AT_ONCE:
+            memory.chores.append(column.unmapping())
 
 
 def _map_aligned(nbytes: int, page: int) -> int:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from aiops.kernels import table_kernels
 from aiops.kernels.routing import SALT
 from aiops.kernels.table_kernels import PAGE_BITS, PAGE_SLOTS
+from aiops.server.store import slices
 from aiops.server.store.tables.column import Column
 from wire import Array
 
 ROWS_MAX = 1 << 30  # With more, a page's number would need the bits of a tag that choose its slot.
+_DIGIT_BITS = 12
 _MAP_BYTES_PER_ROW = 15  # Slots of 8 bytes, in pages that are 55% full on average.
 
 
@@ -41,6 +45,10 @@ class Index:
     def height(self) -> int:
         """One more than the highest row that was ever used."""
         return int(self._tally[table_kernels.HEIGHT])
+
+    @property
+    def columns(self) -> list[Column]:
+        return [self.keys, self.stamps, self._links, self._slots, self._fills]
 
     def grow(self, rows: int) -> None:
         self.keys.grow(rows)
@@ -87,12 +95,28 @@ class Index:
             : table_kernels.oldest(self._links.flat, self.stamps.flat, at_least, horizon, rows)
         ]
 
-    def sort(self) -> None:
-        """Puts the rows in the order of stamps that were written from outside."""
-        nodes = np.argsort(self.stamps.flat[: self.height])[self.height - len(self) :] + 1
-        ring = np.concatenate([[0], nodes, [0]])
-        self._links.rows[ring[1:], 0] = ring[:-1]
-        self._links.rows[ring[:-1], 1] = ring[1:]
+    def sorting(self) -> slices.Work[int]:
+        """Puts the rows in the order of stamps that were written from outside, by a radix sort,
+        and gives the highest stamp. Nothing else may use the index meanwhile."""
+        stamps, links = self.stamps.flat[: self.height], self._links.rows
+        highest = differing = 0
+        for part in slices.cut_flat(len(stamps), stamps.itemsize):
+            highest = max(highest, int(stamps[part].max()))
+            differing |= int(np.bitwise_or.reduce(stamps[part] ^ stamps[0]))
+            yield
+        rows: Array | int = len(stamps)
+        while isinstance(rows, int) or differing:
+            shift = max((differing & -differing).bit_length() - 1, 0)
+            differing &= -1 << shift + _DIGIT_BITS
+            digits = functools.partial(_digits, stamps, shift)
+            rows, _ = yield from slices.grouping(rows, digits, 1 << _DIGIT_BITS)
+        rows, newest = rows[len(stamps) - len(self) :], 0
+        for part in slices.cut(len(rows), slices.rows_per_slice(0)):
+            ring = np.concatenate([[newest], rows[part] + 1])
+            links[ring[1:], 0], links[ring[:-1], 1], newest = ring[:-1], ring[1:], ring[-1]
+            yield
+        links[0, 0], links[newest, 1] = newest, 0
+        return highest
 
     def _map(self) -> tuple[Array, Array, Array, int]:
         return self._slots.flat, self._directory, self.keys.flat, SALT
@@ -115,3 +139,8 @@ class Index:
         entries = slots[slots != 0]
         slots[:] = self._fills.flat[page] = 0
         table_kernels.refile(self._slots.flat, self._directory, self._fills.flat, entries)
+
+
+def _digits(stamps: Array, shift: int, rows: Array) -> Array:
+    digits: Array = stamps[rows] >> shift & (1 << _DIGIT_BITS) - 1
+    return digits

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import numpy as np
 
 from aiops.errors import LimitExceeded
 from aiops.kernels import routing, rules, table_kernels
 from aiops.optim import Optimizer, RowwiseAdagrad
 from aiops.protocol.tables import Normal, TableSpec, Uniform
+from aiops.server.store import slices
 from aiops.server.store.memory import Memory
-from aiops.server.store.tables.column import Column
+from aiops.server.store.tables.column import Column, discard
 from aiops.server.store.tables.index import ROWS_MAX, Index
 from wire import Array
 
@@ -34,7 +37,9 @@ class Field:
 
 
 class Storage:
-    """The arrays of a table. Room is set aside a slab at a time, and kept until `release()`.
+    """The arrays of a table. Room is set aside a slab at a time, and kept once rows have used it.
+
+    A write that takes several turns first *claims* room, so that it cannot be refused half-way.
 
     A row's state lies right behind its values, so that an update waits for one page and not for
     several. That cannot be where state may be added later, or has another width.
@@ -52,6 +57,7 @@ class Storage:
         column = Column(np.float32, self._stride * dim)
         self.values = Field(column, 0, dim)
         self.state = {slot: Field(column, i * dim, dim) for i, slot in enumerate(slots, 1)}
+        self.claims: Counter[object] = Counter()  # Rows, by who has claimed them.
         self.nbytes = self._room = 0
         self._charge(_EMPTY_BYTES + other_bytes)
 
@@ -61,7 +67,8 @@ class Storage:
         return 4 * floats + self.index.bytes_per_row
 
     def reserve(self, new_rows: int) -> None:
-        needed = len(self.index) + new_rows
+        """Makes room for that many rows beyond those that are stored or claimed."""
+        needed = len(self.index) + new_rows + (self.claims.total() if self.claims else 0)
         if needed <= self._room:
             return
         if needed > ROWS_MAX:
@@ -78,6 +85,31 @@ class Storage:
             field.column.grow(room)
         self._charge((room - self._room) * each)
         self._room = room
+
+    def fits_easily(self, new_rows: int) -> bool:
+        few = len(self.index) + new_rows <= ROWS_MAX // 2
+        return few and new_rows * self.bytes_per_row <= self._memory.free_bytes // 2
+
+    def draw(self, owner: object, rows: int) -> None:
+        """Takes rows off a claim, as they are about to be created."""
+        if owner in self.claims:
+            self.claims[owner] = max(0, self.claims[owner] - rows)
+
+    def unclaim(self, owner: object) -> None:
+        """Ends a claim, and gives back the room that no row has ever used."""
+        if self.claims.pop(owner, None) is not None:
+            room = max(self.index.height, len(self.index) + self.claims.total())
+            self._memory.refund(unused := (self._room - room) * self.bytes_per_row)
+            self.nbytes, self._room = self.nbytes - unused, room
+
+    def filling(self, slot: str) -> slices.Work[None]:
+        """Adds a column of state, and makes its pages resident. An update of scattered rows would
+        else wait for all of them at once."""
+        self.add_state(slot)
+        field = self.state[slot]
+        for part in slices.cut_flat(self.index.height, 4 * field.width):
+            field.rows[part] = 0
+            yield
 
     def add_state(self, slot: str) -> None:
         """Adds a column of optimizer state. Rows that exist already get zeros in it."""
@@ -136,6 +168,9 @@ class Storage:
     def release(self) -> None:
         self._memory.refund(self.nbytes)
         self.nbytes = 0
+        self.claims.clear()
+        columns = {field.column for field in (self.values, *self.state.values())}
+        discard([*columns, *self.index.columns], self._memory)
         self.index, dim = Index(self.index.ordered), self._spec.dim
         self.values = Field(Column(np.float32, dim), 0, dim)
         self.state, self._room = {}, 0

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import sys
+
 import numpy as np
 
 from aiops.kernels import arithmetic, routing
 from aiops.protocol.tables import TableSpec, flat_integers, flat_rows
+from aiops.server.store import slices
 from aiops.server.store.memory import Memory
+from aiops.server.store.tables.column import Column, discard
+from aiops.server.store.tables.index import Index
 from wire import Array
 
-_SLOT_BYTES_PER_ID = 32  # The most that `routing.empty_slots()` takes.
+_SLOT_BYTES_PER_ID = 32  # The most that `routing.empty_slots()` or an `Index` takes.
+_FLAT_IDS_MAX = 1 << 17  # A flat map is faster than an `Index`, but grows by moving every id.
+_KEPT_BYTES_MAX, _KEPT_SHARE = 64 << 20, 16  # Room stays up to this, and this part of the limit.
 
 
 class IdSums:
@@ -19,38 +26,37 @@ class IdSums:
     def __init__(self, spec: TableSpec, memory: Memory) -> None:
         self._name, self._dim, self._memory = spec.name, spec.dim, memory
         self._bytes_per_id = 4 * spec.dim + 16 + _SLOT_BYTES_PER_ID
-        self._count = 0
-        self._ids, self._counts = np.empty((2, 0), np.int64)
-        self._sums = np.empty(0, np.float32)
-        self._slots = routing.empty_slots(0)
+        self._count = self._room = 0
+        self._index: Index | None = None
+        self._start_empty()
 
     def __len__(self) -> int:
         return self._count
 
     @property
     def ids(self) -> Array:
-        return self._ids[: self._count]
+        return self._ids.flat[: self._count]
 
     @property
     def values(self) -> Array:
-        return self._sums[: self._count * self._dim]
+        return self._sums.flat[: self._count * self._dim]
 
     @property
     def counts(self) -> Array:
-        return self._counts[: self._count]
+        return self._counts.flat[: self._count]
 
     def all_finite(self) -> bool:
         return arithmetic.all_finite(self.values)
 
     def reserve(self, count: int) -> None:
         """Makes room to add `count` more ids, or raises `LimitExceeded` and changes nothing."""
-        needed, room = self._count + count, len(self._ids)
-        if needed <= room:
-            return
-        memory = self._memory
-        memory.require((needed - room) * self._bytes_per_id, f"a gradient of {self._name!r}")
-        spare = memory.free_bytes // self._bytes_per_id
-        self._resize(max(needed, room + min(room, spare // 2)))
+        if (needed := self._count + count) > self._room:
+            self._grow(needed)
+        if needed > _FLAT_IDS_MAX and self._index is None:
+            index = Index(ordered=False)
+            index.grow(self._room)
+            index.insert(self.ids)
+            self._index, self._slots = index, routing.empty_slots(0)
 
     def add(
         self, ids: Array, values: Array, counts: Array | None = None, divisor: float = 1.0
@@ -61,40 +67,91 @@ class IdSums:
         counts = routing.NO_COUNTS if counts is None else flat_integers(counts, len(ids))
         self.reserve(len(ids))
         places = self._number(ids)
-        routing.add_rows(self._sums, self._counts, places, values, counts, self._dim, divisor)
+        sums, seen = self._sums.flat, self._counts.flat
+        routing.add_rows(sums, seen, places, values, counts, self._dim, divisor)
 
-    def divide(self, divisor: float) -> None:
+    def divide(self, divisor: float, part: slice = slice(None)) -> None:
         if divisor != 1.0:
+            values = self.values.reshape(-1, self._dim)[part]
             with np.errstate(all="ignore"):  # The update refuses what overflows.
-                np.divide(self.values, np.float32(divisor), out=self.values)
+                np.divide(values, np.float32(divisor), out=values)
 
-    def clear(self) -> None:
-        """Forgets the sums, and keeps their room."""
-        if self._count:
-            self._slots = routing.empty_slots(self._count)
+    def cut(self) -> list[slice]:
+        return slices.cut(self._count, slices.rows_per_slice(4 * self._dim))
+
+    def entries(self, part: slice) -> tuple[Array, Array, Array]:
+        """Returns views of some ids, their values and their counts, as `add()` takes them."""
+        return self._ids.flat[part], self._sums.rows[part], self._counts.flat[part]
+
+    def screening(self) -> slices.Work[bool]:
+        """Drops the ids whose sums hold NaN or infinity, and says whether there were none. It
+        drops single ones, so that the result does not depend on the number of servers."""
+        for part in slices.cut_flat(self.values.size, 4):
+            if not arithmetic.all_finite(self.values[part]):
+                break
+            yield
+        else:
+            return True
+        parts = self.cut()
+        self._forget_ids()
+        for part in parts:
+            ids, values, counts = self.entries(part)
+            finite = np.isfinite(values).all(axis=1)
+            kept = ids[finite], values[finite], counts[finite]
+            counts.fill(0)
+            self.add(*kept)
+            yield
+        return False
+
+    def clear(self, keep_room: bool = True) -> None:
+        """Forgets the sums. It keeps their room for the next step, unless that is large."""
+        nbytes, memory = self._room * self._bytes_per_id, self._memory
+        if not keep_room or nbytes > _KEPT_BYTES_MAX or nbytes * _KEPT_SHARE > memory.limit_bytes:
+            memory.refund(nbytes)
+            self._count = self._room = 0
+            indexed = [] if self._index is None else self._index.columns
+            discard([self._ids, self._counts, self._sums, *indexed], memory)
+            self._start_empty()
+        elif self._count:
             self.counts.fill(0)
-            self._count = 0
+            self._forget_ids()
 
     def release(self) -> None:
-        self._count = 0
+        """Ends its charge. The sums stay whole for an update that has begun to use them."""
+        self._memory.refund(self._room * self._bytes_per_id)
+        self._memory = Memory(sys.maxsize)
+
+    def _start_empty(self) -> None:
+        self._ids, self._counts = Column(np.int64), Column(np.int64)
+        self._sums = Column(np.float32, self._dim)
         self._slots = routing.empty_slots(0)
-        self._resize(0)
+        self._index = None
+
+    def _grow(self, needed: int) -> None:
+        memory, room, each = self._memory, self._room, self._bytes_per_id
+        memory.require((needed - room) * each, f"a gradient of {self._name!r}")
+        room = max(needed, room + min(room, memory.free_bytes // each // 2))
+        for column in (self._ids, self._counts, self._sums):
+            column.grow(room)
+        if self._index is not None:
+            self._index.grow(room)
+        memory.charge((room - self._room) * each)
+        self._room = room
+
+    def _forget_ids(self) -> None:
+        self._slots = routing.empty_slots(min(self._count, _FLAT_IDS_MAX))
+        self._count, self._index = 0, None
 
     def _number(self, ids: Array) -> Array:
+        if self._index is not None:
+            places = self._index.insert(ids)
+            self._ids.flat[places], self._count = ids, len(self._index)
+            return places
         if 2 * (self._count + len(ids)) > len(self._slots):
             self._slots, known = routing.empty_slots(self._count + len(ids)), self.ids
             routing.number_ids(self._slots, routing.SALT, known, 0, known, np.empty_like(known))
         places = np.empty_like(ids)
         self._count = routing.number_ids(
-            self._slots, routing.SALT, self._ids, self._count, ids, places
+            self._slots, routing.SALT, self._ids.flat, self._count, ids, places
         )
         return places
-
-    def _resize(self, room: int) -> None:
-        ids, counts = np.zeros((2, room), np.int64)
-        sums = np.empty(room * self._dim, np.float32)
-        ids[: self._count], counts[: self._count] = self.ids, self.counts
-        sums[: self.values.size] = self.values
-        self._memory.refund(len(self._ids) * self._bytes_per_id)
-        self._memory.charge(room * self._bytes_per_id)
-        self._ids, self._counts, self._sums = ids, counts, sums

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -12,12 +12,15 @@ from aiops.kernels import arithmetic, routing, rules
 from aiops.optim import SGD, Optimizer, optimizers
 from aiops.protocol.pieces import Piece
 from aiops.protocol.tables import TableSpec, flat_integers, flat_rows, flat_target
+from aiops.server.store import slices
 from aiops.server.store.memory import Memory
+from aiops.server.store.slices import Work
 from aiops.server.store.tables.admission import Candidates
 from aiops.server.store.tables.storage import Storage
 from wire import Array
 from wire.frames import field
 
+T = TypeVar("T")
 # "ids", and arrays with an entry for each of them: so a chunk can be cut or dealt out by id.
 Chunk: TypeAlias = dict[str, Array]
 
@@ -25,6 +28,8 @@ _STAMP_BITS = 30  # A row's stamp is its last step plus one, above its place wit
 _STEPS_MAX = 1 << 32
 _EXPIRED_PER_CALL = 16384  # Beyond as many rows as the call itself wrote.
 _CANDIDATES_CURSOR = 1 << 40
+_MOMENTUM = "momentum_buffer"
+_STAMPS_SAMPLED = 1 << 19
 
 
 class Table:
@@ -42,6 +47,8 @@ class Table:
         self._share = None if spec.max_rows is None else len(range(shard, spec.max_rows, shards))
         self.optimizer = spec.optimizer
         self.step = self._clock = self._momentum_steps = 0
+        self.busy = False  # A change that takes several turns is under way.
+        self._releases = 0
         self._candidates = Candidates(spec, shard, shards)
         self._storage = Storage(spec, memory, self._candidates.nbytes)
         self._candidates.allocate()
@@ -57,10 +64,19 @@ class Table:
         return self._storage.nbytes
 
     def count(self) -> int:
+        """The number of rows. While expired ones linger in a large table, it is an estimate."""
         index = self._storage.index
         if not self._has_expired_rows():
             return len(index)
-        return int(np.count_nonzero(index.stamps.flat[: index.height] >= self._horizon))
+        sample = index.stamps.flat[: index.height : -(-index.height // _STAMPS_SAMPLED)]
+        return int(np.count_nonzero(sample >= self._horizon)) * index.height // len(sample)
+
+    def counting(self) -> Work[int]:
+        """Gives the exact number of rows."""
+        while self._has_expired_rows():
+            if (count := (yield from self._unless_replaced(self._counting()))) is not None:
+                return count
+        return len(self._storage.index)
 
     def owns(self, ids: Array) -> bool:
         return self._shards == 1 or bool(
@@ -79,6 +95,18 @@ class Table:
             for slot in filter(None, rules.slots(optimizer)):
                 self._storage.add_state(slot)
         self._make_room(new_rows)
+
+    def claim(self, owner: object, ids: Array) -> None:
+        """Sets aside the room that `owner` needs to assign these ids in one call, beside what it
+        has claimed before, or raises `LimitExceeded`. `unclaim()` must follow."""
+        storage, rows = self._storage, self.absent(ids)
+        expected = len(storage.index) + storage.claims.get(owner, 0)
+        if self._share is not None and expected + rows > self._share:  # Each call will evict.
+            rows = min(len(ids), max(self._share + len(ids) - expected, 0))
+        self._claim(owner, rows)
+
+    def unclaim(self, owner: object) -> None:
+        self._storage.unclaim(owner)
 
     def gather(self, ids: Array, out: Array | None = None) -> Array:
         """The rows, end to end. An id without one gives its first value, and does not get one."""
@@ -109,42 +137,54 @@ class Table:
                 f"table {self.spec.name!r} has no optimizer, so it takes no gradient; "
                 "create it with one"
             )
-        storage, ids = self._storage, flat_integers(ids)
+        ids = flat_integers(ids)
         grad = flat_rows(grad, len(ids), self.spec.dim)
         counts = None if counts is None else flat_integers(counts, len(ids))
         rows, absent = self._find(ids)
         self.reserve(absent, optimizer)
         if absent:
-            new = self._without_rows(ids, rows)
-            if self.spec.min_count > 1:
-                seen = np.ones_like(new) if counts is None else counts[new]
-                new = new[self._candidates.admit(ids[new], seen)]
-            rows[new] = created = storage.create(ids[new])
-            storage.initialize(ids[new], created)
-            if len(new) < absent:
-                kept = np.flatnonzero(rows >= 0)
-                rows, grad = rows[kept], grad.reshape(-1, self.spec.dim).take(kept, 0).reshape(-1)
-        self.step = step = self.step + 1
-        if isinstance(optimizer, SGD) and (optimizer.momentum or self._momentum_steps):
-            # As in torch, the first gradient after momentum is switched on is not dampened.
-            self._momentum_steps = step = self._momentum_steps + 1
-        fine = storage.update(optimizer, step, divisor, rows, grad)
-        self._touch(rows)
+            rows, grad = self._admit(ids, rows, grad, counts)
+        fine = self._storage.update(optimizer, self._step_for(optimizer), divisor, rows, grad)
+        self._count_step(optimizer)
+        self._touch(rows, self.step)
         self._evict(len(rows))
         return fine
 
-    def assign(self, ids: Array, values: Array) -> None:
-        """Sets rows, whatever `min_count` says. Their state stays, and the last repeat wins."""
+    def is_long_update(self, ids: int, optimizer: Optimizer) -> bool:
+        """Says whether a step with so many ids calls for `updating()`."""
+        size, storage = slices.rows_per_slice(4 * self.spec.dim), self._storage
+        if ids > size:
+            return True
+        lacks_momentum = getattr(optimizer, "momentum", 0) and _MOMENTUM not in storage.state
+        return bool(lacks_momentum) and storage.index.height > size
+
+    def updating(
+        self, ids: Array, grad: Array, counts: Array, divisor: float, optimizer: Optimizer
+    ) -> Work[bool]:
+        """Does what `update()` does, to the same bits, in slices. Between those, rows may be read,
+        assigned and deleted, but not updated. The arrays must stay as they are."""
+        work = self._updating(ids, grad.reshape(-1, self.spec.dim), counts, divisor, optimizer)
+        return (yield from self._unless_replaced(work)) is not False
+
+    def assign(self, ids: Array, values: Array, owner: object = None) -> None:
+        """Sets rows, whatever `min_count` says, in any room that `owner` has claimed. Their state
+        stays, and the last repeat wins."""
         ids = flat_integers(ids)
         values = self._finite_rows(values, len(ids), self.spec.dim)
-        rows = self._rows_for(ids)
+        rows = self._rows_for(ids, owner)
         self._storage.values.rows[rows] = values
-        self._evict(len(rows))
+        self._candidates.forget(ids)
+        if not self.busy:  # Else these might push out rows that the update has yet to reach.
+            self._evict(len(rows))
 
     def delete(self, ids: Array) -> int:
         """Removes rows, and returns how many there were. An id that comes again starts anew."""
-        rows = _distinct(self._find(flat_integers(ids))[0])
-        self._storage.index.remove(rows)
+        storage, ids = self._storage, flat_integers(ids)
+        rows = _distinct(self._find(ids)[0])
+        storage.index.remove(rows)
+        self._candidates.forget(ids)
+        if self in storage.claims:  # The update under way may have counted on these rows.
+            storage.claims[self] += len(rows)
         return len(rows)
 
     def blank(self, seed: int) -> Table:
@@ -164,6 +204,7 @@ class Table:
     def release(self) -> None:
         """Gives all memory back. The table must not be used again."""
         self._storage.release()
+        self.busy, self._releases = False, self._releases + 1
 
     def scan(self, cursor: int, limit: int, *, saving: bool = False) -> tuple[Chunk, int | None]:
         """Copies of up to `limit` "ids" and "values", perhaps none, and the next cursor or None.
@@ -201,7 +242,7 @@ class Table:
 
     def restore(self, chunk: Chunk) -> None:
         """Gives a new table its part of a saved chunk, with the entries in their saved order.
-        `finish_restore()` follows the last."""
+        `finishing_restore()` follows the last."""
         storage, dim = self._storage, self.spec.dim
         if chunk.keys() == {"ids", "counts"}:
             ids = flat_integers(chunk["ids"])
@@ -209,8 +250,8 @@ class Table:
             return
         widths = {"values": dim} | {slot: column.width for slot, column in storage.state.items()}
         if hasattr(self.optimizer, "momentum"):  # It may have been switched on, and off again.
-            widths.pop("momentum_buffer", None)
-            widths |= {"momentum_buffer": dim} if "momentum_buffer" in chunk else {}
+            widths.pop(_MOMENTUM, None)
+            widths |= {_MOMENTUM: dim} if _MOMENTUM in chunk else {}
         if chunk.keys() - {"stamps"} == {"ids", "values"}:  # Their state starts anew.
             widths = {"values": dim}
         expected = {"ids", *widths}
@@ -223,15 +264,15 @@ class Table:
         stamps = flat_integers(chunk["stamps"], len(ids)) if "stamps" in chunk else ids[:0]
         if len(stamps) and not 0 < stamps.min() <= stamps.max() < (_STEPS_MAX + 2) << _STAMP_BITS:
             raise BadCheckpoint(f"a row of table {self.spec.name!r} has an impossible stamp")
-        if "momentum_buffer" in arrays:
-            storage.add_state("momentum_buffer")
+        if _MOMENTUM in arrays:
+            storage.add_state(_MOMENTUM)
         rows = self._rows_for(ids)
         for key, array in arrays.items():
             storage.state.get(key, storage.values).rows[rows] = array
         if len(stamps) and storage.index.ordered:
             storage.index.stamps.flat[rows] = stamps
 
-    def finish_restore(self, progress: dict[str, Any]) -> None:
+    def finishing_restore(self, progress: dict[str, Any]) -> Work[None]:
         """Takes a saved `progress()`. Where rows can be evicted, it also sorts them by age."""
         steps = field(progress, "step", int), field(progress, "momentum_steps", int)
         if not 0 <= steps[1] <= steps[0] <= _STEPS_MAX:
@@ -241,11 +282,8 @@ class Table:
             self.reserve(0, optimizer)
             self.optimizer = optimizer
         self.step, self._momentum_steps = steps
-        index = self._storage.index
-        if index.ordered:
-            index.sort()
-            self._clock = int(index.stamps.flat[: index.height].max(initial=0)) + 1
-            self._evict(0)
+        if self._storage.index.ordered:
+            yield from self._unless_replaced(self._ordering())
 
     @property
     def _horizon(self) -> int:
@@ -254,6 +292,90 @@ class Table:
         if self.spec.ttl_steps is None:
             return 1
         return max((self.step - self.spec.ttl_steps + 2) << _STAMP_BITS, 1)
+
+    def _unless_replaced(self, work: Work[T]) -> Work[T | None]:
+        """Abandons the work if the table is swapped or released, as if it had come before that."""
+        releases = self._releases
+        return slices.as_long_as(lambda: self._releases == releases, work)
+
+    def _counting(self) -> Work[int]:
+        index, count = self._storage.index, 0
+        for part in slices.cut_flat(index.height, 8):
+            if part.start:
+                yield
+            count += int(np.count_nonzero(index.stamps.flat[part] >= self._horizon))
+        return count
+
+    def _ordering(self) -> Work[None]:
+        self.busy = True
+        try:
+            self._clock = 1 + (yield from self._storage.index.sorting())
+            yield from self._evicting(0)
+        finally:
+            self.busy = False
+
+    def _updating(
+        self, ids: Array, grad: Array, counts: Array, divisor: float, optimizer: Optimizer
+    ) -> Work[bool]:
+        storage, fine = self._storage, True
+        parts = slices.cut(len(ids), slices.rows_per_slice(4 * self.spec.dim))
+        self.busy = True
+        try:
+            for slot in filter(None, rules.slots(optimizer)):
+                if slot not in storage.state:
+                    yield from storage.filling(slot)
+            roomy = storage.fits_easily(len(ids))  # Then looking each id up twice can be spared.
+            self._claim(self, 0)
+            for part in parts:
+                self._claim(self, part.stop - part.start if roomy else self.absent(ids[part]))
+                yield
+            for part in parts:
+                (rows, absent), values = self._find(ids[part]), grad[part].reshape(-1)
+                if absent:
+                    storage.draw(self, absent)
+                    storage.reserve(absent)
+                    rows, values = self._admit(ids[part], rows, values, counts[part])
+                fine &= storage.update(optimizer, self._step_for(optimizer), divisor, rows, values)
+                self._touch(rows, self.step + 1)
+                yield
+            self._count_step(optimizer)  # Only now, or rows would expire before their update.
+            yield from self._evicting(len(ids))
+        finally:
+            self.busy = False
+            storage.unclaim(self)
+        return fine
+
+    def _step_for(self, optimizer: Optimizer) -> int:
+        """Returns the number of the coming step, as the optimizer counts."""
+        return 1 + (self._momentum_steps if self._counts_momentum(optimizer) else self.step)
+
+    def _count_step(self, optimizer: Optimizer) -> None:
+        self.step += 1
+        self._momentum_steps += self._counts_momentum(optimizer)
+
+    def _counts_momentum(self, optimizer: Optimizer) -> bool:
+        """As in torch, the first gradient after momentum is switched on is not dampened."""
+        return isinstance(optimizer, SGD) and bool(optimizer.momentum or self._momentum_steps)
+
+    def _admit(
+        self, ids: Array, rows: Array, grad: Array, counts: Array | None
+    ) -> tuple[Array, Array]:
+        """Gives rows to the absent ids that have occurred often enough. Returns `rows` and `grad`
+        without the others."""
+        new = absent = self._without_rows(ids, rows)
+        if self.spec.min_count > 1:
+            seen = np.ones_like(new) if counts is None else counts[new]
+            new = new[self._candidates.admit(ids[new], seen)]
+        rows[new] = created = self._storage.create(ids[new])
+        self._storage.initialize(ids[new], created)
+        if len(new) == len(absent):
+            return rows, grad
+        kept = np.flatnonzero(rows >= 0)
+        return rows[kept], grad.reshape(-1, self.spec.dim).take(kept, 0).reshape(-1)
+
+    def _claim(self, owner: object, rows: int) -> None:
+        self._make_room(rows)
+        self._storage.claims[owner] += rows
 
     def _find(self, ids: Array) -> tuple[Array, int]:
         index = self._storage.index
@@ -282,26 +404,40 @@ class Table:
             self._storage.index.remove(_distinct(expired))
         return places
 
-    def _rows_for(self, ids: Array) -> Array:
+    def _rows_for(self, ids: Array, owner: object = None) -> Array:
         rows, absent = self._find(ids)
         if absent:
+            self._storage.draw(owner, absent)
             self._make_room(absent)
             new = self._without_rows(ids, rows)
             rows[new] = self._storage.create(ids[new])
-        self._touch(rows)
+        self._touch(rows, self.step)
         return rows
 
-    def _touch(self, rows: Array) -> None:
-        self._clock = max(self._clock, (self.step + 1) << _STAMP_BITS)
+    def _touch(self, rows: Array, step: int) -> None:
+        self._clock = max(self._clock, (step + 1) << _STAMP_BITS)
         self._storage.index.touch(rows, self._clock)
         self._clock += len(rows)
 
     def _evict(self, written: int) -> None:
+        if self._storage.index.ordered:
+            self._remove_oldest(max(self._excess(), written + _EXPIRED_PER_CALL))
+
+    def _evicting(self, written: int) -> Work[None]:
+        left, size = written + _EXPIRED_PER_CALL, slices.rows_per_slice(0)
+        while self._storage.index.ordered and (at_most := min(max(self._excess(), left), size)):
+            if not (removed := self._remove_oldest(at_most)):
+                return
+            left -= removed
+            yield
+
+    def _excess(self) -> int:
+        return 0 if self._share is None else max(len(self._storage.index) - self._share, 0)
+
+    def _remove_oldest(self, at_most: int) -> int:
         index = self._storage.index
-        if index.ordered:
-            excess = 0 if self._share is None else max(len(index) - self._share, 0)
-            at_most = max(excess, written + _EXPIRED_PER_CALL)
-            index.remove(index.oldest(excess, self._horizon, at_most))
+        index.remove(rows := index.oldest(self._excess(), self._horizon, at_most))
+        return len(rows)
 
     def _finite_rows(self, values: Array, count: int, width: int) -> Array:
         values = flat_rows(values, count, width)

@@ -1,0 +1,352 @@
+"""Long work on one shard without sockets, where the test gives the job each of its turns."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from aiops import SGD, Adagrad, Adam, Async, Sync, Zeros
+from aiops.kernels import arithmetic, routing, table_kernels
+from aiops.protocol import modes
+from aiops.protocol.spec import FLOAT32, Spec
+from aiops.protocol.tables import TABLE_IDS, TableSpec
+from aiops.server.job.shard import Shard
+from aiops.server.store import contents, slices
+from aiops.server.store.memory import Memory
+from aiops.server.store.tables import Table
+from tests.fuzz.handlers import Speaker
+from tests.server.store import sharded
+
+DIM, SLICE_ROWS, BLOCK_ROWS, TABLE = 2, 50, 32, TABLE_IDS[0]
+MODES = [Sync(), Sync(eager=True), Sync(max_grad_norm=0.5), Async()]
+IDS = np.arange(400)
+ONES = np.ones((len(IDS), DIM), FLOAT32)
+# The kernels that go through rows, each with the argument that has an entry for every row.
+KERNELS = [
+    (table_kernels, "find", 4),
+    (table_kernels, "insert", 6),
+    (table_kernels, "remove", 6),
+    (table_kernels, "deal", 0),
+    (routing, "number_ids", 4),
+    (routing, "add_rows", 2),
+    (arithmetic, "sum_rows", 4),
+    (arithmetic, "update", 7),
+]
+
+
+def cut_small(monkeypatch):
+    monkeypatch.setattr(slices, "SLICE_BYTES", SLICE_ROWS * (4 * DIM + slices.LOOKUP_BYTES))
+    monkeypatch.setattr("aiops.server.store.tables.sums._FLAT_IDS_MAX", 2 * SLICE_ROWS)
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    for name in ("BLOCK_BYTES", "_BLOCK_BYTES_WANTED"):
+        monkeypatch.setattr(f"aiops.protocol.placement.{name}", BLOCK_ROWS * 4 * DIM)
+    monkeypatch.setattr("aiops.server.job.job.TURN_BYTES", 1)
+
+
+@pytest.fixture
+def small_slices(monkeypatch):
+    cut_small(monkeypatch)
+
+
+class Trainer(Speaker):
+    def tell(self, op, *tensors, **fields):
+        self.say(op, fields, [np.ascontiguousarray(each).ravel() for each in tensors], 0.0)
+
+    def ask(self, op, *tensors, **fields):
+        self.tell(op, *tensors, **fields)
+        return self.heard()[-1].fields
+
+    def heard(self):
+        return list(iter(self.take, None))
+
+
+class Team:
+    """Two trainers of a job with a table and a parameter. Nothing works unless it is told to."""
+
+    def __init__(self, mode, optimizer=SGD(lr=1), height=len(IDS), limit=1 << 30, **options):  # noqa: B008
+        self.shard, self.steps = Shard(Memory(limit)), 0
+        self.trainers = [Trainer(self.shard) for _ in range(2)]
+        spec = TableSpec("t", DIM, optimizer, Zeros(), **options).to_fields()
+        array = Spec("w", (height, DIM), FLOAT32, optimizer).to_fields()
+        wish = {"servers": [self.shard.id], "mode": modes.to_fields(mode), "world_size": 2}
+        for rank, trainer in enumerate(self.trainers):
+            trainer.ask("hello", versions=[1], session="s", job="job", timeout=10.0)
+            trainer.ask("join", **wish, rank=rank)
+            trainer.ask("declare_table", **spec)
+            trainer.ask("open_table", **spec, table=TABLE)
+            trainer.ask("bind", **trainer.ask("declare", **array, dispatcher="balanced"))
+            self.job = self.shard.jobs["job"]
+            self.table, self.parameter = self.job.store.tables[TABLE], self.job.store.parameters[0]
+            if rank == 0:
+                for block, values in enumerate(self.parameter.block_values):
+                    trainer.ask("assign", values, param=0, block=block, draft=True)
+                trainer.ask("publish", param=0)
+
+    def send(self, *gradients, to=TABLE, scale=1.0):
+        """Each trainer pushes its ids and values, and ends its step."""
+        self.steps += 1
+        for trainer, (ids, values) in zip(self.trainers, gradients, strict=True):
+            for part in (parts := slices.cut(len(ids), SLICE_ROWS)):
+                some, last = ids[part], part is parts[-1]
+                if to == TABLE:
+                    trainer.tell("push_ids", some, 1 + some % 2, values[part], table=to, last=last)
+                else:
+                    trainer.tell("push_rows", some, values[part], param=to, last=last)
+            if self.job.has_rounds:
+                sent = [[to, 0, 1]] if len(ids) else []
+                trainer.tell("commit", step=self.steps - 1, skip=False, scale=scale, sent=sent)
+            else:
+                trainer.tell("advance", clock=self.steps)
+
+    def run(self, turns=10**6):
+        """Says whether there is more to do after so many turns."""
+        return all(self.job.work() for _ in range(turns))
+
+    def answers(self):
+        return [trainer.heard()[-1].fields for trainer in self.trainers]
+
+    def rows(self, to=TABLE):
+        values = self.table.gather(IDS) if to == TABLE else self.parameter.values.copy()
+        return values.reshape(-1, DIM)
+
+    def state(self):
+        saved = list(sharded.chunks(self.table, 10**6, saving=True))
+        order = np.argsort(saved[0]["ids"])
+        saved[0] = {key: array[order] for key, array in saved[0].items()}
+        pieces = [contents.piece_of(self.parameter, at) for at in self.parameter.blocks]
+        arrays = [*saved, *(piece.rows for piece in pieces)]
+        bits = [{key: array.tobytes() for key, array in each.items()} for each in arrays]
+        return bits, [piece.meta for piece in pieces], self.table.progress()
+
+    def end(self):
+        self.shard.delete(self.job)
+        assert not self.run()
+        assert self.shard.memory.used_bytes == 0
+
+
+def at_each_turn(mode, *gradients, to=TABLE, before=lambda _: None, **options):
+    """Yields one team for each turn of a step, which has come just that far."""
+    for turns in itertools.count(1):
+        before(team := Team(mode, **options))
+        team.send(*gradients, to=to)
+        if not team.run(turns):
+            assert turns > len(IDS) // SLICE_ROWS
+            return
+        yield team
+
+
+def train(mode, optimizer, options):
+    team, rng, answers = Team(mode, optimizer, 3000, **options), np.random.default_rng(0), []
+    for step, to in itertools.product(range(6), (TABLE, 0)):
+        if step == 3 and isinstance(optimizer, SGD):
+            team.trainers[0].tell("tune", params=[to], values={"momentum": 0.5})
+        sizes = rng.choice([3, 700, 1500], 2)
+        gradients = [
+            (rng.permutation(3000)[:size], rng.normal(size=(size, DIM)).astype(FLOAT32))
+            for size in sizes
+        ]
+        gradients[step % 2][1][1, 0] = np.nan if step in (1, 4) else 0
+        team.send(*gradients, to=to, scale=1.0 if getattr(mode, "eager", True) else 3.0)
+        team.run()
+        answers += team.answers()
+    state = team.state()
+    team.end()
+    return state, answers
+
+
+@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        (SGD(lr=0.1, dampening=0.3), {}),
+        (Adam(lr=0.1), {"ttl_steps": 2, "min_count": 2}),
+        (Adagrad(lr_decay=0.1, initial_accumulator_value=0.5), {"max_rows": 900}),
+    ],
+    ids=str,
+)
+def test_slices_give_the_same_bits_and_answers(monkeypatch, mode, optimizer, options):
+    monkeypatch.setattr("aiops.server.job.updates.blocks._COLD_BLOCKS", 10**6)
+    whole = train(mode, optimizer, options)
+    assert sum(bool(answer["rejected"]) for answer in whole[1]) == 4
+    monkeypatch.setattr("aiops.server.job.updates.blocks._COLD_BLOCKS", 4)
+    cut_small(monkeypatch)
+    assert train(mode, optimizer, options) == whole
+
+
+@pytest.mark.usefixtures("small_slices")
+@pytest.mark.parametrize("mode", MODES, ids=str)
+def test_no_turn_goes_through_more_than_a_few_slices_of_rows(monkeypatch, mode):
+    count, turns = 100 * SLICE_ROWS, [0]
+    team, ids = Team(mode, height=count, max_rows=count), np.arange(count)
+
+    def counted(call, place=None):
+        def counting(*arguments):
+            if place is None:
+                turns.append(0)
+            else:
+                turns[-1] += len(arguments[place])
+            return call(*arguments)
+
+        return counting
+
+    for module, name, place in KERNELS:
+        monkeypatch.setattr(module, name, counted(getattr(module, name), place))
+    monkeypatch.setattr(Trainer, "say", counted(Trainer.say))
+    monkeypatch.setattr(team.job, "work", counted(team.job.work))
+    values = np.ones((count, DIM), FLOAT32)
+    values[-1] = np.inf
+    for to, shift in (0, 0), (TABLE, 0), (TABLE, count):
+        team.send((ids + shift, values), (ids[::-1] + shift, values), to=to)
+        team.run()
+    assert (team.table.count(), team.table.absent(ids[:1])) == (count, 1)
+    assert sum(turns) > 20 * count
+    assert max(turns) < 10 * SLICE_ROWS
+
+
+@pytest.mark.usefixtures("small_slices")
+@pytest.mark.parametrize("mode", MODES, ids=str)
+@pytest.mark.parametrize("to", [TABLE, 0])
+def test_a_trainer_that_leaves_meanwhile_counts_wholly_or_not_at_all(mode, to):
+    for rank in range(2):
+        found = set()
+        for team in at_each_turn(mode, (IDS, ONES), (IDS[::-1], 2 * ONES), to=to):
+            team.trainers[rank].hang_up(0.0)
+            team.run()
+            assert not team.trainers[1 - rank].heard()[-1].fields["rejected"]
+            (value,) = np.unique(team.rows(to))
+            found.add(value)
+            team.end()
+        if not getattr(mode, "max_grad_norm", None):
+            divisor = 2 if team.job.has_rounds else 1
+            assert -3 / divisor in found
+            assert found <= {-3 / divisor, (rank - 2) / divisor}
+
+
+@pytest.mark.usefixtures("small_slices")
+@pytest.mark.parametrize("mode", [Sync(), Async()], ids=str)
+@pytest.mark.parametrize("to", [TABLE, 0])
+def test_rows_and_blocks_are_read_whole_and_all_else_waits_for_the_whole_update(mode, to):
+    shuffled, mixed = np.random.default_rng(0).permutation(IDS), 0
+    for team in at_each_turn(mode, (shuffled, ONES), (IDS[:0], ONES[:0]), to=to):
+        rows, snapshots, saver = team.rows(to), [], team.trainers[1]
+        mixed += len(np.unique(rows)) > 1
+        pieces = rows if to == TABLE else team.parameter.block_values
+        assert all(len(np.unique(piece)) == 1 for piece in pieces)
+        team.job.at_boundary(lambda _: snapshots.append(team.rows(to)))  # noqa: B023
+        saver.heard()
+        saver.tell("hold")
+        while not any("clean" in each.fields for each in saver.heard()):
+            assert not team.trainers[0].heard() or team.rows(to).all()
+            team.job.work()
+        assert [len(np.unique(each)) for each in (*snapshots, team.rows(to))] == [1, 1]
+        assert team.rows(to).all()
+    assert mixed > 3
+
+
+@pytest.mark.usefixtures("small_slices")
+def test_async_applies_pushes_in_order_and_before_their_advance():
+    team = Team(Async(), Adagrad(lr=1, eps=0))
+    team.send((IDS, 3 * ONES), (IDS[-1:], 4 * ONES[-1:]))
+    for trainer, last in zip(team.trainers, (-1, -1.8), strict=True):
+        while not trainer.heard():
+            team.job.work()
+        assert team.rows()[[0, -1], 0] == pytest.approx([-1, last])
+    for _ in range(2):  # The second does not wait for the first to be answered.
+        for part in (parts := slices.cut(len(IDS), SLICE_ROWS)):
+            tensors, last = (IDS[part] + 1000, 1 + 0 * IDS[part], ONES[part]), part is parts[-1]
+            team.trainers[0].tell("push_ids", *tensors, table=TABLE, last=last)
+    team.run()
+    assert team.table.gather(IDS + 1000) == pytest.approx(-1 - 0.5**0.5)
+
+
+def holding_half(team):
+    team.trainers[1].ask("assign_ids", IDS[::2], 10 * ONES[::2], table=TABLE)
+
+
+@pytest.mark.usefixtures("small_slices")
+def test_on_a_full_server_edits_in_between_cannot_take_an_updates_room():
+    outcomes = set()
+    for team in at_each_turn(Async(), (IDS, ONES), (IDS[:0], ONES[:0]), before=holding_half):
+        editor, memory = team.trainers[1], team.shard.memory
+        assert editor.ask("delete_ids", IDS[:100], table=TABLE)["count"] >= 50
+        editor.ask("assign_ids", IDS[100:102], 20 * ONES[:2], table=TABLE)
+        memory.limit_bytes = memory.used_bytes
+        for start in itertools.count(1000, 20):
+            if "code" in editor.ask("assign_ids", start + IDS[:20], ONES[:20], table=TABLE):
+                break
+        team.run()
+        refused, rows = team.trainers[0].heard()[-1].fields["refusal"], team.rows()[:, 0]
+        outcomes.add(bool(refused))
+        moved = 0 if refused else -1
+        assert set(rows[:100]) <= {0, moved}
+        assert set(rows[100:102]) <= {20, 20 + moved}
+        assert rows[102:].tolist() == [10 + moved, moved] * 149
+        assert team.table.step == 1
+        team.end()
+    assert outcomes == {False, True}
+
+
+@pytest.mark.usefixtures("small_slices")
+@pytest.mark.parametrize("mode", [Sync(), Async()], ids=str)
+def test_a_table_that_is_swapped_or_deleted_meanwhile_gets_all_of_the_update_or_none(mode):
+    gradients = (IDS, ONES), (IDS[:0], ONES[:0])
+    for team in at_each_turn(mode, *gradients):
+        team.trainers[1].ask("clear_table", table=TABLE)
+        team.trainers[1].ask("swap_tables", tables=[TABLE])
+        team.run()
+        assert (team.table.count(), team.table.step) in [(0, 0), (len(IDS), 1)]
+        team.end()
+    for team in at_each_turn(mode, *gradients):
+        team.end()
+
+
+@pytest.mark.usefixtures("small_slices")
+def test_a_table_that_is_dropped_meanwhile_leaves_no_memory_behind():
+    for team in at_each_turn(Async(), (IDS, ONES), (IDS[:0], ONES[:0])):
+        team.trainers[0].hang_up(0.0)
+        assert team.trainers[1].ask("drop", param=TABLE, name="t", check=False) == {}
+        team.run()
+        team.end()
+
+
+@pytest.mark.usefixtures("small_slices")
+def test_a_refused_update_changes_no_row_and_keeps_no_room():
+    team, ids = Team(Sync(), limit=4 << 20), np.arange(40_000)
+    used = team.shard.memory.used_bytes
+    team.shard.memory.limit_bytes = used + 3_200_000  # The gradient fits, and its rows do not.
+    team.send((ids, np.ones((len(ids), DIM), FLOAT32)), (IDS[:0], ONES[:0]))
+    team.run()
+    assert "table 't' needs" in team.answers()[0]["refusal"]
+    assert (team.table.count(), team.table.step, team.shard.memory.used_bytes) == (0, 1, used)
+
+
+@pytest.mark.usefixtures("small_slices")
+def test_loaded_rows_are_put_in_order_of_age_and_counted_in_slices(monkeypatch):
+    monkeypatch.setattr("aiops.server.store.tables.table._STAMPS_SAMPLED", 500)
+    monkeypatch.setattr("aiops.server.store.tables.table._EXPIRED_PER_CALL", 0)
+    rng, count = np.random.default_rng(0), 20_000
+    ids, steps = sharded.random_ids(rng, count), rng.integers(1, 100_000, count)
+    stamps = steps << 30 | rng.permutation(count)
+    table = Table(TableSpec("t", 1, max_rows=15_000, ttl_steps=50_002), Memory(1 << 30))
+    table.restore({"ids": ids, "values": np.ones(count, FLOAT32), "stamps": stamps})
+    table.delete(ids[:100])
+    turns = len(list(table.finishing_restore({"step": 100_000, "momentum_steps": 0})))
+    assert turns > count // SLICE_ROWS
+    index, by_age = table._storage.index, ids[100 + np.argsort(stamps[100:])]
+    assert index.keys.flat[index.oldest(count, 0, count)].tolist() == by_age[-15_000:].tolist()
+    alive = np.count_nonzero(steps[100:] >= 50_000)
+    assert len(list(table.counting())) > 5
+    assert slices.finish(table.counting()) == alive
+    assert table.count() == pytest.approx(alive, rel=0.15)
+
+
+def test_a_large_table_is_unmapped_bit_by_bit(monkeypatch):
+    monkeypatch.setattr("aiops.server.store.tables.column._UNMAPPED_AT_ONCE", 1 << 20)
+    table = Table(TableSpec("t", 256), memory := Memory(1 << 30))
+    table.assign(np.arange(8192), np.ones((8192, 256), FLOAT32))
+    table.release()
+    assert memory.used_bytes == 0
+    assert sum(len(list(chore)) for chore in memory.chores) >= 8
