@@ -37,6 +37,7 @@ def train(trainers: list[BlockingClient], name: str, ids: Any, spoiled: bool = F
             trainer.step()
             trainer.flush()
         except aiops.NonFinite:
+            trainer.flush()
             return True
         return False
 
@@ -47,7 +48,7 @@ def train(trainers: list[BlockingClient], name: str, ids: Any, spoiled: bool = F
 def table_cases(trainers: list[BlockingClient], count: int) -> Cases:
     first, ids = trainers[0], wide_ids(np.arange(count))
     for trainer in trainers:
-        trainer.create_table("t", DIM, aiops.SGD(lr=1), ttl_steps=3, max_rows=count)
+        trainer.create_table("t", DIM, aiops.SGD(lr=1), ttl_steps=6, max_rows=count)
     yield "a push of new ids", lambda: train(trainers, "t", ids)
     yield "a push that evicts all rows", lambda: train(trainers, "t", ~ids)
     yield "a push with NaN", lambda: train(trainers, "t", ~ids, spoiled=True)
@@ -57,7 +58,7 @@ def table_cases(trainers: list[BlockingClient], count: int) -> Cases:
     state = first.pull_state(["t"])["t"]
     yield "assign_state()", lambda: first.assign_state("t", state)
     assert first.count_rows("t") == count
-    for _ in range(3):
+    for _ in range(6):
         train(trainers, "t", ids[:1])
     yield "counting among expired rows", lambda: first.count_rows("t")
     assert first.count_rows("t") == 1

@@ -33,6 +33,11 @@ class RowSet:
     def __len__(self) -> int:
         return self._count
 
+    @property
+    def rows(self) -> Array:
+        """A view, which holds until the next change."""
+        return self._rows[: self._count]
+
     def add(self, distinct: Array) -> None:
         new = distinct[~self._present[distinct]]
         self._present[new] = True
@@ -40,7 +45,7 @@ class RowSet:
         self._count += len(new)
 
     def take(self) -> Array:
-        rows, self._count = self._rows[: self._count].copy(), 0
+        rows, self._count = self.rows.copy(), 0
         self._present[rows] = False
         return rows
 

@@ -26,6 +26,7 @@ from wire.sharing import Sharing
 
 _FAREWELL_SECONDS = 10.0
 _RETURN_SECONDS = 10.0
+_TURN_SECONDS = 0.01  # A client that has had this much of the server's time lets the others in.
 
 
 class Links:
@@ -77,7 +78,8 @@ class ResumableLink:
         self._connection: Connection | None = None
         self._touching = False
         self._open = True
-        self._delivered = False
+        self._read_at: float | None = None  # When the first message of this read came.
+        self._served_seconds = 0.0
         self._attempt = 0
         self._patience = 0.0
         self._unheard_seconds = 0.0  # Or, without a connection, how long that has been gone.
@@ -160,14 +162,19 @@ class ResumableLink:
             if message.op == "commit":
                 self._scheduler.note_commit()
                 self._find_replicas(message)
-            dispatch.handle(self.session, message, time.monotonic())
-            self._delivered = True
+            dispatch.handle(self.session, message, now := time.monotonic())
+            if self._read_at is None:
+                self._read_at = now
 
     def after_read(self) -> None:
-        if self._delivered:
-            self._delivered = False
-            self._scheduler.progress(self.session.job)
-            if len(self._links.shard.jobs) > 1 and self._connection is not None:
+        if (read_at := self._read_at) is None:
+            return
+        self._read_at = None
+        self._scheduler.progress(self.session.job)
+        self._served_seconds += time.monotonic() - read_at
+        if len(self._links.shard.jobs) > 1 or self._served_seconds > _TURN_SECONDS:
+            self._served_seconds = 0.0
+            if self._connection is not None:
                 self._connection.take_turns()
 
     def flush(self) -> None:

@@ -17,6 +17,8 @@ from aiops.server.store.parameter import Parameter
 from aiops.server.store.store import Store
 from wire import Array, Message
 
+_COPIED_ROWS_MAX = 1 << 20
+
 
 class ImmediateUpdates:
     """Applies pushes without rounds, and records what each member has yet to fetch. A long sparse
@@ -47,7 +49,7 @@ class ImmediateUpdates:
         for param in params:
             if param in member.stale or member.stale_rows.get(param):
                 parameter, blocks = self._store.parameters[param], member.stale.pop(param, set())
-                rows = member.stale_rows[param].take() if param in member.stale_rows else None
+                rows = _take_stale_rows(member, param)
                 whole = len(blocks) == len(parameter.blocks)
                 changes.append((parameter, sorted(blocks), None if whole else rows))
 
@@ -114,3 +116,9 @@ class ImmediateUpdates:
             if param not in member.stale_rows:
                 member.stale_rows[param] = RowSet(parameter.height)
             member.stale_rows[param].add(rows)
+
+
+def _take_stale_rows(member: Member, param: int) -> Array | None:
+    if (stale := member.stale_rows.get(param)) is None:
+        return None
+    return member.stale_rows.pop(param).rows if len(stale) > _COPIED_ROWS_MAX else stale.take()

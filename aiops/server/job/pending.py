@@ -10,9 +10,10 @@ import numpy as np
 
 from aiops.errors import LimitExceeded
 from aiops.kernels import arithmetic, rules
-from aiops.kernels.sums import RowSums
 from aiops.server.store.memory import Buffer, Memory, Sizes
 from aiops.server.store.parameter import Parameter
+from aiops.server.store.row_sums import PushedRows
+from aiops.server.store.slices import finish
 from aiops.server.store.store import Target
 from aiops.server.store.tables import IdSums, Table
 from wire import Array, DType
@@ -89,7 +90,7 @@ class PendingBlocks(Pending):
     def __init__(self, parameter: Parameter, memory: Memory) -> None:
         super().__init__(parameter, len(parameter.blocks))
         self.parameter = parameter
-        self.row_sums: RowSums | None = None
+        self.row_sums: PushedRows | None = None
         self._memory = memory
         self._blocks: dict[int, Buffer] = {}
         self._room: dict[DType, Sizes] = {}
@@ -131,10 +132,10 @@ class PendingBlocks(Pending):
         """Adds a part of a sparse push, which is whole with the `last`."""
         parameter = self.parameter
         if self.row_sums is None:
-            self.row_sums = RowSums(parameter.height, parameter.width, parameter.sum_dtype)
+            self.row_sums = PushedRows(parameter.height, parameter.width, parameter.sum_dtype)
         if values.dtype != parameter.sum_dtype:
             values = rules.widen(values, np.empty(values.size, parameter.sum_dtype))
-        self.row_sums.add(local_rows, values)
+        self.row_sums.push(local_rows, values)
         self.row_pushes += last
         self.arrived += last
 
@@ -156,7 +157,10 @@ class PendingBlocks(Pending):
 
     def export(self) -> PendingState:
         blocks = {at: each.values for at, each in self._blocks.items() if each.owner.may_touch()}
-        rows = None if self.row_sums is None else [self.row_sums.rows, self.row_sums.values]
+        if self.row_sums is None:
+            return BlocksState(self._counts(), blocks, None)
+        finish(self.row_sums.catching_up())
+        rows = [self.row_sums.rows, self.row_sums.values]
         return BlocksState(self._counts(), blocks, rows)
 
     def restore(self, state: PendingState) -> None:

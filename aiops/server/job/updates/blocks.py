@@ -57,7 +57,10 @@ class BlockUpdate(Update):
     def is_long(self) -> bool:
         rows = 0
         for each in self.contributions:
-            rows += len(_pending(each).row_sums or ())
+            if (sums := _pending(each).row_sums) is not None:
+                if sums.waiting:
+                    return True
+                rows += len(sums)
         return max(rows, 0 if self._rows is None else len(self._rows)) > self._size or self._cold
 
     def adding_up(self, unit: int) -> Work[bool]:
@@ -220,6 +223,8 @@ class BlockUpdate(Update):
     def _screening(self, contribution: Contribution) -> Work[RowSums | None]:
         """Gives a trainer's rows, less those that share a block with NaN or infinity."""
         rows = _pending(contribution).row_sums if contribution.row_pushes else None
+        if rows is not None and rows.waiting:
+            yield from rows.catching_up()
         if rows is None or contribution.rows_screened:
             return rows
         contribution.rows_screened = True
