@@ -55,14 +55,16 @@ def table_cases(trainers: list[BlockingClient], count: int) -> Cases:
     for trainer in trainers:
         trainer.set_hyperparameters(momentum=0.9)
     yield "switching momentum on", lambda: train(trainers, "t", ~ids[::1000])
-    state = first.pull_state(["t"])["t"]
-    yield "assign_state()", lambda: first.assign_state("t", state)
+    yield "pull_rows()", lambda: first.pull_rows("t", ~ids)
+    states: dict[str, Any] = {}
+    yield "pull_state()", lambda: states.update(first.pull_state(["t"]))
+    yield "assign_state()", lambda: first.assign_state("t", states["t"])
     assert first.count_rows("t") == count
     for _ in range(6):
         train(trainers, "t", ids[:1])
     yield "counting among expired rows", lambda: first.count_rows("t")
     assert first.count_rows("t") == 1
-    yield "assign_rows()", lambda: first.assign_rows("t", ids, state["values"])
+    yield "assign_rows()", lambda: first.assign_rows("t", ids, states["t"]["values"])
     yield "delete_job()", first.delete_job
 
 

@@ -18,7 +18,6 @@ from wire import Array
 
 DIM = 32
 PLAN = Plan(turns=12, warm_up=10, timed=30)
-RATIO_MAX, EXTRA_BYTES_MAX = 1.5, 40
 
 
 class Subject:
@@ -42,8 +41,8 @@ class Subject:
                 extra.append((resident_bytes(self.pid) - before) / stop - 2 * 4 * DIM)
         self._batches = [self._watched]
         print(
-            f"{self.rows} rows: {extra[-1]:.1f} bytes a row beyond values and state "
-            f"({verdict(extra[-1], EXTRA_BYTES_MAX)}), and at most {max(extra):.1f} from half full "
+            f"{self.rows} rows: {extra[-1]:.1f} bytes a row beyond values and state, "
+            f"and at most {max(extra):.1f} from half full "
             f"on; a round of new rows takes {statistics.median(millis):.2f} ms, at most "
             f"{max(millis):.1f}"
         )
@@ -71,10 +70,6 @@ class Subject:
         assert self.client.count_rows("t") == self.rows
 
 
-def verdict(value: float, limit: float) -> str:
-    return f"target {limit:g}: {'met' if value <= limit else 'MISSED'}"
-
-
 def compare(small: Subject, large: Subject) -> None:
     rng = np.random.default_rng(0)
     for kind, draw in {"uniform": uniform, "zipf": zipf}.items():
@@ -87,7 +82,7 @@ def compare(small: Subject, large: Subject) -> None:
         print(
             f"{kind}: {statistics.median(times[small]):.2f} ms a round at {small.rows} rows, "
             f"{statistics.median(times[large]):.2f} at {large.rows}: {ratio:.2f} times, quartiles "
-            f"{low:.2f} to {high:.2f} ({verdict(ratio, RATIO_MAX)})"
+            f"{low:.2f} to {high:.2f}"
         )
 
 

@@ -325,8 +325,8 @@ def test_a_refused_update_changes_no_row_and_keeps_no_room():
 
 @pytest.mark.usefixtures("small_slices")
 def test_loaded_rows_are_put_in_order_of_age_and_counted_in_slices(monkeypatch):
-    monkeypatch.setattr("aiops.server.store.tables.table._STAMPS_SAMPLED", 500)
-    monkeypatch.setattr("aiops.server.store.tables.table._EXPIRED_PER_CALL", 0)
+    monkeypatch.setattr("aiops.server.store.tables.ageing._STAMPS_SAMPLED", 500)
+    monkeypatch.setattr("aiops.server.store.tables.ageing._EXPIRED_PER_CALL", 0)
     rng, count = np.random.default_rng(0), 20_000
     ids, steps = sharded.random_ids(rng, count), rng.integers(1, 100_000, count)
     stamps = steps << 30 | rng.permutation(count)
@@ -350,3 +350,31 @@ def test_a_large_table_is_unmapped_bit_by_bit(monkeypatch):
     table.release()
     assert memory.used_bytes == 0
     assert sum(len(list(chore)) for chore in memory.chores) >= 8
+
+
+@pytest.mark.usefixtures("small_slices")
+@pytest.mark.parametrize("copied_rows", [0, 10**6])
+def test_a_refresh_brings_each_row_of_a_long_update_once(monkeypatch, copied_rows):
+    monkeypatch.setattr("aiops.server.job.immediate._COPIED_ROWS_MAX", copied_rows)
+    team = Team(Async(), height=20_000)
+    for step in (1, 2):
+        team.send((50 * IDS, ONES), (IDS[:0], ONES[:0]), to=0)
+        team.run()
+        team.trainers[1].tell("refresh", params=[0])
+        sent = [each.tensors for each in team.trainers[1].heard() if each.op == "rows"]
+        rows, values = map(np.concatenate, zip(*sent, strict=True))
+        assert (sorted(rows), set(values)) == ((50 * IDS).tolist(), {-step})
+
+
+@pytest.mark.usefixtures("small_slices")
+@pytest.mark.parametrize("to", [TABLE, 0])
+def test_a_small_step_meets_the_new_pages_of_momentum_bit_by_bit(to):
+    team, ids, turns = Team(Sync(), height=20_000), np.arange(20_000), []
+    team.table.assign(ids, np.zeros((len(ids), DIM), FLOAT32))
+    for momentum in (0.0, 0.0, 0.5, 0.5):
+        team.trainers[0].tell("tune", params=[to], values={"momentum": momentum})
+        team.send(*[(ids[::1000], ONES[:20])] * 2, to=to)
+        turns.append(len(list(iter(team.job.work, False))))
+    assert turns[1] == turns[3] == 0
+    assert turns[2] > 10
+    assert team.rows(to)[0].tolist() == [-4.5] * DIM

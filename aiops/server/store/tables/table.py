@@ -16,6 +16,7 @@ from aiops.server.store import slices
 from aiops.server.store.memory import Memory
 from aiops.server.store.slices import Work
 from aiops.server.store.tables.admission import Candidates
+from aiops.server.store.tables.ageing import STAMP_BITS, Ageing
 from aiops.server.store.tables.storage import Storage
 from wire import Array
 from wire.frames import field
@@ -24,12 +25,9 @@ T = TypeVar("T")
 # "ids", and arrays with an entry for each of them: so a chunk can be cut or dealt out by id.
 Chunk: TypeAlias = dict[str, Array]
 
-_STAMP_BITS = 30  # A row's stamp is its last step plus one, above its place within that step.
 _STEPS_MAX = 1 << 32
-_EXPIRED_PER_CALL = 16384  # Beyond as many rows as the call itself wrote.
 _CANDIDATES_CURSOR = 1 << 40
 _MOMENTUM = "momentum_buffer"
-_STAMPS_SAMPLED = 1 << 19
 
 
 class Table:
@@ -44,14 +42,15 @@ class Table:
     ) -> None:
         self.id, self.name, self.spec = id, spec.name, spec
         self._memory, self._shard, self._shards = memory, shard, shards
-        self._share = None if spec.max_rows is None else len(range(shard, spec.max_rows, shards))
         self.optimizer = spec.optimizer
-        self.step = self._clock = self._momentum_steps = 0
+        self._momentum_steps = 0
         self.busy = False  # A change that takes several turns is under way.
         self._releases = 0
         self._candidates = Candidates(spec, shard, shards)
         self._storage = Storage(spec, memory, self._candidates.nbytes)
         self._candidates.allocate()
+        share = None if spec.max_rows is None else len(range(shard, spec.max_rows, shards))
+        self._ageing = Ageing(self._storage.index, spec.ttl_steps, share)
         self.reserve(0)
 
     @property
@@ -60,23 +59,26 @@ class Table:
         return self.optimizer
 
     @property
+    def step(self) -> int:
+        return self._ageing.step
+
+    @step.setter
+    def step(self, step: int) -> None:
+        self._ageing.step = step
+
+    @property
     def nbytes(self) -> int:
         return self._storage.nbytes
 
     def count(self) -> int:
         """The number of rows. While expired ones linger in a large table, it is an estimate."""
-        index = self._storage.index
-        if not self._has_expired_rows():
-            return len(index)
-        sample = index.stamps.flat[: index.height : -(-index.height // _STAMPS_SAMPLED)]
-        return int(np.count_nonzero(sample >= self._horizon)) * index.height // len(sample)
+        return self._ageing.estimate()
 
     def counting(self) -> Work[int]:
         """Gives the exact number of rows."""
-        while self._has_expired_rows():
-            if (count := (yield from self._unless_replaced(self._counting()))) is not None:
-                return count
-        return len(self._storage.index)
+        while (count := (yield from self._unless_replaced(self._ageing.counting()))) is None:
+            pass
+        return count
 
     def owns(self, ids: Array) -> bool:
         return self._shards == 1 or bool(
@@ -85,7 +87,7 @@ class Table:
 
     def absent(self, ids: Array) -> int:
         """How many of the ids have no row."""
-        return self._find(flat_integers(ids))[1]
+        return self._ageing.find(flat_integers(ids))[1]
 
     def reserve(self, new_rows: int, optimizer: Optimizer | None = None) -> None:
         """Makes room for that many rows beyond those stored now, and for any state that
@@ -101,8 +103,8 @@ class Table:
         has claimed before, or raises `LimitExceeded`. `unclaim()` must follow."""
         storage, rows = self._storage, self.absent(ids)
         expected = len(storage.index) + storage.claims.get(owner, 0)
-        if self._share is not None and expected + rows > self._share:  # Each call will evict.
-            rows = min(len(ids), max(self._share + len(ids) - expected, 0))
+        if (share := self._ageing.share) is not None and expected + rows > share:  # It will evict.
+            rows = min(len(ids), max(share + len(ids) - expected, 0))
         self._claim(owner, rows)
 
     def unclaim(self, owner: object) -> None:
@@ -112,7 +114,7 @@ class Table:
         """The rows, end to end. An id without one gives its first value, and does not get one."""
         ids = flat_integers(ids)
         target = flat_target(out, len(ids), self.spec.dim)
-        rows, _ = self._find(ids)
+        rows, _ = self._ageing.find(ids)
         if self._storage.take(rows, target):
             absent = np.flatnonzero(rows < 0)
             self._storage.write_first_values(ids[absent], absent, target)
@@ -140,14 +142,14 @@ class Table:
         ids = flat_integers(ids)
         grad = flat_rows(grad, len(ids), self.spec.dim)
         counts = None if counts is None else flat_integers(counts, len(ids))
-        rows, absent = self._find(ids)
+        rows, absent = self._ageing.find(ids)
         self.reserve(absent, optimizer)
         if absent:
             rows, grad = self._admit(ids, rows, grad, counts)
         fine = self._storage.update(optimizer, self._step_for(optimizer), divisor, rows, grad)
         self._count_step(optimizer)
-        self._touch(rows, self.step)
-        self._evict(len(rows))
+        self._ageing.touch(rows, self.step)
+        self._ageing.evict(len(rows))
         return fine
 
     def is_long_update(self, ids: int, optimizer: Optimizer) -> bool:
@@ -175,17 +177,16 @@ class Table:
         self._storage.values.rows[rows] = values
         self._candidates.forget(ids)
         if not self.busy:  # Else these might push out rows that the update has yet to reach.
-            self._evict(len(rows))
+            self._ageing.evict(len(rows))
 
     def delete(self, ids: Array) -> int:
         """Removes rows, and returns how many there were. An id that comes again starts anew."""
         storage, ids = self._storage, flat_integers(ids)
-        rows = _distinct(self._find(ids)[0])
-        storage.index.remove(rows)
+        count = self._ageing.remove(self._ageing.find(ids)[0])
         self._candidates.forget(ids)
         if self in storage.claims:  # The update under way may have counted on these rows.
-            storage.claims[self] += len(rows)
-        return len(rows)
+            storage.claims[self] += count
+        return count
 
     def blank(self, seed: int) -> Table:
         """Returns an empty table with these settings and hyperparameters, but for its seed."""
@@ -197,13 +198,14 @@ class Table:
     def take_over(self, other: Table) -> None:
         """Replaces the whole content by that of a table from `blank()`, which is then spent."""
         self.release()
-        self.spec, self.optimizer, self.step = other.spec, other.optimizer, other.step
-        self._clock, self._momentum_steps = other._clock, other._momentum_steps
+        self.spec, self.optimizer = other.spec, other.optimizer
+        self._ageing, self._momentum_steps = other._ageing, other._momentum_steps
         self._candidates, self._storage = other._candidates, other._storage
 
     def release(self) -> None:
         """Gives all memory back. The table must not be used again."""
         self._storage.release()
+        self._ageing = Ageing(self._storage.index, None, None)
         self.busy, self._releases = False, self._releases + 1
 
     def scan(self, cursor: int, limit: int, *, saving: bool = False) -> tuple[Chunk, int | None]:
@@ -222,7 +224,7 @@ class Table:
             return {"ids": ids, "counts": counts}, _CANDIDATES_CURSOR + stop if more else None
         storage, index = self._storage, self._storage.index
         start, stop = min(cursor, index.height), min(cursor + limit, index.height)
-        rows = start + np.flatnonzero(index.stamps.flat[start:stop] >= self._horizon)
+        rows = start + np.flatnonzero(index.stamps.flat[start:stop] >= self._ageing.horizon)
         chunk = {"ids": index.keys.flat[rows], "values": storage.values.rows[rows]}
         if saving:
             chunk |= {slot: column.rows[rows] for slot, column in storage.state.items()}
@@ -262,7 +264,7 @@ class Table:
         ids = flat_integers(chunk["ids"])
         arrays = {key: self._finite_rows(chunk[key], len(ids), widths[key]) for key in widths}
         stamps = flat_integers(chunk["stamps"], len(ids)) if "stamps" in chunk else ids[:0]
-        if len(stamps) and not 0 < stamps.min() <= stamps.max() < (_STEPS_MAX + 2) << _STAMP_BITS:
+        if len(stamps) and not 0 < stamps.min() <= stamps.max() < (_STEPS_MAX + 2) << STAMP_BITS:
             raise BadCheckpoint(f"a row of table {self.spec.name!r} has an impossible stamp")
         if _MOMENTUM in arrays:
             storage.add_state(_MOMENTUM)
@@ -282,37 +284,16 @@ class Table:
             self.reserve(0, optimizer)
             self.optimizer = optimizer
         self.step, self._momentum_steps = steps
-        if self._storage.index.ordered:
-            yield from self._unless_replaced(self._ordering())
-
-    @property
-    def _horizon(self) -> int:
-        """Rows stamped before this are free or expired. The expired are absent to every call from
-        that step on, so no result depends on how soon their room is taken back."""
-        if self.spec.ttl_steps is None:
-            return 1
-        return max((self.step - self.spec.ttl_steps + 2) << _STAMP_BITS, 1)
+        self.busy = True
+        try:
+            yield from self._unless_replaced(self._ageing.sorting())
+        finally:
+            self.busy = False
 
     def _unless_replaced(self, work: Work[T]) -> Work[T | None]:
         """Abandons the work if the table is swapped or released, as if it had come before that."""
         releases = self._releases
         return slices.as_long_as(lambda: self._releases == releases, work)
-
-    def _counting(self) -> Work[int]:
-        index, count = self._storage.index, 0
-        for part in slices.cut_flat(index.height, 8):
-            if part.start:
-                yield
-            count += int(np.count_nonzero(index.stamps.flat[part] >= self._horizon))
-        return count
-
-    def _ordering(self) -> Work[None]:
-        self.busy = True
-        try:
-            self._clock = 1 + (yield from self._storage.index.sorting())
-            yield from self._evicting(0)
-        finally:
-            self.busy = False
 
     def _updating(
         self, ids: Array, grad: Array, counts: Array, divisor: float, optimizer: Optimizer
@@ -330,16 +311,16 @@ class Table:
                 self._claim(self, part.stop - part.start if roomy else self.absent(ids[part]))
                 yield
             for part in parts:
-                (rows, absent), values = self._find(ids[part]), grad[part].reshape(-1)
+                (rows, absent), values = self._ageing.find(ids[part]), grad[part].reshape(-1)
                 if absent:
                     storage.draw(self, absent)
                     storage.reserve(absent)
                     rows, values = self._admit(ids[part], rows, values, counts[part])
                 fine &= storage.update(optimizer, self._step_for(optimizer), divisor, rows, values)
-                self._touch(rows, self.step + 1)
+                self._ageing.touch(rows, self.step + 1)
                 yield
             self._count_step(optimizer)  # Only now, or rows would expire before their update.
-            yield from self._evicting(len(ids))
+            yield from self._ageing.evicting(len(ids))
         finally:
             self.busy = False
             storage.unclaim(self)
@@ -347,10 +328,10 @@ class Table:
 
     def _step_for(self, optimizer: Optimizer) -> int:
         """Returns the number of the coming step, as the optimizer counts."""
-        return 1 + (self._momentum_steps if self._counts_momentum(optimizer) else self.step)
+        return 1 + (self._momentum_steps if self._counts_momentum(optimizer) else self._ageing.step)
 
     def _count_step(self, optimizer: Optimizer) -> None:
-        self.step += 1
+        self._ageing.step += 1
         self._momentum_steps += self._counts_momentum(optimizer)
 
     def _counts_momentum(self, optimizer: Optimizer) -> bool:
@@ -362,7 +343,7 @@ class Table:
     ) -> tuple[Array, Array]:
         """Gives rows to the absent ids that have occurred often enough. Returns `rows` and `grad`
         without the others."""
-        new = absent = self._without_rows(ids, rows)
+        new = absent = self._ageing.without_rows(ids, rows)
         if self.spec.min_count > 1:
             seen = np.ones_like(new) if counts is None else counts[new]
             new = new[self._candidates.admit(ids[new], seen)]
@@ -377,77 +358,24 @@ class Table:
         self._make_room(rows)
         self._storage.claims[owner] += rows
 
-    def _find(self, ids: Array) -> tuple[Array, int]:
-        index = self._storage.index
-        rows, absent = index.find(ids)
-        if self._has_expired_rows():
-            rows[index.stamps.flat[rows] < self._horizon] = -1
-            absent = int(np.count_nonzero(rows < 0))
-        return rows, absent
-
-    def _has_expired_rows(self) -> bool:
-        ttl, index = self.spec.ttl_steps, self._storage.index
-        return ttl is not None and len(index.oldest(0, self._horizon, 1)) > 0
-
     def _make_room(self, new_rows: int) -> None:
         """Evicts expired rows first: on a full server, no later call would get that far."""
-        if new_rows and self._has_expired_rows():
-            index = self._storage.index
-            index.remove(index.oldest(0, self._horizon, new_rows))
+        if new_rows:
+            self._ageing.remove_expired(new_rows)
         self._storage.reserve(new_rows)
 
-    def _without_rows(self, ids: Array, rows: Array) -> Array:
-        """Returns the positions of the absent ids, and removes any expired rows that they had."""
-        places = np.flatnonzero(rows < 0)
-        if self._has_expired_rows():
-            expired, _ = self._storage.index.find(ids[places])
-            self._storage.index.remove(_distinct(expired))
-        return places
-
     def _rows_for(self, ids: Array, owner: object = None) -> Array:
-        rows, absent = self._find(ids)
+        rows, absent = self._ageing.find(ids)
         if absent:
             self._storage.draw(owner, absent)
             self._make_room(absent)
-            new = self._without_rows(ids, rows)
+            new = self._ageing.without_rows(ids, rows)
             rows[new] = self._storage.create(ids[new])
-        self._touch(rows, self.step)
+        self._ageing.touch(rows, self.step)
         return rows
-
-    def _touch(self, rows: Array, step: int) -> None:
-        self._clock = max(self._clock, (step + 1) << _STAMP_BITS)
-        self._storage.index.touch(rows, self._clock)
-        self._clock += len(rows)
-
-    def _evict(self, written: int) -> None:
-        if self._storage.index.ordered:
-            self._remove_oldest(max(self._excess(), written + _EXPIRED_PER_CALL))
-
-    def _evicting(self, written: int) -> Work[None]:
-        left, size = written + _EXPIRED_PER_CALL, slices.rows_per_slice(0)
-        while self._storage.index.ordered and (at_most := min(max(self._excess(), left), size)):
-            if not (removed := self._remove_oldest(at_most)):
-                return
-            left -= removed
-            yield
-
-    def _excess(self) -> int:
-        return 0 if self._share is None else max(len(self._storage.index) - self._share, 0)
-
-    def _remove_oldest(self, at_most: int) -> int:
-        index = self._storage.index
-        index.remove(rows := index.oldest(self._excess(), self._horizon, at_most))
-        return len(rows)
 
     def _finite_rows(self, values: Array, count: int, width: int) -> Array:
         values = flat_rows(values, count, width)
         if not arithmetic.all_finite(values):
             raise NonFinite(f"rows for table {self.spec.name!r} hold NaN or infinity; none was set")
         return values.reshape(-1, width)
-
-
-def _distinct(rows: Array) -> Array:
-    """Each row once, and no -1."""
-    rows = np.sort(rows)
-    distinct: Array = rows[np.diff(rows, prepend=-1) > 0]
-    return distinct
