@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,7 +79,10 @@ class Fingerprints:
     def _read(self) -> list[Tensor]:
         with torch.inference_mode():  # It may write to `sums` in whichever mode they were made.
             for matrix, sums in self._sums:
-                torch.sum(matrix, 0, out=sums)
+                if matrix.is_cpu:  # NumPy takes little more than half as long.
+                    np.add.reduce(matrix.numpy(), 0, out=sums.numpy())
+                else:
+                    torch.sum(matrix, 0, out=sums)
             return [torch.cat(values) for values in self._values]
 
 
