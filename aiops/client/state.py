@@ -110,11 +110,12 @@ class ClientState:
         self.has_left = self.stepper.leaving = True
         idle = not (self.cluster.closed or self.stepping or self.writing_arrays)
         try:
-            if idle and not failed and self.rank is not None:
-                with self.around_flush():
-                    if self.stepper.has_unsent_steps:
-                        with self.writing("flush()"):
-                            await self.stepper.flush()
+            if idle and not failed and self.stepper.has_unsent_steps:
+                # Only where the arrays are what is sent does an edit of them matter now.
+                sends_arrays = isinstance(self.settings.mode, Geo | DiLoCo)
+                hooks = self.around_flush() if sends_arrays else contextlib.nullcontext()
+                with hooks, self.writing("flush()"):
+                    await self.stepper.flush()
             if not failed:
                 self.stepper.check()
         finally:
