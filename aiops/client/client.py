@@ -488,7 +488,7 @@ class Client:
         self._state.on_save.append(callback)
 
     def on_flush(self, before: Callable[[], object], after: Callable[[], object]) -> None:
-        """Has these called around each `flush()`, and in Geo and DiLoCo around that of `close()`."""
+        """Has these called around `flush()`, and in Geo and DiLoCo around that of `close()`."""
         self._state.on_flush.append((before, after))
 
     async def all_reduce(self, name: str, array: Any, op: str = "mean") -> None:
