@@ -182,20 +182,23 @@ def _all() -> list[Clipping]:
 @functools.cache
 def _watch_torch() -> None:
     """Wraps the half of `clip_grad_norm_` that scales, which it looks up at every call, so it
-    does not matter how a script has imported it. torch has had that half since 2.6."""
-    module: Any = torch.nn.utils.clip_grad
-    if (scale := getattr(module, "_clip_grads_with_norm_", None)) is None:
+    does not matter how a script has imported it. Since 2.6 torch has that half, and offers it as
+    `clip_grads_with_norm_`, which Hugging Face's Trainer calls."""
+    utils: Any = torch.nn.utils
+    if (scale := getattr(utils.clip_grad, "_clip_grads_with_norm_", None)) is None:
         return
 
-    def scale_or_postpone(params: Any, max_norm: float, norm: Tensor, *rest: Any) -> None:
-        params = [params] if isinstance(params, Tensor) else list(params)
-        here = functools.partial(scale, params, max_norm, norm, *rest)
-        if not sum(each.postpone(params, float(max_norm), norm, here) for each in _all()):
+    def scale_or_postpone(
+        parameters: Any, max_norm: float, total_norm: Tensor, foreach: bool | None = None
+    ) -> None:
+        params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        here = functools.partial(scale, params, max_norm, total_norm, foreach)
+        if not sum(each.postpone(params, float(max_norm), total_norm, here) for each in _all()):
             here()
 
     def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         for each in () if getattr(optimizer, "_commits_tables", False) else _all():
             each.before_local_step(optimizer)
 
-    module._clip_grads_with_norm_ = scale_or_postpone
+    utils.clip_grad._clip_grads_with_norm_ = utils.clip_grads_with_norm_ = scale_or_postpone
     register_optimizer_step_pre_hook(before_step)

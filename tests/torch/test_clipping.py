@@ -28,6 +28,9 @@ def between_the_trainers_norms():
 def clip(run, how, limit):
     if how == "method" and run.client:
         run.optimizer.clip_grad_norm_(limit)
+    elif how == "in halves":
+        norm = nn.utils.get_total_norm([param.grad for param in run.model.parameters()])
+        nn.utils.clip_grads_with_norm_(run.model.parameters(), limit, total_norm=norm)
     else:
         clip_grad_norm_(run.model.parameters(), limit)
 
@@ -37,7 +40,7 @@ def clipped(run, how, limit):
     return run.train(4, before_step=lambda: clip(run, how, limit))
 
 
-@pytest.mark.parametrize("how", ["method", "torch"])
+@pytest.mark.parametrize("how", ["method", "torch", "in halves"])
 @pytest.mark.parametrize("limit", [0.1, between_the_trainers_norms(), torch.inf])
 def test_the_mean_is_clipped(on_two_trainers, how, limit):
     assert_as_one_process(on_two_trainers, clipped, "ServerOptimizer", how, limit)
