@@ -18,11 +18,7 @@ from aiops.spawn import ServerProcess
 from bench.workloads import wide_ids
 
 DIM = 4
-MODES: dict[str, Mode] = {
-    "Sync": aiops.Sync(),
-    "clipped": aiops.Sync(max_grad_norm=1.0),
-    "Async": aiops.Async(),
-}
+MODES: dict[str, Mode] = {"Sync": aiops.Sync(max_grad_norm=1.0), "Async": aiops.Async()}
 Cases: TypeAlias = Iterator[tuple[str, Callable[[], object]]]
 
 

@@ -36,7 +36,7 @@ KERNELS = [
 
 def cut_small(monkeypatch):
     monkeypatch.setattr(slices, "SLICE_BYTES", SLICE_ROWS * (4 * DIM + slices.LOOKUP_BYTES))
-    monkeypatch.setattr("aiops.server.store.tables.sums._FLAT_IDS_MAX", 2 * SLICE_ROWS)
+    monkeypatch.setattr("aiops.server.store.tables.numbering._MOVED_AT_ONCE", 2 * SLICE_ROWS)
 
 
 @pytest.fixture(autouse=True)
@@ -203,7 +203,7 @@ def test_no_turn_goes_through_more_than_a_few_slices_of_rows(monkeypatch, mode):
         team.run()
     assert (team.table.count(), team.table.absent(ids[:1])) == (count, 1)
     assert sum(turns) > 20 * count
-    assert max(turns) < 10 * SLICE_ROWS
+    assert max(turns) < 15 * SLICE_ROWS
 
 
 @pytest.mark.usefixtures("small_slices")

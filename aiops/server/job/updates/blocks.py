@@ -101,7 +101,7 @@ class BlockUpdate(Update):
 
     def add_up(self, unit: int) -> bool:
         if unit == ROWS:
-            return slices.finish(self._adding_up_rows())
+            return self._add_up_rows()
         if (total := self._add_up_block(unit)) is not None:
             self._sums[unit] = total
         return total is not None
@@ -167,7 +167,7 @@ class BlockUpdate(Update):
             if not each.member.present:
                 continue
             block = _pending(each).take_block(index)
-            rows = slices.finish(self._screening(each)) if each.row_pushes else None
+            rows = self._finite_rows(each) if each.row_pushes else None
             spoiled = index in each.spoiled_by_rows
             if spoiled or not (block is None or arithmetic.all_finite(block.values)):
                 each.rejected = True
@@ -195,15 +195,29 @@ class BlockUpdate(Update):
                 )
         return total
 
+    def _add_up_rows(self) -> bool:
+        total = None
+        self._blocks_sent = np.zeros(len(self.parameter.blocks), bool)
+        for each in self.contributions:
+            if not each.member.present or (rows := self._finite_rows(each)) is None:
+                continue
+            self._mark_sent(each, self._blocks_sent)
+            if total is None:
+                total = rows
+                _divide(total.values, each.scale)
+            else:
+                total.add(rows.rows, rows.values, each.scale)
+        if total is not None:  # Replies read the rows after the gradient is cleared.
+            self._rows, self._row_sums = total.rows.copy(), total.values
+        return total is not None
+
     def _adding_up_rows(self) -> Work[bool]:
         total, size = None, self._size
         self._blocks_sent = np.zeros(len(self.parameter.blocks), bool)
         for each in self.contributions:
             if not each.member.present or (rows := (yield from self._screening(each))) is None:
                 continue
-            sent = np.ones(len(self._blocks_sent), bool)
-            sent[list(each.spoiled_by_rows)] = False
-            self._blocks_sent |= sent
+            self._mark_sent(each, self._blocks_sent)
             for part in slices.cut(len(rows), size) if total is not None or each.scale != 1 else ():
                 if total is None:
                     _divide(rows.entries(part)[1], each.scale)
@@ -213,12 +227,24 @@ class BlockUpdate(Update):
             total = rows if total is None else total
         if total is None:
             return False
-        self._rows = np.empty_like(total.rows)  # Replies read it after the gradient is cleared.
+        self._rows = np.empty_like(total.rows)
         for part in slices.cut_flat(len(total), 8):
             self._rows[part] = total.rows[part]
             yield
         self._row_sums = total.values
         return True
+
+    def _mark_sent(self, contribution: Contribution, blocks: Array) -> None:
+        sent = np.ones(len(blocks), bool)
+        sent[list(contribution.spoiled_by_rows)] = False
+        blocks |= sent
+
+    def _finite_rows(self, contribution: Contribution) -> RowSums | None:
+        rows = _pending(contribution).row_sums if contribution.row_pushes else None
+        if rows is None or contribution.rows_screened:
+            return rows
+        contribution.rows_screened = arithmetic.all_finite(rows.values)
+        return rows if contribution.rows_screened else slices.finish(self._screening(contribution))
 
     def _screening(self, contribution: Contribution) -> Work[RowSums | None]:
         """Gives a trainer's rows, less those that share a block with NaN or infinity."""

@@ -11,11 +11,10 @@ from aiops.protocol.tables import TableSpec, flat_integers, flat_rows
 from aiops.server.store import slices
 from aiops.server.store.memory import Memory
 from aiops.server.store.tables.column import Column, discard
-from aiops.server.store.tables.index import Index
+from aiops.server.store.tables.numbering import Numbering
 from wire import Array
 
-_SLOT_BYTES_PER_ID = 32  # The most that `routing.empty_slots()` or an `Index` takes.
-_FLAT_IDS_MAX = 1 << 17  # A flat map is faster than an `Index`, but grows by moving every id.
+_SLOT_BYTES_PER_ID = 32  # The most that a `Numbering` takes.
 _KEPT_BYTES_MAX, _KEPT_SHARE = 64 << 20, 16  # Room stays up to this, and this part of the limit.
 
 
@@ -27,7 +26,6 @@ class IdSums:
         self._name, self._dim, self._memory = spec.name, spec.dim, memory
         self._bytes_per_id = 4 * spec.dim + 16 + _SLOT_BYTES_PER_ID
         self._count = self._room = 0
-        self._index: Index | None = None
         self._start_empty()
 
     def __len__(self) -> int:
@@ -52,11 +50,6 @@ class IdSums:
         """Makes room to add `count` more ids, or raises `LimitExceeded` and changes nothing."""
         if (needed := self._count + count) > self._room:
             self._grow(needed)
-        if needed > _FLAT_IDS_MAX and self._index is None:
-            index = Index(ordered=False)
-            index.grow(self._room)
-            index.insert(self.ids)
-            self._index, self._slots = index, routing.empty_slots(0)
 
     def add(
         self, ids: Array, values: Array, counts: Array | None = None, divisor: float = 1.0
@@ -66,7 +59,8 @@ class IdSums:
         values = flat_rows(values, len(ids), self._dim)
         counts = routing.NO_COUNTS if counts is None else flat_integers(counts, len(ids))
         self.reserve(len(ids))
-        places = self._number(ids)
+        places = np.empty_like(ids)
+        self._count = self._numbering.number(self._ids.flat, self._count, ids, places)
         sums, seen = self._sums.flat, self._counts.flat
         routing.add_rows(sums, seen, places, values, counts, self._dim, divisor)
 
@@ -93,7 +87,7 @@ class IdSums:
         else:
             return True
         parts = self.cut()
-        self._forget_ids()
+        self._numbering, self._count = Numbering(0), 0
         for part in parts:
             ids, values, counts = self.entries(part)
             finite = np.isfinite(values).all(axis=1)
@@ -109,12 +103,11 @@ class IdSums:
         if not keep_room or nbytes > _KEPT_BYTES_MAX or nbytes * _KEPT_SHARE > memory.limit_bytes:
             memory.refund(nbytes)
             self._count = self._room = 0
-            indexed = [] if self._index is None else self._index.columns
-            discard([self._ids, self._counts, self._sums, *indexed], memory)
+            discard([self._ids, self._counts, self._sums], memory)
             self._start_empty()
         elif self._count:
             self.counts.fill(0)
-            self._forget_ids()
+            self._numbering, self._count = Numbering(self._count), 0
 
     def release(self) -> None:
         """Ends its charge. The sums stay whole for an update that has begun to use them."""
@@ -124,8 +117,7 @@ class IdSums:
     def _start_empty(self) -> None:
         self._ids, self._counts = Column(np.int64), Column(np.int64)
         self._sums = Column(np.float32, self._dim)
-        self._slots = routing.empty_slots(0)
-        self._index = None
+        self._numbering = Numbering(0)
 
     def _grow(self, needed: int) -> None:
         memory, room, each = self._memory, self._room, self._bytes_per_id
@@ -133,25 +125,5 @@ class IdSums:
         room = max(needed, room + min(room, memory.free_bytes // each // 2))
         for column in (self._ids, self._counts, self._sums):
             column.grow(room)
-        if self._index is not None:
-            self._index.grow(room)
         memory.charge((room - self._room) * each)
         self._room = room
-
-    def _forget_ids(self) -> None:
-        self._slots = routing.empty_slots(min(self._count, _FLAT_IDS_MAX))
-        self._count, self._index = 0, None
-
-    def _number(self, ids: Array) -> Array:
-        if self._index is not None:
-            places = self._index.insert(ids)
-            self._ids.flat[places], self._count = ids, len(self._index)
-            return places
-        if 2 * (self._count + len(ids)) > len(self._slots):
-            self._slots, known = routing.empty_slots(self._count + len(ids)), self.ids
-            routing.number_ids(self._slots, routing.SALT, known, 0, known, np.empty_like(known))
-        places = np.empty_like(ids)
-        self._count = routing.number_ids(
-            self._slots, routing.SALT, self._ids.flat, self._count, ids, places
-        )
-        return places
