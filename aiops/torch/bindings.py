@@ -4,41 +4,20 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
 import aiops
 from aiops.protocol.model_layout import UNTRAINED, Source, prefixed
 from aiops.torch import buffers, state, sync_batch_norm
-from aiops.torch.anchors import is_anchor
 from aiops.torch.bound_model import BoundModel, drop_if_unused
 from aiops.torch.client import is_eager, is_local
 from aiops.torch.hooks import weakly
 from aiops.torch.naming import Naming, split
+from aiops.torch.owner import Owner
 from aiops.torch.registry import Registry, Wish
 from aiops.torch.slots import Slot, named
 from aiops.torch.structure import Structure
-
-
-@dataclass(eq=False)
-class Owner:
-    """An optimizer, as far as it matters for the names of its parameters."""
-
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    translate: Callable[[dict[str, Any]], aiops.Optimizer | None]  # A group, for the servers.
-    name: str = ""
-    params: dict[Tensor, None] = field(default_factory=dict)  # As last seen in the groups.
-
-    def regroup(self) -> bool:
-        """Reads the groups again, and says whether they hold other parameters now."""
-        before = self.params
-        self.params = {p: None for group in self.optimizer.param_groups for p in group["params"]}
-        return [*map(id, before)] != [*map(id, self.params)]
 
 
 class Bindings:
@@ -63,7 +42,7 @@ class Bindings:
     def add(self, owner: Owner, name: str | None) -> None:
         client, model = self._client, owner.model
         buffers.lay_out(structure := Structure(model))
-        self._wishes_of(owner, structure)
+        owner.wishes(structure, self._known)
         if is_eager(client) and self.owners:
             raise aiops.InvalidArgument(
                 "with eager=True a client can have only one ServerOptimizer, because any backward "
@@ -102,7 +81,7 @@ class Bindings:
         for owner in self.owners.values():
             bound = self.models[owner.model]
             sync_batch_norm.link(self._client, bound.name, bound.structure, is_sync)
-            self._wishes_of(owner, bound.structure)
+            owner.wishes(bound.structure, self._known)
         self.registry.edits.send()
         if isinstance(self._client.mode, aiops.Async) and self.registry.edits.has_stepped:
             self._client.flush()  # Unregistering would drop the steps that are queued.
@@ -152,27 +131,6 @@ class Bindings:
             del self._namings[model]
             self.models.pop(model).release()
 
-    def _wishes_of(self, owner: Owner, structure: Structure) -> dict[Tensor, Any]:
-        """The servers' optimizer for each of the owner's parameters."""
-        wishes = {}
-        for group in owner.optimizer.param_groups:
-            optimizer = owner.translate(group)
-            for param in group["params"]:
-                if is_anchor(param) or is_lazy(param):
-                    continue
-                if param not in structure.names and param not in self._known:
-                    raise aiops.InvalidArgument(
-                        f"the optimizer has a parameter of shape {tuple(param.shape)} that is not "
-                        "in the model; pass a module that holds them all, such as an nn.ModuleDict"
-                    )
-                if optimizer is not None and not param.is_floating_point():
-                    raise aiops.InvalidType(
-                        f"{structure.names.get(param)!r} has dtype {param.dtype}, and the servers "
-                        "train only real floats; leave it out of the optimizer, or use DataParallel"
-                    )
-                wishes[param] = optimizer
-        return wishes
-
     def _arrange(self, loading: bool = False) -> list[Slot]:
         slots, sources = self.registry.slots, dict[Tensor, Source]()
         resized = {param for param, slot in slots.items() if not slot.fits}
@@ -193,14 +151,7 @@ class Bindings:
             if param not in rekeyed
         }
         wishes = self._wishes(kept, sources)
-        in_use = {p for bound in self.models.values() for p in bound.structure.names}
-        # A new parameter may have been made from the memory of one that left the model.
-        memory = {param.untyped_storage().data_ptr() for param in in_use}
-        for param in wishes.keys() - in_use:
-            if param.untyped_storage().data_ptr() in memory:
-                del wishes[param]
-        self._retired |= {slot.name for p, slot in slots.items() if p not in in_use or p in rekeyed}
-        self._retired -= {wish.name for param, wish in wishes.items() if param in in_use}
+        self._retire(wishes, {param for keys in keys_before.values() for param in keys}, rekeyed)
         overwritten = self.registry.arrange(wishes, sources)
         self._known = {p for each in self.owners.values() for p in each.params}
         for model, bound in self.models.items():
@@ -221,7 +172,7 @@ class Bindings:
                 wishes.setdefault(param, kept.get(param) or Wish(name, None, None))
         for owner in list(self.owners.values()):
             keys, structure = self._namings[owner.model].keys, self.models[owner.model].structure
-            for param, optimizer in self._wishes_of(owner, structure).items():
+            for param, optimizer in owner.wishes(structure, self._known).items():
                 if param in kept and not self._precedes(kept[param].owner, owner.name):
                     wishes[param] = wishes.get(param, kept[param])
                 elif param in keys:
@@ -232,6 +183,17 @@ class Bindings:
             names = {param: wish.name for param, wish in kept.items()} | names
             return {p: wish._replace(name=names.get(p, wish.name)) for p, wish in wishes.items()}
         return wishes
+
+    def _retire(self, wishes: dict[Tensor, Wish], had: set[Tensor], rekeyed: set[Tensor]) -> None:
+        """Notes the names of parameters that the models `had`, and have no longer."""
+        in_use = {param for bound in self.models.values() for param in bound.structure.names}
+        # A new parameter may have been made from the memory of one that left the model.
+        memory = {param.untyped_storage().data_ptr() for param in in_use}
+        for param in wishes.keys() - in_use:
+            if param.untyped_storage().data_ptr() in memory:
+                del wishes[param]
+        self._retired |= {slot.name for slot in self.registry.slots_of((had - in_use) | rekeyed)}
+        self._retired -= {wish.name for param, wish in wishes.items() if param in in_use}
 
     def _precedes(self, earlier: str | None, later: str) -> bool:
         return earlier is None or self._names_used.index(earlier) < self._names_used.index(later)

@@ -19,10 +19,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import aiops
 from aiops.torch.anchors import is_anchor
-from aiops.torch.bindings import Owner
 from aiops.torch.client import is_eager
 from aiops.torch.clip_detection import looks_clipped, sample_of
 from aiops.torch.lookups import tables_in
+from aiops.torch.owner import Owner
 from aiops.torch.registry import Registry
 from aiops.torch.slots import Slot, named
 

@@ -91,7 +91,7 @@ class LocalTraining(WrappedOptimizer):
         """By each parameter's index in `state_dict()`."""
         params = (param for group in self.optimizer.param_groups for param in group["params"])
         slots = enumerate(map(self._registry.slots.get, params))
-        return {index: slot.name for index, slot in slots if slot is not None}
+        return {index: slot.name for index, slot in slots if slot and slot.owner == self.name}
 
     def _outer_state(self) -> dict[int, dict[str, Tensor]]:
         names, prefix = self._names(), f"{_OUTER}."

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import aiops
-from aiops.torch.bindings import Owner
+from aiops.torch.owner import Owner
 from aiops.torch.registry import Registry
 from aiops.torch.slots import Slot
 from aiops.torch.state import tensor_of

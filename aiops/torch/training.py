@@ -229,7 +229,7 @@ class Training(WrappedOptimizer):
         """In every step, so that the script's hyperparameters win over stored ones."""
         applied = self._edits.weights_are_arriving
         for group, settings in zip(self.optimizer.param_groups, self._settings(), strict=True):
-            slots = self._registry.slots_of(group["params"])
+            slots = [s for s in self._registry.slots_of(group["params"]) if s.owner == self.name]
             if names := [slot.name for slot in slots if not (applied and slot.sent)]:
                 self.client.set_hyperparameters(names, **settings)
 

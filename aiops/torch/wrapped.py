@@ -11,8 +11,8 @@ from torch import nn
 
 import aiops
 from aiops.torch import bindings
-from aiops.torch.bindings import Owner
 from aiops.torch.clipping import norm_of
+from aiops.torch.owner import Owner
 from aiops.torch.slots import Slot, named
 
 

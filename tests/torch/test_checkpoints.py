@@ -1,5 +1,6 @@
 """`client.save()` and `client.load()` beside both wrappers."""
 
+import gc
 from pathlib import Path
 
 import pytest
@@ -121,6 +122,16 @@ def test_loading_an_earlier_checkpoint_undoes_a_replacement(client, tmp_path):
     run.step = 2
     (plain := Session()).start()
     assert_same(run.train(), plain.train(4))
+
+
+def test_a_model_whose_optimizer_is_gone_stays_in_checkpoints(client, tmp_path):
+    (run := Session(client, "ServerOptimizer")).start()
+    weights = run.train()
+    del run
+    gc.collect()
+    Session(client, "ServerOptimizer").start()
+    client.save(tmp_path / "saved")
+    assert_same(exported(tmp_path / "saved", optimizer=""), weights, 0)
 
 
 def test_buffers_load_by_name(client, other, tmp_path):

@@ -131,6 +131,20 @@ def edited_as_the_leader_leaves(client):
     return model.weight.item()
 
 
+def loaded_by_a_leader_that_exits(client):
+    model, _, step = counter(client)
+    step()
+    if client.rank == 0:
+        model.load_state_dict({"weight": torch.full((1, 1), 50.0)})
+    else:
+        step()
+    return model.weight.item()
+
+
+def test_what_a_leader_loads_after_its_last_step_sets_nobody_back(on_two_trainers):
+    assert on_two_trainers(loaded_by_a_leader_that_exits) == [50, 2.5]
+
+
 def test_an_edit_outlasts_the_leader(on_two_trainers):
     assert on_two_trainers(edited_as_the_leader_leaves) == [1, 50]
 

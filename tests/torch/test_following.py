@@ -154,6 +154,14 @@ def renormed(run):
     return {key: value.float() for key, value in run.train(3).items()}
 
 
+def with_odd_parameters(run):
+    model = build("linear", run.rank or 0)
+    model.empty = nn.Parameter(torch.empty(0, 3))
+    model.codes = nn.Parameter(torch.arange(3) + (run.rank or 0), requires_grad=False)
+    run.start(model)
+    return run.train()
+
+
 def written_behind_autograd(run):
     model = run.start()
     view = model[0].weight.detach().numpy()
@@ -213,6 +221,7 @@ def remembering(run):
     [
         lazy,
         built_backwards,
+        with_odd_parameters,
         written_behind_autograd,
         wrapped_twice,
         normalised_together,
