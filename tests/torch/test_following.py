@@ -243,6 +243,25 @@ def test_rows_that_max_norm_shortens_are_shortened_everywhere(on_two_trainers, w
         assert_same(weights, renormed(Session()), 1e-6)
 
 
+def a_new_head_before_the_first_step(run, outputs):
+    """Rank 1 starts only when rank 0 has told the servers of the new head."""
+    if run.rank == 1:
+        run.client.barrier()
+    model = run.start()
+    run.seed(1)
+    model[1] = layer(8, outputs)
+    run.optimizer.add_param_group({"params": model[1].parameters()})
+    if run.rank == 0:
+        run.optimizer.flush()
+        run.client.barrier()
+    return run.train()
+
+
+@pytest.mark.parametrize("outputs", [10, 12])
+def test_a_slow_trainer_repeats_the_leaders_replacement(on_two_trainers, outputs):
+    assert_as_one_process(on_two_trainers, a_new_head_before_the_first_step, WRAPPERS[1], outputs)
+
+
 def with_a_cache(run):
     model = build("linear")
     model.register_buffer("cache", torch.zeros(1), persistent=False)

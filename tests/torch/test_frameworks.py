@@ -11,7 +11,7 @@ from tests.torch import models
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(300)]
 
 
-def hugging_face(client, folder):
+def hugging_face(client, folder, resume=None):
     warnings.simplefilter("ignore")
     import transformers
 
@@ -37,7 +37,10 @@ def hugging_face(client, folder):
     )
     if client is not None:
         optimizer = ServerOptimizer(model, optimizer, client=client)
-    transformers.Trainer(model, arguments, train_dataset=data, optimizers=(optimizer, None)).train()
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=data, optimizers=(optimizer, None)
+    )
+    trainer.train(resume and str(folder / f"rank{rank}" / resume))
     return model.state_dict()
 
 
@@ -46,6 +49,8 @@ def test_hugging_face_trainer(on_two_trainers, trainer_processes, tmp_path):
     first, second = on_two_trainers(hugging_face, tmp_path)
     models.assert_same(first, second, 0)
     models.assert_same(first, expected, 1e-5)
+    resumed, _ = on_two_trainers(hugging_face, tmp_path, "checkpoint-3")
+    models.assert_same(resumed, expected, 1e-5)
 
 
 def lightning_fit(client, folder):
@@ -69,6 +74,7 @@ def lightning_fit(client, folder):
         accelerator="cpu",
         devices=1,
         max_epochs=1,
+        gradient_clip_val=0.5,
         default_root_dir=folder / f"rank{client.rank}",
         logger=False,
         enable_progress_bar=False,
@@ -77,5 +83,8 @@ def lightning_fit(client, folder):
 
 
 def test_lightning(on_two_trainers, tmp_path):
+    def clip(model):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+
     for state in on_two_trainers(lightning_fit, tmp_path):
-        models.assert_same(state, models.reference("transformer"))
+        models.assert_same(state, models.reference("transformer", before_step=clip))
