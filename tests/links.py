@@ -27,6 +27,8 @@ class MemoryLink:
     def is_alive(self):
         return self.open
 
+    is_connected = is_alive
+
     def may_touch(self):
         return True
 

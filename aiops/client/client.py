@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import numpy as np
 
 from aiops import checks
-from aiops.client import gradients, reading, writing
+from aiops.client import gradients, reading
 from aiops.client.modes.stepper import StepResult
 from aiops.client.recovery import Recovery
 from aiops.client.state import ClientState
@@ -156,10 +156,9 @@ class Client:
         with state.writing(doing):
             async with state.overwriting(name):
                 await state.parameters.register(name, array, optimizer, replaceable)
-        state.declare(state.parameters.replica(name).placement, optimizer)
 
     async def unregister(self, name: str) -> None:
-        """Forgets the replica, and its unsent gradients. The parameter stays on the servers."""
+        """Forgets a replica or a table, and its unsent gradients. It stays on the servers."""
         state = self._state
         state.require_idle_trainer("unregister()")
         if state.writing_arrays:
@@ -172,7 +171,7 @@ class Client:
         except (ConnectionLost, ClientClosed):
             if not await self._recovery.rejoin(cluster):
                 raise
-            if name in state.parameters.registered:
+            if name in state.parameters.registered or state.parameters.known_table(name):
                 await self.unregister(name)
 
     @_recovering
@@ -294,7 +293,7 @@ class Client:
         state = self._state
         await state.before_reading("pull_state()")
         wanted = _names("pull_state()", names)
-        return await reading.pull_state(state.cluster, state.parameters, wanted)
+        return await state.pull_state(wanted)
 
     @_recovering
     async def assign_state(self, name: str, state: Mapping[str, Any]) -> None:
@@ -304,17 +303,11 @@ class Client:
         own.require_idle_trainer("assign_state()")
         if not isinstance(state, Mapping):
             raise InvalidType(f"assign_state() takes a dict of arrays, got {type(state).__name__}")
-        placement = await own.parameters.find(name)
         arrays = {
             checks.name("a key of the state", key): await own.transfers.on_host(repr(key), value)
             for key, value in state.items()
         }
-        await own.stepper.before_overwrite(placement)
-        if own.tables is not None:
-            own.tables.drop_fetched()
-        await writing.assign_state(own.cluster, placement, arrays)
-        if "values" in arrays and name in own.parameters.registered:
-            await own.stepper.after_overwrite(own.parameters.replica(name))
+        await own.assign_state(name, arrays)
 
     @_recovering
     async def drop(self, name: str) -> None:
@@ -324,14 +317,9 @@ class Client:
         placement = await state.parameters.find(name, fresh=True)
         await state.stepper.before_overwrite(placement)
         await state.parameters.drop(placement, check_only=True)
-        if name in state.parameters.registered:
+        if name in state.parameters.registered or state.parameters.known_table(name):
             await self.unregister(name)
-        state.stepper.forget(placement)
-        if state.tables is not None:
-            state.tables.forget(placement)
         await state.parameters.drop(placement)
-        state.declared.pop(name, None)
-        state.tuned.pop(name, None)
 
     @_recovering
     async def pull_rows(self, name: str, ids: Any, out: Any = None) -> Any:
@@ -376,7 +364,7 @@ class Client:
         spec = TableSpec(name, dim, optimizer, init, seed, *limits)
         state.require_job_is_meant(f"create_table({name!r})")
         await state.table_access()
-        state.declare(await state.parameters.create_table(spec), optimizer)
+        await state.parameters.create_table(spec)
 
     @_recovering
     async def prefetch_rows(self, name: str, ids: Any) -> None:

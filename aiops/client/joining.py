@@ -6,19 +6,29 @@ import dataclasses
 import logging
 import os
 import secrets
+import time
 from typing import Any
 
 from aiops.client import greeting, hosting
 from aiops.client.cluster import Cluster
 from aiops.client.modes.stepper import Start
 from aiops.client.settings import DEFAULT_JOB
-from aiops.errors import ProtocolError, StepsLost, job_exists, no_such_job, other_servers
+from aiops.errors import (
+    ProtocolError,
+    ServerUnavailable,
+    StepsLost,
+    job_exists,
+    no_such_job,
+    other_servers,
+)
 from aiops.protocol import STATE, modes
 from aiops.protocol.crash import Crash
+from wire import Message
 from wire.frames import field, items
 
 log = logging.getLogger("aiops.client")
 
+_RETRY_SECONDS = 0.1
 _PROCESS_TOKEN = secrets.token_hex(8)  # With the pid, which tells forked children apart.
 
 
@@ -42,7 +52,13 @@ async def join(cluster: Cluster, rejoin: dict[str, Any] | None = None) -> Start:
     if cluster.settings.readonly:
         return await _observe(cluster, servers, jobs[0])
     reached = max((_reached(job) for job in jobs if job), default=0)
-    return dataclasses.replace(await _enter(cluster, servers, rejoin), reached=reached)
+    crashes = [
+        greeted.get("incarnation", str)
+        for greeted, job in zip(greetings, jobs, strict=True)
+        if job and job.get("crash") is not None
+    ]
+    start = await _enter(cluster, servers, {"rejoin": rejoin, "crashes": crashes})
+    return dataclasses.replace(start, reached=reached)
 
 
 def _reached(job: dict[str, Any]) -> int:
@@ -75,7 +91,7 @@ async def _observe(cluster: Cluster, servers: list[str], job: dict[str, Any] | N
     return Start(0, 0 if job is None else field(job, "step", int))
 
 
-async def _enter(cluster: Cluster, servers: list[str], rejoin: dict[str, Any] | None) -> Start:
+async def _enter(cluster: Cluster, servers: list[str], known: dict[str, Any]) -> Start:
     settings = cluster.settings
     request = {
         "servers": servers,
@@ -87,9 +103,9 @@ async def _enter(cluster: Cluster, servers: list[str], rejoin: dict[str, Any] | 
         "process": f"{_PROCESS_TOKEN}-{os.getpid()}",
         "replaces": settings.replaces,
         "watch": True,
-        "rejoin": rejoin,
+        **known,
     }
-    answer = await cluster.ask(cluster.arbiter, "join", request, "connect()", peers=True)
+    answer = await _ask_arbiter(cluster, request)
     ticket = answer.get("ticket", dict)
     others = cluster.channels[1:]
     await cluster.ask_each(others, "join", {**request, "ticket": ticket}, "connect()", peers=True)
@@ -106,3 +122,15 @@ async def _enter(cluster: Cluster, servers: list[str], rejoin: dict[str, Any] | 
         )
     late = bool(field(ticket, "seniority", int))
     return Start(field(ticket, "step", int), step, answer.get("leader", int), late, finished)
+
+
+async def _ask_arbiter(cluster: Cluster, request: dict[str, Any]) -> Message:
+    """Asks to join, and again while the arbiter cannot tell whether the others are alive."""
+    deadline = time.monotonic() + cluster.settings.timeout
+    while True:
+        try:
+            return await cluster.ask(cluster.arbiter, "join", request, "connect()", peers=True)
+        except ServerUnavailable:
+            if cluster.closed or time.monotonic() > deadline:
+                raise
+        await cluster.monitor.wait(lambda: cluster.closed, _RETRY_SECONDS)

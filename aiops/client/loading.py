@@ -6,7 +6,6 @@ import contextlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,8 @@ from aiops.client.parameters import Parameters
 from aiops.client.pause import Pause
 from aiops.client.writing import StateWriter
 from aiops.errors import BadCheckpoint, Error, InvalidArgument, Mismatch
-from aiops.optim import Optimizer, optimizers
-from aiops.protocol.modes import Async
+from aiops.optim import optimizers
+from aiops.protocol.modes import Async, Sync
 from aiops.protocol.pieces import Piece
 from aiops.protocol.placement import Placement
 from aiops.protocol.spec import Spec
@@ -36,24 +35,24 @@ _OUTCOME_BYTES = 64 << 10  # Room for any error's message, escaped.
 
 
 async def load(
-    cluster: Cluster,
-    parameters: Parameters,
-    collectives: Collectives,
-    path: PathLike,
-    declared: Mapping[str, Optimizer | None],
-) -> int:
-    """Loads a checkpoint, and returns its step. One trainer reads it, and broadcasts the
-    outcome. `declared` has the optimizers that the script has named."""
-    root = await collectives.elect(
-        "load()", None if isinstance(cluster.settings.mode, Async) else 0
-    )
+    cluster: Cluster, parameters: Parameters, collectives: Collectives, path: PathLike, late: bool
+) -> int | None:
+    """Loads a checkpoint, and returns its step. One trainer reads it, and broadcasts the outcome.
+    For a trainer that has joined `late` it returns None, unless the others load too."""
+    mode = cluster.settings.mode
+    if late and not isinstance(mode, Sync):  # Nothing would tell it soon that the others train on.
+        return None
+    try:
+        root = await collectives.elect("load()", None if isinstance(mode, Async) else 0)
+    except InvalidArgument:
+        if late:
+            return None
+        raise
     outcome, failure = np.zeros(_OUTCOME_BYTES, np.uint8), None
     if cluster.settings.rank == root:
         pause = Pause(cluster, "load()")
         try:
-            report = {
-                "step": await pause.run(lambda: _Loader(pause, parameters, declared).load(path))
-            }
+            report = {"step": await pause.run(lambda: _Loader(pause, parameters).load(path))}
         except Error as error:
             if cluster.closed:
                 raise
@@ -71,11 +70,8 @@ class _Loader:
     """Does all that can fail before it changes anything: it checks every byte, makes the new
     names, finds room, and loads the tables beside the live ones."""
 
-    def __init__(
-        self, pause: Pause, parameters: Parameters, declared: Mapping[str, Optimizer | None]
-    ) -> None:
+    def __init__(self, pause: Pause, parameters: Parameters) -> None:
         self._pause, self._cluster, self._parameters = pause, pause.cluster, parameters
-        self._declared = declared
         self._writer = StateWriter(pause.window)
         self._placed: dict[str, Placement] = {}
         self._outdated: list[Placement] = []  # Those that the checkpoint has in another shape.
@@ -137,7 +133,7 @@ class _Loader:
         else:
             placement.spec.require_same(saved, retuned=True)
         self._placed[name] = placement
-        wanted = self._declared.get(name) or placement.optimizer
+        wanted = placement.optimizer
         if wanted is not None and wanted != saved.optimizer:
             self._retuned[name] = optimizers.to_fields(wanted)
 

@@ -175,13 +175,16 @@ class Parameters:
             channel = self._cluster.channels[shard]
             channel.send([channel.message("retract", {"param": draft.id})], urgent=True)
 
-    async def unregister(self, name: str) -> None:
-        """Forgets a replica. Values that the servers still send for it are skipped."""
-        placement = self.registered.pop(name).placement
-        del self._cluster.replicas[placement.id]
-        self.staged.pop(name, None)
-        self.shared.pop(name, None)
-        self.registered_bytes -= placement.nbytes
+    async def unregister(self, placement: Placement) -> None:
+        """Forgets a replica or a table. Values that the servers still send for it are skipped."""
+        name = placement.spec.name
+        if self.registered.pop(name, None) is None:
+            del self._known[name]
+        else:
+            del self._cluster.replicas[placement.id]
+            self.staged.pop(name, None)
+            self.shared.pop(name, None)
+            self.registered_bytes -= placement.nbytes
         await self.unbind(placement, f"unregister({name!r})")
 
     async def assign(self, name: str, value: object) -> None:
@@ -267,10 +270,11 @@ class Parameters:
 
     def _placement_in(self, answer: Message) -> Placement:
         """Returns the same object each time, because this step's gradients are filed under it."""
-        known = self._known.get(answer.get("name", str))
-        if known is not None and known.id == answer.get("param", int):
-            return known
-        return Placement.from_fields(answer.fields, len(self._cluster.channels))
+        placement = Placement.from_fields(answer.fields, len(self._cluster.channels))
+        if (known := self._known.get(placement.spec.name)) is None or known.id != placement.id:
+            return placement
+        known.redeclare(placement.optimizer)
+        return known
 
     def _owners(self, placement: Placement) -> list[Channel]:
         return [self._cluster.channels[shard] for shard in placement.blocks_by_shard]
@@ -284,7 +288,7 @@ class Parameters:
         table, id = self.known_table(spec.name), answer.get("table", int)
         if table is None or table.id != id:
             table = self._known[spec.name] = TablePlacement(id, spec, len(cluster.channels))
-        table.table = spec  # A load may have changed its seed.
+        table.table, table.optimizer = spec, spec.optimizer  # Others may have changed these.
         return table
 
     async def _fill(self, draft: Placement, contents: Flat, doing: str) -> None:

@@ -66,7 +66,6 @@ class Recovery:
                 start = dataclasses.replace(
                     await joining.join(cluster, known), leader=stepper.leader
                 )
-                cluster.membership.absent.update(failed.membership.absent.copy())
                 if not state.step_is_void:
                     state.void_step_applied = stepper.was_applied(start)
                 state.step_is_void = state.rank is not None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from aiops.checkpoint import PARAMETER, TABLE, Entry, Part, Writer
 from aiops.checkpoint.disk import PathLike
 from aiops.client.cluster import Cluster
@@ -23,16 +25,16 @@ async def save(
     cluster: Cluster,
     parameters: Parameters,
     path: PathLike,
-    local: Mapping[str, Array],
+    local: Mapping[str, tuple[Array, Array]],
     given: Mapping[str, Array | None],
     step: int | None,
 ) -> None:
-    """Writes a checkpoint. Two kinds of values take the place of the servers': `local` weights,
-    flat and in the dtype of sums, and `given` ones, which may also be new, or None to leave a
-    name out. `step` likewise takes the place of the job's."""
+    """Writes a checkpoint. `local` has this trainer's unsent progress, as `local_weights()`
+    gives it. `given` values take the place of the servers', and may also be new, or None to leave
+    a name out. `step` likewise takes the place of the job's."""
     pause = Pause(cluster, "save()")
     entries: dict[Placement, Entry] = {}
-    overrides: dict[str, Array] = dict(local)
+    overrides: dict[str, Array] = {}
 
     async def plan() -> list[tuple[Entry, Array]]:
         """Fills in the entries to be read, and returns those that only this client has."""
@@ -62,8 +64,16 @@ async def save(
         with Writer(path) as writer:
 
             def write(placement: Placement, piece: Piece) -> None:
-                if (values := overrides.get(placement.spec.name)) is not None:
-                    piece = _with_values(piece, values[piece.start : piece.start + piece.length])
+                name, span = placement.spec.name, slice(piece.start, piece.start + piece.length)
+                if name in overrides:
+                    piece = _with_values(piece, overrides[name][span])
+                elif name in local:
+                    weights, base = (each[span] for each in local[name])
+                    # The servers' values are the base, unless they have been assigned since.
+                    stored = piece.rows["values"].astype(base.dtype)
+                    with np.errstate(all="ignore"):
+                        moved = np.where(stored == base, weights, stored + (weights - base))
+                    piece = _with_values(piece, moved)
                 writer.write(Part(entries[placement], *piece))
 
             reader = StateReader(pause, write)

@@ -9,17 +9,17 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from aiops import checks
-from aiops.client import exiting, lazy_imports
+from aiops.client import exiting, lazy_imports, reading, writing
 from aiops.client.cluster import Cluster
 from aiops.client.collectives import Collectives
 from aiops.client.modes.stepper import Start, Stepper, StepResult
 from aiops.client.parameters import Parameters
+from aiops.client.reading import State
 from aiops.client.timeline import now
 from aiops.client.transfers import Transfers
 from aiops.client.tuning import checked_changes
 from aiops.client.waiting import run_blocking
 from aiops.errors import InvalidArgument, JobExists
-from aiops.optim import Optimizer, optimizers
 from aiops.protocol.modes import Async, DiLoCo, Geo, Sync
 from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TablePlacement
@@ -49,7 +49,6 @@ class ClientState:
         self.writing_arrays: list[str] = []  # Calls in progress that a step must not run beside.
         self.step_is_void = False  # A server crashed in this step, so its gradients are dropped.
         self.void_step_applied = False  # Some of them had been applied by then.
-        self.declared: dict[str, Optimizer | None] = {}  # The optimizers that the script named.
         self.tuned: dict[str, dict[str, Any]] = {}  # Hyperparameters to set again after a crash.
         self.on_load: list[Callable[[], object]] = []
         self.on_save: list[Callable[[], Mapping[str, Any] | None]] = []
@@ -75,6 +74,10 @@ class ClientState:
     def world_size(self) -> int | None:
         size = self.settings.dry[1] if self.settings.dry else self.settings.world_size
         return None if self.rank is None else size or None
+
+    @property
+    def trains_locally(self) -> bool:
+        return isinstance(self.settings.mode, Geo | DiLoCo)
 
     async def flush(self) -> None:
         """Sends the finished steps, and refreshes the replicas."""
@@ -112,8 +115,7 @@ class ClientState:
         try:
             if idle and not failed and self.stepper.has_unsent_steps:
                 # Only where the arrays are what is sent does an edit of them matter now.
-                sends_arrays = isinstance(self.settings.mode, Geo | DiLoCo)
-                hooks = self.around_flush() if sends_arrays else contextlib.nullcontext()
+                hooks = self.around_flush() if self.trains_locally else contextlib.nullcontext()
                 with hooks, self.writing("flush()"):
                     await self.stepper.flush()
             if not failed:
@@ -129,20 +131,15 @@ class ClientState:
                 for placement in group:
                     self.tuned.setdefault(placement.spec.name, {}).update(checked)
 
-    def declare(self, placement: Placement, optimizer: Optimizer | None) -> None:
-        """Notes the script's optimizer. If it is not the one that the job was made with, its
-        hyperparameters take the place of the stored ones."""
-        name = placement.spec.name
-        if optimizer is not None and optimizer != self.declared.get(name, placement.optimizer):
-            self.tune([placement], optimizers.settings(optimizer), name)
-        if optimizer is not None:
-            self.declared[name] = optimizer
-
     async def unregister(self, name: str) -> None:
-        placement = self.parameters.replica(name).placement
+        """Lets go of a replica, or of a table."""
+        placement = self.parameters.known_table(name) or self.parameters.replica(name).placement
         await self.stepper.before_overwrite(placement)  # No push may follow the unbinding.
         self.stepper.forget(placement)
-        await self.parameters.unregister(name)
+        if self.tables is not None:
+            self.tables.forget(placement)
+        self.tuned.pop(name, None)
+        await self.parameters.unregister(placement)
 
     async def load(self, path: PathLike) -> None:
         """Loads a checkpoint, and refreshes the replicas."""
@@ -150,30 +147,47 @@ class ClientState:
 
         parameters = self.parameters
         await self.stepper.wait_until_idle()
-        if self.joined_late:
-            log.warning("the other trainers are ahead, so this one follows them and loads nothing")
-            await self.start_over(self.stepper.step_count, "load()")
-            return
         released = [each for each in parameters.registered.values() if each.replaceable]
         for replica in released:
             await self.unregister(replica.placement.spec.name)
         try:
             step = await loading.load(
-                self.cluster, parameters, self.collectives, path, self.declared
+                self.cluster, parameters, self.collectives, path, self.joined_late
             )
         finally:
             for replica in released if not self.cluster.closed else ():
-                if (
-                    await parameters.find(replica.placement.spec.name, fresh=True)
-                    is replica.placement
-                ):
+                name = replica.placement.spec.name
+                if await parameters.find(name, fresh=True) is replica.placement:
                     await parameters.rebind(replica)
-                    await self.stepper.after_overwrite(
-                        parameters.replica(replica.placement.spec.name)
-                    )
-        self.tuned.clear()
+                    await self.stepper.after_overwrite(parameters.replica(name))
+        if step is None:
+            log.warning("the other trainers are ahead, so this one follows them and loads nothing")
+            await self.start_over(self.stepper.step_count, "load()")
+            return
+        if not self.trains_locally:  # A local optimizer's are in no checkpoint.
+            self.tuned.clear()
         await self.start_over(step, "load()")
-        self.step_is_void = self.is_finished_job = False
+        self.step_is_void = self.is_finished_job = self.joined_late = False
+
+    async def pull_state(self, names: list[str]) -> dict[str, State]:
+        """Reads the servers' state, with what a local optimizer has done since and remembers."""
+        found = await reading.pull_state(self.cluster, self.parameters, names)
+        for name, state in found.items():
+            state |= await self.stepper.local_state(name)
+        return found
+
+    async def assign_state(self, name: str, state: State) -> None:
+        """Replaces the state on the servers, or that of the local optimizer where one trains."""
+        placement = await self.parameters.find(name)
+        await self.stepper.before_overwrite(placement)
+        if self.tables is not None:
+            self.tables.drop_fetched()
+        await writing.assign_state(self.cluster, placement, state)
+        self.stepper.assign_local_state(name, state)
+        if "values" in state and (replica := self.parameters.registered.get(name)) is not None:
+            if self.trains_locally:  # Its progress began at weights that are gone.
+                await self.parameters.download([replica], f"assign_state({name!r})")
+            await self.stepper.after_overwrite(replica)
 
     async def save(self, path: PathLike) -> None:
         """Writes a checkpoint, with whatever this trainer has that the servers have not."""

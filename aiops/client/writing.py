@@ -24,6 +24,7 @@ from aiops.protocol.tables import TablePlacement, table_ids
 from wire import Array
 
 _BY_ROW_WITHOUT_OPTIMIZER = "ids", "values", "stamps", "counts"
+_CLEARING_BYTES = 16 << 20  # What clearing the state of one block counts as in a window.
 
 
 class StateWriter:
@@ -58,8 +59,11 @@ class StateWriter:
         owners = routing.shards_of(rows["ids"], len(table.shards))
         keys = [key for key in rows if table.optimizer or key in _BY_ROW_WITHOUT_OPTIMIZER]
         for shard in table.shards:
-            own = {key: rows[key][owners == shard] for key in keys}
-            await self._send(shard, "load_rows", Piece(own, 0, {}), table=table.id)
+            own = Piece({key: rows[key][owners == shard] for key in keys}, 0, {})
+            size = rows_per_chunk(table.width)  # More would keep a server from answering others.
+            for start in range(0, own.length, size):
+                part = Piece(own.cut(start, start + size).rows, 0, {})
+                await self._send(shard, "load_rows", part, table=table.id)
 
     async def _send(self, shard: int, op: str, piece: Piece, **where: int) -> None:
         for fields, tensors in piece.messages():
@@ -104,13 +108,16 @@ async def _assign_parameter(window: Window, placement: Placement, state: State) 
             )
         else:
             fields = {"param": placement.id, "block": block, "meta": meta}
-            await window.request(channels[shard], "assign_state", fields, 0)
+            await window.request(channels[shard], "assign_state", fields, _CLEARING_BYTES)
 
 
 async def _assign_table(writer: StateWriter, table: TablePlacement, state: State) -> None:
     name, rest = table.spec.name, dict(state)
     progress = {key: _count(f"{key} of {name!r}", rest.pop(key, 0)) for key in TABLE_COUNTERS}
-    seed = int(rest.pop("seed")) % 2**64 if "seed" in rest else table.table.seed
+    seed = table.table.seed
+    if "seed" in rest:
+        require_shape(what := f"seed of {name!r}", (), rest["seed"].shape)
+        seed = checks.integer(what, rest.pop("seed").item(), -(2**63), 2**64 - 1) % 2**64
     counted = {key: rest.pop(CANDIDATES[key]) for key in CANDIDATES if CANDIDATES[key] in rest}
     chunks = [
         _by_row(table, each, key) for each, key in ((rest, "values"), (counted, "counts")) if each

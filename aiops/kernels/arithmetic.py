@@ -214,7 +214,7 @@ def update_rowwise(c: Array, g: Array, w: Array, sums: Array, rows: Array, width
 def update_ftrl(
     c: Array, g: Array, w: Array, zs: Array, sums: Array, rows: Array, width: int
 ) -> bool:
-    """z, l1 and l2 are all multiplied by lr, so that lr may be zero."""
+    """Applies FTRL to rows. z, l1 and l2 are all multiplied by lr, so that lr may be zero."""
     divisor, lr, l1, l2, beta = c[0], c[1], c[2], c[3], c[4]
     fine = True
     for i in range(len(rows)):
@@ -274,7 +274,7 @@ def _stream_rest(source: Array, target: Array, start: int) -> None:
 
 @kernel("void(u1[::1], u1[::1])")
 def stream(source: Array, target: Array) -> None:
-    """A copy past the caches, for a target that is not in them."""
+    """Copies past the caches, for a target that is not in them."""
     _stream_rest(source, target, 0)
 
 
@@ -291,7 +291,7 @@ def update_and_stream(
     source: Array,
     target: Array,
 ) -> bool:
-    """`update()` of the block at `start[0]`, whose bytes are `source`, and `stream()` of those.
+    """Does `update()` of the block at `start[0]`, and `stream()` of its bytes, `source`.
     Strip by strip, so that one's writes fill the other's waits for memory."""
     fine, origin, copied = True, start[0], 0
     for at in range(0, len(g), _STRIP):

@@ -27,7 +27,7 @@ u64 = np.uint64
 
 
 def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
-    """Into the second-level cache, which can wait for more lines at once than the first."""
+    """Prefetches into the second-level cache, which can wait for more lines than the first."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         data = context.make_array(signature.args[0])(context, builder, args[0]).data

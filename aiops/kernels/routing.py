@@ -49,14 +49,14 @@ class IdRouting:
         return slice(self._bounds[shard], self._bounds[shard + 1])
 
     def sum(self, values: Array, dim: int, out: Array | None = None) -> Array:
-        """From a row for each id of the batch to one for each of `ids`, added in batch order."""
+        """Adds up a row for each id of the batch, in batch order, to one for each of `ids`."""
         values = flat_rows(values, len(self.inverse), dim)
         sums, seen = flat_target(out, len(self.ids), dim), np.zeros_like(self.counts)
         add_rows(sums, seen, self.inverse, values, NO_COUNTS, dim, 1.0)
         return sums.reshape(-1, dim)
 
     def expand(self, rows: Array, dim: int, out: Array | None = None) -> Array:
-        """From a row for each of `ids` to one for each id of the batch."""
+        """Turns a row for each of `ids` into one for each id of the batch."""
         rows, target = flat_rows(rows, len(self.ids), dim), flat_target(out, len(self.inverse), dim)
         take_rows(rows, self.inverse, dim, target)
         return target.reshape(-1, dim)
@@ -70,7 +70,8 @@ def shards_of(ids: Array, shards: int) -> Array:
 
 
 def empty_slots(ids: int) -> Array:
-    """For `number_ids`. Mostly empty, because each collision is a mispredicted branch."""
+    """Returns the hash slots for `number_ids`. They stay mostly empty, because each collision is a
+    mispredicted branch."""
     return np.zeros(4 << ids.bit_length(), np.int32)
 
 
@@ -141,7 +142,8 @@ def _find_owners(ids: Array, shards: int, owners: Array) -> None:
 def _group(
     distinct: Array, places: Array, bounds: Array, ids: Array, counts: Array, inverse: Array
 ) -> None:
-    """A stable counting sort. `places` comes as each id's shard, and leaves as its new place."""
+    """Sorts ids by shard, stably. `places` comes as each id's shard, and leaves as its new
+    place."""
     for i in range(len(places)):
         bounds[places[i] + 1] += 1
     start = 0

@@ -25,6 +25,8 @@ from wire import Array, DType
 
 
 class Rule(NamedTuple):
+    """An optimizer's step as the update kernel takes it."""
+
     kernel: int
     coefficients: Array
 
@@ -33,7 +35,7 @@ _last: tuple[object, Rule] = None, Rule(0, np.empty(0))
 
 
 def slots(optimizer: Optimizer) -> tuple[str | None, str | None, str | None]:
-    """The state arrays that the kernel takes, in its order, under torch.optim's names."""
+    """Returns the state arrays that the kernel takes, in its order, under torch.optim's names."""
     match optimizer:
         case SGD(momentum=momentum):
             return "momentum_buffer" if momentum else None, None, None
@@ -56,7 +58,7 @@ def initial_state(optimizer: Optimizer) -> float:
 
 
 def rule(optimizer: Optimizer, dtype: DType, step: int, divisor: float, *, sparse: bool) -> Rule:
-    """The update for the `step`-th gradient of weights of `dtype`, counted from 1."""
+    """Returns the update for the `step`-th gradient of weights of `dtype`, counted from 1."""
     global _last
     if step > 2 and isinstance(optimizer, (SGD, RMSprop)):
         step = 2  # All later steps are alike, and share an entry in the cache.
@@ -109,7 +111,7 @@ def update_rows(
     rows: Array,
     width: int,
 ) -> bool:
-    """Any optimizer's update of distinct float32 rows. `state` follows `slots()`."""
+    """Applies any optimizer to distinct float32 rows. `state` follows `slots()`."""
     if not isinstance(optimizer, RowwiseAdagrad | FTRL):
         kind, c = rule(optimizer, FLOAT32, step, divisor, sparse=True)
         first, second, third = state

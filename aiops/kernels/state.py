@@ -11,6 +11,8 @@ from wire.pages import aligned_zeros
 
 
 class OptimizerState:
+    """An optimizer's arrays by torch's names, and its step count for each block."""
+
     def __init__(self, size: int, dtype: DType, blocks: int) -> None:
         self.slots: dict[str, Array] = {}
         # Per block, because a block with NaN in it counts as not sent.

@@ -39,7 +39,8 @@ _MAP = "i8[::1], i4[::1], i8[::1], i8"  # slots, directory, keys, salt
 
 @inlined
 def _tag(key: int, salt: int) -> Any:
-    """Low tags are twice as dense as high ones. Were they even, all pages would split at once."""
+    """Returns an id's 32-bit tag. Low tags are twice as dense as high ones: were they even, all
+    pages would split at once."""
     hashed = mix(key ^ salt)
     x = hashed >> u64(32)
     skewed = (x + x + ((x * x) >> u64(32))) // u64(3)
@@ -58,7 +59,7 @@ def _next(slot: int) -> int:
 
 @inlined
 def _probe(slots: Array, keys: Array, slot: int, tag: int, key: int) -> int:
-    """The key's slot, or the empty one where it belongs."""
+    """Returns the key's slot, or the empty one where it belongs."""
     while slots[slot]:
         if (slots[slot] >> 32) & _LOW_HALF == tag and keys[(slots[slot] & _LOW_HALF) - 1] == key:
             break
@@ -68,8 +69,8 @@ def _probe(slots: Array, keys: Array, slot: int, tag: int, key: int) -> int:
 
 @kernel(f"i8({_MAP}, i8[::1], i8[::1])")
 def find(slots: Array, directory: Array, keys: Array, salt: int, ids: Array, rows: Array) -> int:
-    """Each id's row or -1, and the number of those. It takes a pass for each cache miss of a
-    look-up, so that the misses of many ids overlap."""
+    """Writes each id's row or -1, and returns the number of the latter. It takes a pass for each
+    cache miss of a look-up, so that the misses of many ids overlap."""
     for i in range(len(ids)):
         rows[i] = _tag(ids[i], salt)
     for i in range(len(ids)):
@@ -266,7 +267,7 @@ def _fraction(bits: Any) -> Any:
 
 @inlined
 def _normal(first: Any, second: Any) -> Any:
-    """Box and Muller's sqrt(-2 ln u) * sin(x), by the series of atanh and of the sine."""
+    """Returns box and Muller's sqrt(-2 ln u) * sin(x), by the series of atanh and of the sine."""
     bits = bits_of(f32(1) - _fraction(first))
     exponent = f32(i32(bits >> u32(23))) - f32(127)
     mantissa = float_of(u32((bits & u32(0x7FFFFF)) | u32(0x3F800000)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import hashlib
 import heapq
 import math
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from aiops.errors import InvalidArgument
+from aiops.optim import Optimizer
 from aiops.protocol.spec import Spec
 from wire import Array, WireError
 from wire.frames import field
@@ -69,6 +71,10 @@ class Placement:
         self.blocks_by_shard: dict[int, list[int]] = {}
         for block, shard in enumerate(self.shards):
             self.blocks_by_shard.setdefault(shard, []).append(block)
+
+    def redeclare(self, optimizer: Optimizer | None) -> None:
+        """Takes the hyperparameters that a later run has registered."""
+        self.spec, self.optimizer = dataclasses.replace(self.spec, optimizer=optimizer), optimizer
 
     def span(self, block: int) -> slice:
         """Returns where the block lies in the flattened parameter."""

@@ -14,6 +14,8 @@ from aiops.server.store.memory import Memory
 
 
 class Flushable(Protocol):
+    """A link that can send what it has queued."""
+
     def flush(self) -> None: ...
 
 

@@ -295,7 +295,7 @@ async def test_a_load_without_room_changes_nothing(connect, special, job, tmp_pa
     """The small server has 8 MiB."""
 
     async def make(client, value):
-        await client.register("w", np.full(1 << 19, value, np.float32), aiops.SGD(lr=1))
+        await client.register("w", np.full(3 << 18, value, np.float32), aiops.SGD(lr=1))
         await client.create_table("t", 64, aiops.SGD(lr=1))
         await client.assign_rows("t", [value], np.full((1, 64), value, np.float32))
 
@@ -303,8 +303,7 @@ async def test_a_load_without_room_changes_nothing(connect, special, job, tmp_pa
     if large == "table":
         await source.assign_rows("t", np.arange(40_000), np.ones((40_000, 64), np.float32))
     elif large == "state":
-        slots = dict.fromkeys(["momentum_buffer", "sum", "exp_avg"], np.ones(1 << 19))
-        await source.assign_state("w", slots)
+        await source.assign_state("w", {"momentum_buffer": np.ones(3 << 18)})
     else:
         await source.register("more", np.ones(1 << 20))
     await source.save(tmp_path)
@@ -407,5 +406,34 @@ async def test_a_trainer_that_joins_late_loads_nothing(team, connect, tmp_path):
     await second.step()
     again = await connect(rank=0, world_size=2)
     await again.register("w", w := np.zeros(1), aiops.SGD(lr=1))
+    stepping = asyncio.ensure_future(second.step())
     await again.load(tmp_path)
     assert (w.item(), again.step_count, (await second.pull("w")).item()) == (5, 1, 5)
+    await asyncio.gather(again.step(), stepping)
+
+
+async def test_a_table_is_hidden_until_a_load_has_filled_it(connect, servers, job, tmp_path):
+    await (source := await connect(job=f"{job} source")).create_table("t", 16)
+    await source.assign_rows("t", np.arange(50_000), np.ones((50_000, 16)))
+    await source.save(tmp_path)
+    with Proxy(servers[0]) as proxy:
+        client, reader = await connect(at=proxy.address), await connect(1, readonly=True)
+        proxy.up.allow(1_000_000)
+        loading = asyncio.ensure_future(client.load(tmp_path))
+        await proxy.up.until_stalled()
+        with pytest.raises(aiops.UnknownName):
+            await reader.pull_rows("t", [1])
+        proxy.up.allow()
+        await loading
+        assert (await reader.pull_rows("t", [1]) == 1).all()
+
+
+async def test_a_save_in_diloco_has_an_assignment_and_the_steps_since(connect, tmp_path):
+    client = await connect(mode=aiops.DiLoCo())
+    await client.register("w", np.zeros(1), aiops.SGD(lr=1))
+    await client.assign("w", [50])
+    await client.send_grad("w", [1])
+    await client.step()
+    await client.save(tmp_path)
+    await client.load(tmp_path)
+    assert (await client.pull("w")).item() == 49

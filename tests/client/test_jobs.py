@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import aiops
-from tests.support import eventually, python, step_all
+from tests.support import Proxy, eventually, python, step_all
 
 SGD = aiops.SGD(lr=1)
 
@@ -158,3 +158,61 @@ async def test_a_script_that_ends_without_close_sends_its_steps(connect, servers
     for mode, expected in [("Geo", 9), ("Async", 9), ("DiLoCo", 9 * outer)]:
         reader = await connect(1, job=job + mode, readonly=True)
         assert (await reader.pull("w")).item() == pytest.approx(expected)
+
+
+async def lr_of(client, lr):
+    """Registers a parameter and a table, and returns the rates at which they then train."""
+    await client.register("w", w := np.zeros(1), aiops.SGD(lr=lr))
+    await client.create_table("t", 1, aiops.SGD(lr=lr), init=aiops.Zeros())
+    before = w.item(), (await client.pull_rows("t", 5)).item()
+    await client.send_grad("w", [-1])
+    await client.send_grad("t", aiops.SelectedRows([5], [[-1]]))
+    await client.step()
+    return w.item() - before[0], (await client.pull_rows("t", 5)).item() - before[1]
+
+
+async def test_each_run_trains_at_its_own_rate_and_the_same_script_keeps_its_schedule(connect):
+    for declared, expected, later in [(4, 4, None), (2, 2, None), (4, 4, 1), (4, 1, None)]:
+        async with await connect() as client:
+            assert await lr_of(client, declared) == (expected, expected)
+            if later:
+                await client.set_hyperparameters(lr=later)
+                await client.step()
+
+
+async def test_trainers_of_a_later_run_must_agree_and_a_late_one_follows(team, connect):
+    async with await connect() as client:
+        await lr_of(client, 1)
+    first, second = await team(2)
+    await first.register("w", np.zeros(1), aiops.SGD(lr=2))
+    with pytest.raises(aiops.Mismatch, match="lr=2"):
+        await second.register("w", np.zeros(1), aiops.SGD(lr=3))
+    await step_all([first, second])
+    late = await connect(rank=1, world_size=2)
+    await late.register("w", w := np.zeros(1), aiops.SGD(lr=50))
+    await late.send_grad("w", [-1])
+    await step_all([first, late])
+    assert w.item() == 1 + 2 / 2
+
+
+async def test_trainers_that_are_all_restarted_at_once_are_not_late(connect, servers, tmp_path):
+    with Proxy(servers[0]) as proxy:
+        old = [await connect(at=proxy.address, rank=rank, world_size=2) for rank in range(2)]
+        await asyncio.gather(*map(one_step, old))
+        await old[0].save(tmp_path)
+        await step_all(old)
+    new = [await connect(1, rank=rank, world_size=2) for rank in range(2)]
+    assert not any(client.joined_late for client in new)
+    await asyncio.gather(*(client.load(tmp_path) for client in new))
+    assert [client.step_count for client in new] == [1, 1]
+
+
+async def test_a_late_joiner_takes_part_in_a_load_that_the_others_make(team, connect, tmp_path):
+    clients = await team(2)
+    await asyncio.gather(*map(one_step, clients))
+    await clients[0].save(tmp_path)
+    await asyncio.gather(*map(one_step, clients))
+    clients[1] = await connect(rank=1, world_size=2)
+    await asyncio.gather(*(client.load(tmp_path) for client in clients))
+    assert await asyncio.gather(*map(one_step, clients)) == [2, 2]
+    assert [client.step_count for client in clients] == [2, 2]

@@ -31,8 +31,9 @@ def fit_in_torch(optimizer, steps):
 
 
 @pytest.mark.parametrize(("kind", "settings"), [("Adam", {}), ("SGD", {"momentum": 0.9})])
-async def test_optimizer_state_is_torchs_both_ways(connect, kind, settings):
-    client, w, param = await connect(), np.zeros(SHAPE, np.float32), torch.zeros(SHAPE)
+@pytest.mark.parametrize("mode", [aiops.Sync(), aiops.Geo(), aiops.DiLoCo()], ids=str)
+async def test_optimizer_state_is_torchs_both_ways(connect, kind, settings, mode):
+    client, w, param = await connect(mode=mode), np.zeros(SHAPE, np.float32), torch.zeros(SHAPE)
     await client.register("w", w, getattr(aiops, kind)(lr=0.1, **settings))
     local = getattr(torch.optim, kind)([param], lr=0.1, **settings)
     await client.assign_state("w", {**fit_in_torch(local, range(2)), "values": param})
@@ -53,6 +54,7 @@ async def test_optimizer_state_is_torchs_both_ways(connect, kind, settings):
         ({"exp_avg": np.ones(3)}, "shape"),
         ({"exp_avg": np.full(2, np.nan)}, "NaN"),
         ({"velocity": np.ones(2)}, "velocity"),
+        ({"momentum_buffer": np.ones(2)}, "has no state"),
         ({"step": 1.5}, "integer"),
         ([], "dict"),
     ],
@@ -134,12 +136,13 @@ async def test_a_dropped_name_frees_its_memory_and_can_be_used_again(connect, ow
     reader = await connect(readonly=True, **at)
     for client in (first, second):
         await client.register("w", np.ones(3), aiops.Adam())
-    await first.create_table("t", 2, aiops.SGD())
+        await client.create_table("t", 2, aiops.SGD())
     await reader.pull_many({"w": [0], "t": [0]})
     with pytest.raises(aiops.InvalidArgument, match="rank 1 has it"):
         await first.drop("w")
     await first.send_grad("w", np.ones(3))
     await second.unregister("w")
+    await second.unregister("t")
     await first.discard_grads()
     for name in "wt":
         await first.drop(name)
@@ -201,3 +204,11 @@ async def test_a_cancelled_assignment_leaves_its_array_alone(connect, servers, c
         await client.stats()
         assert set(np.unique(await client.pull("w"))) == {0, 1}
         await client.delete_job()
+
+
+async def test_a_name_that_was_refused_is_free_for_a_table(connect):
+    with pytest.raises(aiops.NonFinite):
+        await (client := await connect()).register("x", np.full(1, np.nan), aiops.SGD())
+    await client.create_table("x", 2)
+    await client.register("y", np.ones(1))
+    assert await client.names() == ["y", "x"]

@@ -23,11 +23,11 @@ class DiLoCoSteps(LocalStepper):
         self._rounds = SyncRounds(cluster, parameters, transfers, start)
         self.uplink = self._rounds.uplink
 
-    async def local_weights(self) -> dict[str, Array]:
+    async def local_weights(self) -> dict[str, tuple[Array, Array]]:
         found = {}
         for placement, local in self._model.items():
             if (await local.delta_to_base(None))[0].any():
-                found[placement.spec.name] = local.weights.ravel()
+                found[placement.spec.name] = local.weights.ravel(), local.base.ravel()
         return found
 
     async def _finish_step(self, buffered: StepGradients, scale: float) -> bool:

@@ -17,6 +17,7 @@ from aiops.kernels import arithmetic, rules
 from aiops.kernels.state import OptimizerState
 from aiops.optim import optimizers
 from aiops.protocol.modes import DiLoCo, Geo
+from aiops.protocol.pieces import SLOTS
 from aiops.protocol.placement import Placement
 from aiops.protocol.rows import RowSet
 from aiops.protocol.spec import TRAINABLE_DTYPES, sum_dtype
@@ -150,6 +151,30 @@ class LocalStepper(BufferingStepper):
             for local in filter(None, map(self._model.get, placements)):
                 assert local.optimizer is not None
                 local.optimizer = optimizers.tuned(local.optimizer, values)
+
+    async def local_state(self, name: str) -> dict[str, Array]:
+        if (local := self._trained(name)) is None:
+            return {}
+        assert local.optimizer is not None
+        await local.load(None)
+        local.state.arrays(local.optimizer)
+        spec = local.placement.spec
+        wide = {} if spec.dtype == local.base.dtype else {"master": local.weights}
+        arrays = {"values": local.weights.astype(spec.dtype), **wide, **local.state.slots}
+        state = {key: array.reshape(spec.shape).copy() for key, array in arrays.items()}
+        return state | {"step": np.array(local.state.steps.item())}
+
+    def assign_local_state(self, name: str, state: dict[str, Array]) -> None:
+        if (local := self._trained(name)) is not None:
+            local.state = OptimizerState(local.placement.size, local.base.dtype, 1)
+            for slot in state.keys() & SLOTS:
+                local.state.slot(slot)[:] = state[slot].ravel()
+            local.state.steps[:] = state.get("step", "momentum_buffer" in state)
+
+    def _trained(self, name: str) -> LocalParameter | None:
+        replica = self._parameters.registered.get(name)
+        local = self._model.get(replica.placement) if replica else None
+        return local if local is not None and local.optimizer is not None else None
 
     def rewind(self, step: int) -> None:
         super().rewind(step)

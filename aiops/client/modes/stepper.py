@@ -115,10 +115,18 @@ class Stepper(ABC):
         """How many finished steps the servers may not have."""
         return 0
 
-    async def local_weights(self) -> dict[str, Array]:
-        """Returns, flat, the parameters whose progress cannot be sent without the other
-        trainers."""
+    async def local_weights(self) -> dict[str, tuple[Array, Array]]:
+        """Returns the parameters whose progress cannot be sent without the other trainers: flat,
+        as they are now and as that progress began."""
         return {}
+
+    async def local_state(self, name: str) -> dict[str, Array]:
+        """Returns a parameter's values and optimizer state, if it is trained on this side."""
+        return {}
+
+    def assign_local_state(self, name: str, state: dict[str, Array]) -> None:
+        """Replaces the state of the optimizer that trains a parameter on this side, if any."""
+        return
 
     def check(self) -> None:
         """Raises, once, what has gone wrong since the last call."""

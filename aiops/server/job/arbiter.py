@@ -46,6 +46,8 @@ class Arbiter:
         self.last_verdict: Verdict | None = None
         self.generation_began_at = 0
         self.anyone_drafts = False
+        self.crashes: set[str] = set()  # The starts of shards after a crash that it has heard of.
+        self.generation_after_crash = 0
         self._shards = store.shards
         self._roster = roster
         self._members_admitted = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import secrets
 from collections.abc import Callable, Collection
@@ -14,6 +15,7 @@ from aiops.protocol.spec import Spec
 from aiops.protocol.tables import TABLE_IDS, TableSpec
 from aiops.server.job.link import Reply
 from aiops.server.job.members import Member
+from aiops.server.store.changes import Redeclare
 from aiops.server.store.store import Store
 from aiops.server.store.tables import Table
 from wire import WireError
@@ -37,18 +39,20 @@ class Directory:
 
     def __init__(self, job: str, store: Store, may_start: Callable[[Member], bool]) -> None:
         self.tables: dict[str, Table] = {}
+        self.unloaded: set[int] = set()  # Ids of the tables that a load has yet to fill.
         self.drafts: dict[int, Member | None] = {}  # Each with its author, while that is at it.
         self._job, self._store, self._may_start = job, store, may_start
         self._dispatcher = Dispatcher(store.shards)
         self._placements: dict[int, Placement] = {}
         self._ids: dict[str, int] = {}
-        # While a name's creator is there, other hyperparameters are a mistake and no new run.
-        self._creators: dict[str, Member] = {}
+        # Who first declared each name in this run. Other hyperparameters than theirs are a mistake.
+        self._declarers: dict[str, Member] = {}
         self._series, self._drafts_begun = secrets.randbits(62), 0  # Anew at each start.
         self._waiting: dict[Member, dict[str, Declaration]] = {}
 
     def names(self) -> list[str]:
-        return [name for name, id in self._ids.items() if id not in self.drafts] + [*self.tables]
+        tables = [name for name, table in self.tables.items() if table.id not in self.unloaded]
+        return [name for name, id in self._ids.items() if id not in self.drafts] + tables
 
     def listing(self) -> list[tuple[Placement, bool]]:
         """Returns the placements, each with whether it is a draft."""
@@ -71,25 +75,42 @@ class Directory:
         return self._placements[id]
 
     def describe(self, name: str) -> dict[str, Any]:
-        if (table := self.tables.get(name)) is not None:
+        if (table := self.tables.get(name)) is not None and table.id not in self.unloaded:
             return {"table": table.id, **table.spec.to_fields()}
         return self.find(name).to_fields()
 
-    def declare_table(self, member: Member, spec: TableSpec, alone: bool) -> None:
-        """Makes a table on this shard, or checks that the one of that name fits."""
-        if spec.name in self._ids:
-            raise _taken(spec.name, "parameter")
+    def declare_table(self, member: Member, spec: TableSpec, alone: bool) -> Table:
+        """Makes a table on this shard, or checks that the one of that name fits. One that is made
+        `alone`, as by a load, stays hidden until it has its rows."""
+        if (id := self._ids.get(spec.name)) is not None:
+            if self.drafts.get(id, member) is not None:
+                raise _taken(spec.name, "parameter")
+            del self.drafts[id]  # Its author gave it up.
+            self.drop(id)
+            self._store.dropped[id] = None
         if (table := self.tables.get(spec.name)) is not None:
-            table.spec.require_same(spec, retuned=spec.name not in self._creators)
-            return
+            table.spec.require_same(spec, retuned=self._may_differ(member, spec.name))
+            if not alone:
+                self.unloaded.discard(table.id)
+            wanted = spec.optimizer
+            if (
+                wanted
+                and self._decides(member, spec.name, alone)
+                and wanted != table.spec.optimizer
+            ):
+                self._store.apply(Redeclare(table, wanted))
+            return table
         if (id := self._free_id(TABLE_IDS, self._store.tables)) is None:
             raise LimitExceeded(
                 f"cannot create {spec.name!r}: a job holds at most {len(TABLE_IDS)} tables; "
                 "give several features one table, with distinct ids"
             )
-        self.tables[spec.name] = self._store.open_table(id, spec)
-        if not alone:
-            self._creators[spec.name] = member
+        table = self.tables[spec.name] = self._store.open_table(id, spec)
+        if alone:
+            self.unloaded.add(id)
+        else:
+            self._declarers[spec.name] = member
+        return table
 
     def declare(self, member: Member, asked: Declaration) -> None:
         """Answers with the parameter or with a new draft of it, or waits for its author."""
@@ -98,13 +119,13 @@ class Directory:
             raise _taken(name, "table")
         id = self._ids.get(name)
         if id is not None and id not in self.drafts:
-            self._answer(self._placements[id], asked)
+            self._answer(member, self._placements[id], asked)
         elif self._may_draft(member, id, asked.alone):
             placement = self._draft(id, asked)
             self.drafts[placement.id] = member
-            self._creators.pop(name, None)
+            self._declarers.pop(name, None)
             if not asked.alone:
-                self._creators[name] = member
+                self._declarers[name] = member
             self._drafts_begun += 1
             order = {"series": self._series, "number": self._drafts_begun}
             asked.reply.send({**placement.to_fields(), "draft": True, **order})
@@ -134,14 +155,17 @@ class Directory:
             self._dispatcher.forget(placement)
         elif id in self._store.tables:
             del self.tables[name := self._store.tables[id].name]
+            self.unloaded.discard(id)
         else:
             raise UnknownName(f"job {self._job!r} has dropped that name already")
-        self._creators.pop(name, None)
+        self._declarers.pop(name, None)
 
     def forget(self, member: Member) -> None:
         """Hands a member's drafts, and its right to make them, to whoever is next."""
         self._waiting.pop(member, None)
-        self._creators = {name: each for name, each in self._creators.items() if each is not member}
+        self._declarers = {
+            name: each for name, each in self._declarers.items() if each is not member
+        }
         self.drafts |= {id: None for id, author in self.drafts.items() if author is member}
         self._wake([name for waiting in self._waiting.values() for name in waiting])
 
@@ -194,13 +218,29 @@ class Directory:
         fresh = ids[len(used) + len(dropped) :]
         return next(itertools.chain(fresh, dropped), None)
 
-    def _answer(self, placement: Placement, asked: Declaration) -> None:
+    def _may_differ(self, member: Member, name: str) -> bool:
+        """Says whether a member may name other hyperparameters than the stored ones: it is the
+        first of its run, or it has joined late and follows the job anyway."""
+        return name not in self._declarers or bool(member.seniority)
+
+    def _decides(self, member: Member, name: str, alone: bool) -> bool:
+        """Says whether a member's hyperparameters are those of this run, and notes that."""
+        return (
+            not (alone or member.seniority) and self._declarers.setdefault(name, member) is member
+        )
+
+    def _answer(self, member: Member, placement: Placement, asked: Declaration) -> None:
+        spec = asked.spec
         try:
-            placement.spec.require_same(asked.spec, retuned=asked.spec.name not in self._creators)
+            placement.spec.require_same(spec, retuned=self._may_differ(member, spec.name))
         except Mismatch as error:
             asked.reply.fail(error)
-        else:
-            asked.reply.send({**placement.to_fields(), "draft": False})
+            return
+        if self._decides(member, spec.name, asked.alone):
+            # A copy, since this shard's blocks may share the old one, and learn of it by `bind`.
+            placement = self._placements[placement.id] = copy.copy(placement)
+            placement.redeclare(spec.optimizer)
+        asked.reply.send({**placement.to_fields(), "draft": False})
 
 
 def _taken(name: str, kind: str) -> Mismatch:

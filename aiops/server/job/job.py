@@ -23,10 +23,10 @@ from aiops.server.job.pauses import Pauses
 from aiops.server.job.prefetches import Prefetches
 from aiops.server.job.rounds import Commit, Round
 from aiops.server.job.tuning import Proposals
-from aiops.server.store.changes import AssignBlock, Retune, SwapTable
+from aiops.server.store.changes import AssignBlock, Redeclare, Retune, SwapTable
 from aiops.server.store.memory import Memory
 from aiops.server.store.parameter import Parameter
-from aiops.server.store.store import Store
+from aiops.server.store.store import Store, Target
 from wire import Array, Message, WireError
 from wire.frames import field, items
 
@@ -75,14 +75,19 @@ class Job:
     def open_round(self, number: int) -> None:
         self.round = Round(number, self.mode, self.store, self.roster, self.proposals, self.pauses)
 
-    def begin_generation(self, generation: int, world_size: int, fewest: int, mode: Mode) -> None:
+    def begin_generation(
+        self, generation: int, world_size: int, fewest: int, mode: Mode, crashed: bool = False
+    ) -> None:
         """Starts over for a new group of trainers, which may use another mode. Whatever the last
-        generation has left is finished or dismissed first."""
+        generation has left is finished or dismissed first. `crashed` says that another shard's
+        crash has ended it."""
         crash = StepsLost(
             f"another server of job {self.name!r} crashed, and a trainer has gone on from its "
             "snapshot; connect again"
         )
-        crashed = generation >> RESTART_SHIFT > self.roster.generation >> RESTART_SHIFT
+        crashed |= generation >> RESTART_SHIFT > self.roster.generation >> RESTART_SHIFT
+        for member in self.roster:
+            member.watches = False  # They all go, and none must take the others for absent.
         for member in self.roster:
             if crashed:
                 self._dismiss(member, crash)
@@ -141,6 +146,7 @@ class Job:
         if draft:
             self.delete_draft(param)
         elif param in self.store.parameters:
+            self.redeclare(self.store.parameters[param], placement.optimizer)
             placement = self.store.parameters[param].placement
         elif self.last_crash is not None:
             raise StepsLost(
@@ -152,6 +158,14 @@ class Job:
         if param not in member.gradients:
             outer = modes.outer_optimizer(self.mode, placement.spec)
             self.bindings.bind(member, placement, outer, draft)
+
+    def redeclare(self, target: Target, optimizer: Optimizer | None) -> None:
+        """Follows the arbiter, if a later run has declared other hyperparameters there."""
+        declared = target.spec.optimizer
+        if optimizer != declared and optimizer and optimizers.can_tune(declared, optimizer):
+            self.store.apply(Redeclare(target, optimizer))
+            self.changes += 1
+            self.replacements += 1
 
     def delete_draft(self, param: int) -> None:
         if self.round.involves(param):
@@ -165,7 +179,7 @@ class Job:
         ]:
             raise InvalidArgument(
                 f"{name!r} cannot be dropped or replaced while {name_ranks(users)} has it; "
-                "unregister() it there, or for a table close that client, first"
+                "unregister() it there first"
             )
         if self.round.involves(id):
             raise InvalidArgument(f"{name!r} has a gradient in this step; call step() first")
@@ -185,6 +199,8 @@ class Job:
                 self.store.apply(SwapTable(self.store.tables[id], staged))
             else:
                 staged.release()
+            if self.arbiter is not None:
+                self.arbiter.directory.unloaded.discard(id)
         self.replacements += 1
 
     def assign(self, parameter: Parameter, index: int, values: Array, draft: bool) -> None:
@@ -231,12 +247,15 @@ class Job:
         self.loading = True
 
     def end_load(self, clock: int) -> None:
-        """Sets the job's step. Nothing is stale, as every trainer now pulls all that it has."""
+        """Sets the job's step. Each trainer now pulls all that it has, but a late joiner may have
+        had no part in the load, so all is stale for it."""
         self.loading, self.finished, self.clock = False, False, clock
         for member in self.roster:
             member.clock = clock
             member.stale.clear()
             member.stale_rows.clear()
+            for id in member.gradients.keys() & self.store.parameters if member.seniority else ():
+                member.stale[id] = set(range(len(self.store.parameters[id].blocks)))
         if self.arbiter is not None:
             self.arbiter.clocks.latest = clock
             self.arbiter.clocks.begin_generation()

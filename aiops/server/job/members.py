@@ -35,6 +35,7 @@ class MemberState(NamedTuple):
     process: str | None = None
     watches: bool = False
     max_norm: float | None = None
+    tunes: bool = False
 
 
 class Faults(NamedTuple):
@@ -121,6 +122,7 @@ class Member:
             self.process,
             self.watches,
             self.max_norm,
+            self.tunes,
         )
 
     def restore(self, state: MemberState, heights: Mapping[int, int]) -> None:
@@ -128,7 +130,7 @@ class Member:
         has each parameter's number of rows on this shard."""
         self.newcomer, self.voted, self.leaving = state.newcomer, state.voted, state.leaving
         self.guest, self.clock, self.max_norm = state.guest, state.clock, state.max_norm
-        self.process, self.watches = state.process, state.watches
+        self.process, self.watches, self.tunes = state.process, state.watches, state.tunes
         for id, saved in state.gradients.items():
             if (pending := self.gradients[id]) is not None and saved is not None:
                 pending.restore(saved)

@@ -321,7 +321,7 @@ class Round:
         return sorted(targets, key=lambda target: target.id)
 
     def _may_run_ahead(self) -> bool:
-        """Whether an eager update may come before the verdict."""
+        """Says whether an eager update may come before the verdict."""
         return self._roster.complete and (self.begun or not self._pauses.block(self.number))
 
     def _names_all_pushes(self, member: Member, commit: Commit) -> bool:

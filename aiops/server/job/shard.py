@@ -8,7 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from aiops.errors import Dropped, JobDeleted, Mismatch, job_exists, no_such_job, other_servers
+from aiops.errors import (
+    Dropped,
+    JobDeleted,
+    Mismatch,
+    ServerUnavailable,
+    job_exists,
+    no_such_job,
+    other_servers,
+)
 from aiops.protocol import Verdict
 from aiops.protocol.modes import Mode
 from aiops.server.job.job import Job
@@ -45,6 +53,7 @@ class JoinRequest:
     replaces: bool = True  # Whether it may push out a live trainer of another process.
     watches: bool = False
     rejoin: Rejoin | None = None
+    crashes: frozenset[str] = frozenset()  # The incarnations of the shards that report one.
 
 
 class Shard:
@@ -76,10 +85,13 @@ class Shard:
         job = job or self._create(request, secrets.token_hex(8))
         arbiter, roster = job.arbiter, job.roster
         assert arbiter is not None
-        if not roster:
-            job.begin_generation(
-                roster.generation + 1, request.world_size, request.min_trainers, request.mode
-            )
+        crashed = not request.crashes <= arbiter.crashes  # No member has a session there now.
+        if crashed or not roster:
+            settings = request.world_size, request.min_trainers, request.mode
+            job.begin_generation(roster.generation + 1, *settings, crashed)
+        if crashed:
+            arbiter.crashes |= request.crashes
+            arbiter.generation_after_crash = roster.generation
         _require_same_settings(job, request, running=arbiter.step > arbiter.generation_began_at)
         rank = _rank_for(job, request)
         member = Member(arbiter.next_member_id(), rank, arbiter.step, request.timeout, reply.link)
@@ -90,7 +102,7 @@ class Shard:
             member.seniority = member.id if request.rejoin.junior else 0
             roster.expect_no_more(each for each in request.rejoin.absent if each != rank)
         elif arbiter.has_trained and not roster.awaits(rank):
-            member.seniority = member.id if any(each.rank != rank for each in roster) else 0
+            member.seniority = member.id if _has_seniors(job, request, rank) else 0
         job.finished &= not request.exists
         others = len(roster) if request.rank is None else 0
         ticket = {
@@ -101,6 +113,7 @@ class Shard:
             "clock": member.clock,
             "generation": roster.generation,
             "world_size": roster.world_size,
+            "crashed": roster.generation == arbiter.generation_after_crash,
             "seniority": member.seniority,
             "verdict": arbiter.last_verdict and arbiter.last_verdict.to_fields(),
         }
@@ -139,7 +152,10 @@ class Shard:
         if step > undecided and generation == job.roster.generation:
             raise WireError(f"a ticket for step {step}, but this server is at step {undecided}")
         if generation > job.roster.generation:
-            job.begin_generation(generation, world_size, request.min_trainers, request.mode)
+            crashed = ticket.get("crashed") is True
+            job.begin_generation(
+                generation, world_size, request.min_trainers, request.mode, crashed
+            )
             if step > undecided:
                 job.skip_to(step, clock)
         member = Member(id, rank, step, request.timeout, reply.link, clock=clock)
@@ -167,6 +183,15 @@ def _is_founder(job: Job, rank: int | None) -> bool:
     roster = job.roster
     awaited = not roster.formed if rank is None else roster.awaits(rank)
     return roster.generation == 1 and bool(roster) and awaited
+
+
+def _has_seniors(job: Job, request: JoinRequest, rank: int) -> bool:
+    """Says whether other trainers are in the job. If none is connected, that is not known until
+    they resume or are dropped, and a client that names its process is told to ask again."""
+    others = [member for member in job.roster if member.rank != rank]
+    if others and request.process and not any(each.link.is_connected() for each in others):
+        raise ServerUnavailable(f"the trainers of job {job.name!r} have lost their connections")
+    return bool(others)
 
 
 def _rank_for(job: Job, request: JoinRequest) -> int:

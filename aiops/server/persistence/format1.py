@@ -87,6 +87,7 @@ _MEMBER = record(
     process=Key("process", optional=True),
     watches=Key("watches", optional=True),
     max_norm=Key("max_norm", optional=True),
+    tunes=Key("tunes", optional=True),
 )
 _CONTRIBUTION = record(
     ContributionState,

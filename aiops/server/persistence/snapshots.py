@@ -17,6 +17,7 @@ from aiops.server.persistence.states import EntryMeta, JobHeader, SnapshotMeta
 from aiops.server.store import contents
 from aiops.server.store.changes import FinishTable, LoadRows
 from aiops.server.store.memory import Memory
+from aiops.server.store.slices import finish
 from aiops.server.store.store import Store
 from aiops.server.store.tables import Table
 
@@ -98,4 +99,4 @@ def _fill(store: Store, part: Part) -> None:
     elif part.rows:
         store.apply(LoadRows(store.tables[id], dict(part.rows)))
     else:
-        store.apply(FinishTable(store.tables[id], part.meta))
+        finish(store.apply(FinishTable(store.tables[id], part.meta)))

@@ -78,6 +78,7 @@ def join(session: Session, message: Message) -> None:
         message.fields.get("replaces") is not False,
         message.fields.get("watch") is True,
         _rejoin_in(message, world_size),
+        frozenset(items(message.fields, "crashes", str) if "crashes" in message.fields else ()),
     )
     reply = session.reply(message)
     if servers[0] == session.shard.id:

@@ -17,6 +17,7 @@ from aiops.server.job.job import Job
 from aiops.server.requests.registry import Requests
 from aiops.server.requests.session import Session
 from aiops.server.requests.tables import require_own, table_in
+from aiops.server.store import contents
 from aiops.server.store.changes import FinishTable, LoadRows
 from aiops.server.store.slices import Work
 from aiops.server.store.tables import Table
@@ -64,6 +65,7 @@ def assign_state(session: Session, message: Message) -> None:
     job, parameter = session.trainer()[0], session.parameter(message)
     index = parameter.index_of(message.get("block", int))
     piece = Piece.read(message) if message.tensors else Piece({}, 0, message.get("meta", dict))
+    contents.require_known_slots(parameter, piece)
     job.store.load_block(parameter, index, piece)
     if "values" in piece.rows:
         job.mark_stale(parameter, index)
@@ -91,7 +93,7 @@ def load_rows(session: Session, message: Message) -> None:
         session.trainer()[0].store.apply(LoadRows(table, dict(piece.rows)))
     except LimitExceeded as error:
         raise LimitExceeded(
-            f"{error}. Its present rows stay until the new ones are whole, so to load without "
+            f"{error}. Any rows that it has stay until the new ones are whole, so to load without "
             "room for both, drop() it first"
         ) from None
     session.reply(message).send()
@@ -105,7 +107,7 @@ def finish_table(session: Session, message: Message) -> None:
     )
 
     def finishing() -> Work[None]:
-        yield from job.store.applying(change)
+        yield from job.store.apply(change)
         reply.send()
 
     reply = session.reply(message)

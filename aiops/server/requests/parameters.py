@@ -35,7 +35,7 @@ def _for_ids(session: Session, message: Message, wanted: list[Descriptor]) -> Se
     return (np.empty(row_count(session.parameter(message), wanted), INT64),)
 
 
-@requests.serves("declare")
+@requests.serves("declare", changes=True)
 def declare(session: Session, message: Message) -> None:
     policy = checks.choice("dispatcher", message.fields.get("dispatcher"), DISPATCHERS)
     spec, member = Spec.from_fields(message.fields), session.trainer()[1]

@@ -44,9 +44,10 @@ def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> S
 @requests.serves("declare_table", changes=True)
 def declare_table(session: Session, message: Message) -> None:
     member, spec = session.trainer()[1], TableSpec.from_fields(message.fields)
-    directory = session.arbiter().directory
-    directory.declare_table(member, spec, message.fields.get("alone") is True)
-    session.reply(message).send(directory.describe(spec.name))
+    table = session.arbiter().directory.declare_table(
+        member, spec, message.fields.get("alone") is True
+    )
+    session.reply(message).send({"table": table.id, **table.spec.to_fields(), "declared": True})
 
 
 @requests.serves("open_table")
@@ -60,7 +61,9 @@ def open_table(session: Session, message: Message) -> None:
         or (job.arbiter is not None and id not in job.store.tables)
     ):
         raise WireError("a table is opened under the id that the arbiter gave it")
-    table = job.store.open_table(id, TableSpec.from_fields(message.fields))
+    table = job.store.open_table(id, spec := TableSpec.from_fields(message.fields))
+    if message.fields.get("declared") is True:  # The answer to a look-up may be out of date.
+        session.trainer()[0].redeclare(table, spec.optimizer)
     if session.member is not None and table.optimizer is not None:
         gradients = session.trainer()[1].gradients
         if id not in gradients:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from aiops.protocol import rows_per_chunk
 from aiops.protocol.pieces import SLOTS, Piece
 from aiops.server.store import contents
 from aiops.server.store.parameter import Parameter
-from aiops.server.store.slices import Work, finish
+from aiops.server.store.slices import Work
 from aiops.server.store.tables import Chunk, Table
 from wire import Array
 
@@ -39,18 +39,6 @@ class Change(ABC, Generic[T]):
 
     @abstractmethod
     def write(self) -> T: ...
-
-
-class LongChange(Change[T]):
-    """A change to a table that can also be made in slices. No reply points into a table."""
-
-    __slots__ = ()
-
-    @abstractmethod
-    def writing(self) -> Work[T]: ...
-
-    def write(self) -> T:
-        return finish(self.writing())
 
 
 @dataclass(slots=True)
@@ -217,7 +205,7 @@ class LoadBlock(Change[None]):
 
 
 @dataclass(slots=True)
-class UpdateTable(LongChange[bool]):
+class UpdateTable(Change[bool]):
     """An optimizer's step on distinct ids of a table, which occurred `counts` times. Gives False
     as `UpdateBlock` does."""
 
@@ -235,12 +223,21 @@ class UpdateTable(LongChange[bool]):
             self.table.step += 1  # The other shards take this step, and all must count alike.
             raise
 
-    def writing(self) -> Work[bool]:
-        work = self.table.updating(self.ids, self.grad, self.counts, self.divisor, self.optimizer)
+
+@dataclass(slots=True)
+class UpdateTableInSlices(Change[Work[bool]]):
+    """An `UpdateTable`, as work that is done over several turns of the loop."""
+
+    update: UpdateTable
+
+    def write(self) -> Work[bool]:
+        one, table = self.update, self.update.table
         try:
-            return (yield from work)
+            return (
+                yield from table.updating(one.ids, one.grad, one.counts, one.divisor, one.optimizer)
+            )
         except LimitExceeded:
-            self.table.step += 1
+            table.step += 1
             raise
 
 
@@ -292,13 +289,14 @@ class LoadRows(Change[None]):
 
 
 @dataclass(slots=True)
-class FinishTable(LongChange[None]):
-    """A table's saved step counts and hyperparameters, which follow its last rows."""
+class FinishTable(Change[Work[None]]):
+    """A table's saved step counts and hyperparameters, which follow its last rows. Gives work
+    that is done over several turns."""
 
     table: Table
     progress: dict[str, Any]
 
-    def writing(self) -> Work[None]:
+    def write(self) -> Work[None]:
         return self.table.finishing_restore(self.progress)
 
 
@@ -316,3 +314,19 @@ class Retune(Change[None]):
                 if optimizer not in tuned:
                     tuned[optimizer] = optimizers.tuned(optimizer, self.values)
                 target.optimizer = tuned[optimizer]
+
+
+@dataclass(slots=True)
+class Redeclare(Change[None]):
+    """Other hyperparameters for a parameter or table, as if it had been created with them."""
+
+    target: Parameter | Table
+    optimizer: Optimizer
+
+    def write(self) -> None:
+        target = self.target
+        target.optimizer = self.optimizer
+        if isinstance(target, Parameter):
+            target.placement.redeclare(self.optimizer)
+        else:
+            target.spec = replace(target.spec, optimizer=self.optimizer)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from aiops.errors import InvalidArgument
+from aiops.kernels import rules
 from aiops.kernels.state import OptimizerState
 from aiops.optim import optimizers
 from aiops.protocol.pieces import OUTER, Piece
@@ -32,3 +34,18 @@ def bytes_with(parameter: Parameter, arrays: int) -> int:
 def states(parameter: Parameter) -> list[tuple[str, OptimizerState]]:
     """Returns the states of its own optimizer and of the outer one, each with its prefix."""
     return [("", parameter.own_state), (OUTER, parameter.outer_state)]
+
+
+def require_known_slots(parameter: Parameter, piece: Piece) -> None:
+    """Refuses optimizer state that no optimizer of this parameter would ever read."""
+    known = {"values", "master"}
+    for prefix, rule in (("", parameter.optimizer), (OUTER, parameter.outer)):
+        known |= {prefix + slot for slot in (rules.slots(rule) if rule else ()) if slot}
+        if hasattr(rule, "momentum"):  # It may be switched on later.
+            known.add(prefix + "momentum_buffer")
+    for key in piece.rows.keys() - known:
+        if parameter.outer is not None or not key.startswith(OUTER):
+            raise InvalidArgument(
+                f"the optimizer of {parameter.name!r} has no state {key[:64]!r}; it takes "
+                f"{', '.join(sorted(known))}"
+            )

@@ -12,7 +12,7 @@ from aiops.kernels.state import OptimizerState
 from aiops.optim import Optimizer
 from aiops.protocol import rows_per_chunk
 from aiops.protocol.placement import Placement
-from aiops.protocol.spec import sum_dtype
+from aiops.protocol.spec import Spec, sum_dtype
 from wire import Array, Message, WireError
 from wire.pages import aligned_zeros
 
@@ -68,6 +68,10 @@ class Parameter:
             OptimizerState(self.values.size, self.sum_dtype, len(self.blocks)) for _ in range(2)
         )
         self.state = self.own_state
+
+    @property
+    def spec(self) -> Spec:
+        return self.placement.spec
 
     @property
     def rule(self) -> Optimizer | None:

@@ -10,10 +10,9 @@ from aiops.protocol.pieces import Piece
 from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TableSpec
 from aiops.server.store import contents
-from aiops.server.store.changes import Change, LoadBlock, LongChange
+from aiops.server.store.changes import Change, LoadBlock
 from aiops.server.store.memory import Memory
 from aiops.server.store.parameter import Parameter
-from aiops.server.store.slices import Work
 from aiops.server.store.tables import Table
 from wire import Array
 
@@ -53,10 +52,6 @@ class Store:
                     reader.freeze(memory)
                 reader.detach(memory)
         return change.write()
-
-    def applying(self, change: LongChange[T]) -> Work[T]:
-        """Makes a change in slices."""
-        return change.writing()
 
     def holds(self, target: Target) -> bool:
         return target is self.tables.get(target.id) or target is self.parameters.get(target.id)
@@ -104,7 +99,8 @@ class Store:
         if (table := self.tables.get(id)) is None:
             table = self.tables[id] = Table(spec, self.memory, self.shard, self.shards, id)
             self.dropped.pop(id, None)
-        table.spec.require_same(replace(spec, seed=table.spec.seed))  # A load may change that.
+        # A load may have changed its seed, and a later run its hyperparameters.
+        table.spec.require_same(replace(spec, seed=table.spec.seed), retuned=True)
         return table
 
     def release(self) -> None:

@@ -106,3 +106,34 @@ async def test_a_load_is_in_a_snapshot_soon_and_so_are_a_drop_and_the_end(
     await server.restart()
     with pytest.raises(aiops.JobExists):
         await registered(connect, [server], job="default")
+
+
+async def test_going_back_loads_although_a_trainer_has_not_noticed(connect, durable, tmp_path):  # noqa: F811
+    servers = [durable(name) for name in "ab"]
+    await asyncio.gather(*(each.until_ready() for each in servers))
+    servers.sort(key=lambda each: (each.folder / "server.json").read_text())
+    old = [(await registered(connect, servers, rank=rank, world_size=2))[0] for rank in range(2)]
+    await asyncio.gather(*map(one_step, old))
+    await old[0].save(tmp_path / "saved")
+    await asyncio.gather(*map(one_step, old))
+    await servers[1].restart(signal.SIGKILL)
+    new = [await registered(connect, servers, rank=rank, world_size=2) for rank in range(2)]
+    assert not any(client.joined_late for client, _ in new)
+    await asyncio.gather(*(client.load(tmp_path / "saved") for client, _ in new))
+    assert all((w == -1).all() and client.step_count == 1 for client, w in new)
+
+
+@pytest.mark.parametrize("mode", [aiops.Sync(), aiops.Geo(every=1)], ids=["Sync", "Geo"])
+async def test_a_later_runs_rate_outlasts_a_load_and_a_crash(connect, server, tmp_path, mode):
+    client, w = await registered(connect, [server], mode=mode)
+    await client.save(tmp_path / "saved")
+    await client.close()
+    client = await connect(at=server.address, mode=mode, allow_lost_steps=True)
+    await client.register("w", w, aiops.SGD(lr=0.25))
+    await client.load(tmp_path / "saved")
+    await server.restart(signal.SIGKILL)
+    await client.flush()
+    await client.step()
+    await one_step(client)
+    assert (w == -0.25).all()
+    await client.close()

@@ -17,7 +17,7 @@ COMMIT = {"step": 0, "skip": False, "scale": 1.0}
 def test_a_whole_session_from_the_documented_messages(servers, job):
     with RawClient(servers[0]) as raw:
         hello = raw.ask("hello", versions=[1, 2], session="s", job=job, timeout=30, novelty=1)
-        assert (hello["version"], hello["features"], hello["job"]) == (1, [], None)
+        assert (hello["version"], hello["features"], hello["job"]) == (1, ["state"], None)
         assert hello["incarnation"]
         raw.join([hello["server"]], 0, 1)
         spec = {"name": "w", "shape": [3, 2], "dtype": "f32"}

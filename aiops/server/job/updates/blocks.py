@@ -115,7 +115,7 @@ class BlockUpdate(Update):
         return arithmetic.sum_of_squares(values) / self._divisor**2
 
     def apply(self, unit: int, shrink: float, copies: Sequence[Array] = ()) -> None:
-        """A block's new bytes also go to each of `copies`."""
+        """Updates the weights. A block's new bytes also go to each of `copies`."""
         parameter, optimizer, divisor = self.parameter, self._optimizer, self._divisor * shrink
         if unit == ROWS:
             grad, sent, self._row_sums = self._row_sums, self._blocks_sent, None

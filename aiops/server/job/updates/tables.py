@@ -10,7 +10,7 @@ from aiops.optim import Optimizer
 from aiops.server.job.members import Member
 from aiops.server.job.pending import PendingIds
 from aiops.server.job.updates.base import Contribution, Update, UpdateState
-from aiops.server.store.changes import UpdateTable
+from aiops.server.store.changes import UpdateTable, UpdateTableInSlices
 from aiops.server.store.slices import LOOKUP_BYTES, Work, finish
 from aiops.server.store.store import Store
 from aiops.server.store.tables import IdSums, Table
@@ -90,7 +90,8 @@ class TableUpdate(Update):
 
     def applying_rows(self, shrink: float) -> Work[None]:
         try:
-            self.overflowed = not (yield from self._store.applying(self._change(shrink)))
+            change = UpdateTableInSlices(self._change(shrink))
+            self.overflowed = not (yield from self._store.apply(change))
         except LimitExceeded as error:
             self._refuse(error)
 

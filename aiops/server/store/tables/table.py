@@ -86,7 +86,7 @@ class Table:
         )
 
     def absent(self, ids: Array) -> int:
-        """How many of the ids have no row."""
+        """Returns how many of the ids have no row."""
         return self._ageing.find(flat_integers(ids))[1]
 
     def reserve(self, new_rows: int, optimizer: Optimizer | None = None) -> None:
@@ -111,7 +111,8 @@ class Table:
         self._storage.unclaim(owner)
 
     def gather(self, ids: Array, out: Array | None = None) -> Array:
-        """The rows, end to end. An id without one gives its first value, and does not get one."""
+        """Returns the rows, end to end. An id without one gives its first value, and gets no
+        row."""
         ids = flat_integers(ids)
         target = flat_target(out, len(ids), self.spec.dim)
         rows, _ = self._ageing.find(ids)
@@ -128,7 +129,7 @@ class Table:
         divisor: float = 1.0,
         optimizer: Optimizer | None = None,
     ) -> bool:
-        """One step, with `grad / divisor` for distinct ids that occurred `counts` times. Every
+        """Takes a step with `grad / divisor`, for distinct ids that occurred `counts` times. Every
         shard must take every step, ids or no ids. `optimizer` is this step's, if it was tuned.
 
         Returns False if some elements would not have been finite, and were left alone.
@@ -235,7 +236,8 @@ class Table:
         return chunk, _CANDIDATES_CURSOR if saving and self._candidates.places else None
 
     def progress(self) -> dict[str, Any]:
-        """What a checkpoint holds beside the spec and the chunks. It is the same on all shards."""
+        """Returns what a checkpoint holds beside the spec and the chunks. It is the same on all
+        shards."""
         return {
             "step": self.step,
             "momentum_steps": self._momentum_steps,
