@@ -22,6 +22,7 @@ from aiops.client.pause import Pause
 from aiops.client.writing import StateWriter
 from aiops.errors import BadCheckpoint, Error, InvalidArgument, Mismatch
 from aiops.optim import optimizers
+from aiops.protocol.model_layout import is_bookkeeping
 from aiops.protocol.modes import Async, Sync
 from aiops.protocol.pieces import Piece
 from aiops.protocol.placement import Placement
@@ -114,10 +115,10 @@ class _Loader:
                     await self._match_one(await self._parameters.find(spec.name, fresh=True), spec)
                 except Mismatch as error:
                     raise Mismatch(f"{folder} does not fit the job: {error}") from None
-        if present:
+        if lacking := [name for name in present if not is_bookkeeping(name)]:
             log.warning(
                 "%s has nothing for %r (and %d more), which stay as they are",
-                *(folder, next(iter(present)), len(present) - 1),
+                *(folder, lacking[0], len(lacking) - 1),
             )
 
     async def _match_one(self, placement: Placement, saved: Spec | TableSpec) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from wire.frames import field, items
 
 LAYOUT, BUFFERS, UNTRAINED = "torch:layout", "torch:buffers", "untrained:"
+VERSION = "torch:version"  # Counts the changes of the layout.
 FORMAT = 2
 
 
@@ -78,6 +79,11 @@ class ModelLayout:
 def prefixed(owner: str, name: str) -> str:
     """The name on the servers of something that belongs to the wrapper named `owner`."""
     return f"{owner}/{name}" if owner else name
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Says whether a wrapper rewrites this parameter by itself after a checkpoint is loaded."""
+    return name.rpartition("/")[2].partition("#")[0] in (VERSION, BUFFERS)
 
 
 def _format_1(key: str, owner: str, names: Container[str]) -> Source:

@@ -9,12 +9,19 @@ import torch
 from torch import Tensor, nn
 
 import aiops
-from aiops.protocol.model_layout import BUFFERS, LAYOUT, Buffer, ModelLayout, Source, prefixed
+from aiops.protocol.model_layout import (
+    BUFFERS,
+    LAYOUT,
+    VERSION,
+    Buffer,
+    ModelLayout,
+    Source,
+    prefixed,
+)
 from aiops.torch import buffers, state
 from aiops.torch.buffers import PackedBuffers
 from aiops.torch.structure import Structure
 
-_VERSION = "torch:version"
 _OLD_BUFFERS_KEPT = 4  # A trainer that lags behind may be about to register one of them.
 
 
@@ -42,7 +49,7 @@ class BoundModel:
 
     def stored_layout(self) -> ModelLayout | None:
         """What the servers have. A trainer that cannot start the job waits for the leader's."""
-        if not self._may_start() or prefixed(self.name, _VERSION) in self._client.names():
+        if not self._may_start() or prefixed(self.name, VERSION) in self._client.names():
             self._register_version()
         return state.pull_layout(self._client, self.name)
 
@@ -130,7 +137,7 @@ class BoundModel:
         }
 
     def release(self) -> None:
-        for name in (self._current().packed, prefixed(self.name, _VERSION)):
+        for name in (self._current().packed, prefixed(self.name, VERSION)):
             self._client.unregister(name)
 
     def _leads(self) -> bool:
@@ -145,7 +152,7 @@ class BoundModel:
 
     def _register_version(self) -> None:
         if not self._has_version:
-            self._client.register(prefixed(self.name, _VERSION), self._version)
+            self._client.register(prefixed(self.name, VERSION), self._version)
             self._number, self._has_version = int(self._version[0]), True
 
     def _entries(self, structure: Structure) -> tuple[Buffer, ...]:
@@ -172,7 +179,7 @@ class BoundModel:
         if announce and layout != before:
             self._number += 1
             version = torch.tensor([self._number, client.step_count + 1])
-            client.assign(prefixed(self.name, _VERSION), version)
+            client.assign(prefixed(self.name, VERSION), version)
         while len(self._old_buffers) > _OLD_BUFFERS_KEPT:
             drop_if_unused(client, self._old_buffers.pop(0))
 

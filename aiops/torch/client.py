@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 
 import aiops
@@ -11,9 +10,7 @@ import aiops
 @functools.cache
 def shared_client() -> aiops.BlockingClient:
     """This process's client, connected from the environment on first use and closed at exit."""
-    client = aiops.connect_blocking()
-    atexit.register(client.close)
-    return client
+    return aiops.connect_blocking()
 
 
 def has_shared_client() -> bool:

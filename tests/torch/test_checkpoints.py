@@ -149,7 +149,7 @@ def test_buffers_load_by_name(client, other, tmp_path):
 
 
 @pytest.mark.parametrize("wrap_first", [False, True])
-def test_a_checkpoint_with_layout_1_loads_and_exports(client, tmp_path, wrap_first):
+def test_a_checkpoint_with_layout_1_loads_and_exports(client, tmp_path, caplog, wrap_first):
     expected = write_layout_1.Model()
     plain = write_layout_1.optimizers(expected, lambda _, optimizer: optimizer)
     write_layout_1.train(expected, plain, range(2))
@@ -166,6 +166,7 @@ def test_a_checkpoint_with_layout_1_loads_and_exports(client, tmp_path, wrap_fir
         nn.init.zeros_(param)
     optimizers = wrap_first and wrap()
     client.load(LAYOUT_1)
+    assert "has nothing for" not in caplog.text
     write_layout_1.train(model, optimizers or wrap(), range(2, 4))
     write_layout_1.train(expected, plain, range(2, 4))
     assert_same([model.state_dict(), pull_state_dict(client)], [expected.state_dict()] * 2)

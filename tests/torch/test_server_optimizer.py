@@ -7,7 +7,7 @@ from torch import nn
 
 import aiops
 from aiops.torch import ServerOptimizer, pull_state_dict
-from tests.support import python
+from tests.support import eventually, python
 from tests.torch import models
 from tests.torch.models import assert_same, build, loss, reference, train
 
@@ -330,3 +330,11 @@ def test_without_a_client_the_wrappers_share_one_from_the_environment(own_server
     with python(script, env={**os.environ, "AIOPS_SERVERS": own_server.address}) as trainer:
         assert trainer.stdout.read() == f"1 {own_server.address}\n"
         assert trainer.wait() == 0
+
+
+async def test_a_script_that_raises_leaves_the_shared_client_as_failed(own_server, connect, caplog):
+    await connect(at=own_server.address, job="default", rank=0, world_size=2)
+    place = {"AIOPS_SERVERS": own_server.address, "RANK": "1", "WORLD_SIZE": "2"}
+    script = "import aiops.torch; aiops.torch.shared_client(); raise KeyError"
+    with python(script, env={**os.environ, **place}):
+        await eventually(lambda: "rank 1 left with an error" in caplog.text)

@@ -34,6 +34,7 @@ def test_a_whole_session_from_the_documented_messages(servers, job):
             "applied": True,
             "trainers": 1,
             "lowest_rank": 0,
+            "leader": 0,
             "rejected": [],
             "overflowed": [],
             "refusal": None,
