@@ -171,8 +171,8 @@ class _Group:
         try:
             sink(rank, piece)
         except OSError:
-            # Ctrl-C ends `| tee` too, and a hang-up the terminal. Trainers keep their time to stop.
-            if self._deadline == math.inf:
+            # A signal ends `| tee` too, and a hang-up the terminal. Trainers keep their time.
+            if self._deadline == math.inf and time.monotonic() > self._spared_until:
                 raise
 
     def _read(self, seconds: float) -> bool:

@@ -103,6 +103,26 @@ def test_a_trainer_that_dies_of_a_notice_does_not_end_anothers_save(monkeypatch)
 
     failure = run_scripts(saves, "import signal; print('ready'); signal.pause()", stdout=warn)
     assert (failure.rank, failure.status, lines[2:]) == (1, 128 + signal.SIGUSR1, [b"saved\n"])
+
+
+def test_nor_does_a_pipe_that_the_notice_has_broken(tmp_path):
+    saves = f"""
+    import pathlib, signal, time
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    print("ready")
+    signal.sigwait([signal.SIGUSR1])
+    print("saving")
+    time.sleep(0.5)  # The save.
+    pathlib.Path({str(tmp_path / "saved")!r}).touch()
+    """
+
+    def tee(_, line):
+        if line != b"ready\n":
+            raise BrokenPipeError
+        signal.raise_signal(signal.SIGUSR1)
+
+    assert run_scripts(saves, stdout=tee) is None
+    assert (tmp_path / "saved").exists()
     assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
 
 
