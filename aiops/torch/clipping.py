@@ -21,7 +21,7 @@ import aiops
 from aiops.torch.anchors import is_anchor
 from aiops.torch.client import is_eager
 from aiops.torch.clip_detection import looks_clipped, sample_of
-from aiops.torch.lookups import tables_in
+from aiops.torch.lookups import tables_left_out
 from aiops.torch.owner import Owner
 from aiops.torch.registry import Registry
 from aiops.torch.slots import Slot, named
@@ -84,9 +84,9 @@ class Clipping:
         self._check_postponed()
         grads, total = {p: p.grad for p in params if p.grad is not None}, float(norm)
         dense = {param: grad for param, grad in grads.items() if not is_anchor(param)}
-        is_whole = dense.keys() == {slot.param for slot in own if slot.param.grad is not None} and (
-            any(map(is_anchor, params)) or not tables_in(self._owner.model)
-        )
+        left_out = tables_left_out(self._owner.model, given)
+        trained = {slot.param for slot in own if slot.param.grad is not None}
+        is_whole = dense.keys() == trained and not left_out
         # torch does not pass on which norm it took, so the value has to tell.
         is_l2 = not math.isfinite(total) or math.isclose(
             total, norm_of(grads.values()), rel_tol=0.01
@@ -97,9 +97,12 @@ class Clipping:
             self._postponed = _Postponed(limit, marks, clip_here)
             return True
         if total > max_norm:
+            how = "with other parameters than the optimizer's or another norm than 2"
+            if left_out:
+                how = f"without table {min(left_out)!r}, and the servers can only clip all at once"
             self._fault = (
                 f"clip_grad_norm_ has clipped this trainer's own gradient of {named(touched)}, "
-                f"with other parameters than the optimizer's or another norm than 2; {_WAY_OUT}"
+                f"{how}; {_WAY_OUT}"
             )
         return False
 

@@ -43,6 +43,13 @@ def tables_in(model: nn.Module) -> set[str]:
     return {module.name for module in model.modules() if isinstance(module, TableModule)}
 
 
+def tables_left_out(model: nn.Module, params: set[Tensor]) -> set[str]:
+    """Returns the names of the model's tables that train, and have no anchor among `params`."""
+    modules = [module for module in model.modules() if isinstance(module, TableModule)]
+    trained = {each.name for each in modules if each._has_optimizer and each.anchor.requires_grad}
+    return trained - {each.name for each in modules if each.anchor in params}
+
+
 def _table_of(call: object) -> TableModule:
     if isinstance(call, tuple) and len(call) > 1 and isinstance(call[0], TableModule):
         return call[0]

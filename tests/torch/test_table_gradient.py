@@ -299,3 +299,36 @@ def test_in_async_replicas_are_not_clipped_apart(servers, job):
         model(0).backward()
         with pytest.raises(aiops.InvalidArgument, match="drift apart"):
             clip_grad_norm_(model.parameters(), 0.1)
+
+
+def clip_what_trains(client):
+    """The tables are frozen. Without a client, it takes both ranks' batches."""
+    model = Towers(client)
+    model.tables.requires_grad_(False)
+    optimizer = sgd(model)
+    if client is not None:
+        client.barrier()
+        optimizer = ServerOptimizer(model, optimizer, client=client)
+    ranks = [0, 1] if client is None else [client.rank]
+    for rank in ranks:
+        (model(rank) / len(ranks)).backward()
+    clip_grad_norm_([param for param in model.parameters() if param.requires_grad], 0.1)
+    optimizer.step()
+    return model.weights()
+
+
+def test_frozen_tables_may_be_left_out_of_clipping(on_two_trainers):
+    assert_same(on_two_trainers(clip_what_trains), [clip_what_trains(None)] * 2, 1e-6)
+
+
+def clip_without_a_table(client):
+    model = Towers(client)
+    optimizer = ServerOptimizer(model, sgd(model), client=client)
+    model(client.rank).backward()
+    with pytest.raises(aiops.InvalidArgument, match=r"optimizer\.clip_grad_norm_\("):
+        clip_grad_norm_([*model.head.parameters(), model.tables.left.anchor], 0.1), optimizer.step()
+    return model.weights()
+
+
+def test_a_table_that_is_left_out_of_clipping_is_not_clipped_all_the_same(on_two_trainers):
+    assert_same(on_two_trainers(clip_without_a_table), [Towers().weights()] * 2, 0)
