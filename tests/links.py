@@ -27,8 +27,6 @@ class MemoryLink:
     def is_alive(self):
         return self.open
 
-    is_connected = is_alive
-
     def may_touch(self):
         return True
 

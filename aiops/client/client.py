@@ -268,7 +268,8 @@ class Client:
                 tracer.add("step", f"step {before + 1}", began)
             if state.tables is not None:
                 state.tables.end_step(state.stepper.step_count > before)
-            state.stepping = False
+            state.stepping, state.collectives.count = False, 0
+            state.assignments.clear()
             state.joined_late &= state.stepper.step_count == before
             self._totals["steps"] += state.stepper.step_count - before
             self._totals["step_seconds"] += time.perf_counter() - start
@@ -296,9 +297,15 @@ class Client:
         return await state.pull_state(wanted)
 
     @_recovering
-    async def assign_state(self, name: str, state: Mapping[str, Any]) -> None:
+    async def assign_state(
+        self, name: str, state: Mapping[str, Any], *, replicated: bool = False
+    ) -> None:
         """Replaces a parameter's optimizer state, with its values if they are given, or the whole
-        of a table. It takes what `pull_state()` gives, and what is left out starts anew."""
+        of a table. It takes what `pull_state()` gives, and what is left out starts anew.
+
+        `replicated` is for a table in Sync that all trainers assign alike, each at its own pace. A
+        slow trainer's call then never undoes a later one of a fast trainer, or the leader's.
+        """
         own = self._state
         own.require_idle_trainer("assign_state()")
         if not isinstance(state, Mapping):
@@ -307,7 +314,7 @@ class Client:
             checks.name("a key of the state", key): await own.transfers.on_host(repr(key), value)
             for key, value in state.items()
         }
-        await own.assign_state(name, arrays)
+        await own.assign_state(name, arrays, checks.flag("replicated", replicated))
 
     @_recovering
     async def drop(self, name: str) -> None:

@@ -39,6 +39,7 @@ class Collectives:
         self._transfers = transfers
         self._cluster = cluster
         self._turns: list[str] = []  # In the order of the calls; the first few may run.
+        self.count = 0  # Since the last step.
 
     async def barrier(self) -> None:
         await self._run(_BARRIER, "barrier()")
@@ -108,6 +109,7 @@ class Collectives:
             if error is not call.error:  # Not refused, so the others may be counting on us.
                 self._give_up(doing, error)
             raise
+        self.count += 1
         return call.answers[cluster.arbiter]
 
     async def _exchange(self, meeting: Message, doing: str, data: _Data, op: str) -> None:
@@ -140,7 +142,7 @@ class Collectives:
             raise
 
     def _give_up(self, doing: str, error: BaseException) -> None:
-        self._cluster.abort(f"{doing} failed: {str(error) or type(error).__name__}")
+        self._cluster.abort(f"{doing} failed: {error!r}")
 
 
 def _described(data: Destination) -> str:

@@ -104,5 +104,6 @@ class Pause:
         self.lapsed = True
         return Timeout(
             f"the job changed during {self.doing}, which stalled for over "
-            f"{self.cluster.settings.timeout:g} s or met a load(); check the disk, and try again"
+            f"{self.cluster.settings.timeout:g} s or met a load() or assign_state(); check the "
+            "disk, and try again"
         )

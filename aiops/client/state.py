@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -50,6 +51,8 @@ class ClientState:
         self.step_is_void = False  # A server crashed in this step, so its gradients are dropped.
         self.void_step_applied = False  # Some of them had been applied by then.
         self.tuned: dict[str, dict[str, Any]] = {}  # Hyperparameters to set again after a crash.
+        # This step's replicated assignments, by name and by the collectives before them.
+        self.assignments: Counter[tuple[str, int]] = Counter()
         self.on_load: list[Callable[[], object]] = []
         self.on_save: list[Callable[[], Mapping[str, Any] | None]] = []
         self.on_flush: list[tuple[Callable[[], object], Callable[[], object]]] = []
@@ -176,13 +179,17 @@ class ClientState:
             state |= await self.stepper.local_state(name)
         return found
 
-    async def assign_state(self, name: str, state: State) -> None:
+    async def assign_state(self, name: str, state: State, replicated: bool) -> None:
         """Replaces the state on the servers, or that of the local optimizer where one trains."""
         placement = await self.parameters.find(name)
         await self.stepper.before_overwrite(placement)
         if self.tables is not None:
             self.tables.drop_fetched()
-        await writing.assign_state(self.cluster, placement, state)
+        order = None
+        if replicated and isinstance(self.settings.mode, Sync):
+            self.assignments[key := (name, self.collectives.count)] += 1
+            order = [self.collectives.count, self.assignments[key]]
+        await writing.assign_state(self.cluster, placement, state, order)
         self.stepper.assign_local_state(name, state)
         if "values" in state and (replica := self.parameters.registered.get(name)) is not None:
             if self.trains_locally:  # Its progress began at weights that are gone.

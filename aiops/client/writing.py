@@ -71,11 +71,13 @@ class StateWriter:
             await self._window.request(channel, op, fields | where, nbytes, tensors)
 
 
-async def assign_state(cluster: Cluster, placement: Placement, state: State) -> None:
+async def assign_state(
+    cluster: Cluster, placement: Placement, state: State, order: list[int] | None
+) -> None:
     async with Window(cluster, f"assign_state({placement.spec.name!r})") as window:
         try:
             if isinstance(placement, TablePlacement):
-                await _assign_table(StateWriter(window), placement, state)
+                await _assign_table(StateWriter(window), placement, state, order)
             else:
                 await _assign_parameter(window, placement, state)
         except BadCheckpoint as error:
@@ -111,7 +113,9 @@ async def _assign_parameter(window: Window, placement: Placement, state: State) 
             await window.request(channels[shard], "assign_state", fields, _CLEARING_BYTES)
 
 
-async def _assign_table(writer: StateWriter, table: TablePlacement, state: State) -> None:
+async def _assign_table(
+    writer: StateWriter, table: TablePlacement, state: State, order: list[int] | None
+) -> None:
     name, rest = table.spec.name, dict(state)
     progress = {key: _count(f"{key} of {name!r}", rest.pop(key, 0)) for key in TABLE_COUNTERS}
     seed = table.table.seed
@@ -129,7 +133,8 @@ async def _assign_table(writer: StateWriter, table: TablePlacement, state: State
             for start in range(0, len(rows["ids"]), size):
                 await writer.send_rows(table, Piece(rows, 0, {}).cut(start, start + size).rows)
         await writer.tell_all("finish_table", {"table": table.id, "progress": progress})
-        await writer.tell_all("swap_tables", {"tables": [table.id]})
+        ordered = {} if order is None else {"order": order}
+        await writer.tell_all("swap_tables", {"tables": [table.id], **ordered})
 
 
 def _by_row(table: TablePlacement, state: State, needed: str) -> State:

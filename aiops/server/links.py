@@ -202,9 +202,6 @@ class ResumableLink:
             self.outbox.put_stream(messages, kept_bytes, source)
             self._scheduler.unflushed[self] = None
 
-    def is_connected(self) -> bool:
-        return self._connection is not None
-
     def is_alive(self) -> bool:
         return self._connection is not None and self._unheard_seconds < SILENCE_SECONDS
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import aiops
 from aiops.protocol.model_layout import UNTRAINED, Source, prefixed
 from aiops.torch import buffers, state, sync_batch_norm
+from aiops.torch.anchors import is_anchor
 from aiops.torch.bound_model import BoundModel, drop_if_unused
 from aiops.torch.client import is_eager, is_local
 from aiops.torch.hooks import weakly
@@ -215,9 +216,18 @@ class Bindings:
             unhook()
         structures = [bound.structure for bound in self.models.values()]
         self._unhook = [each.after_materializing(weakly(self.follow)) for each in structures]
+        for model in self.models:
+            if any(map(is_anchor, model.parameters())):
+                hook = model.register_load_state_dict_post_hook(weakly(self._after_state_dict))
+                self._unhook.append(hook.remove)
         for structure in structures:
             for module in structure.modules.values():
                 self.registry.edits.watch_loads(module)
+
+    def _after_state_dict(self, *_: object) -> None:
+        """Tables load at once. The rest must too, or the job would be left with half of each."""
+        if not self.registry.edits.weights_are_arriving:
+            self._before_flush()
 
     def _before_flush(self) -> None:
         self.registry.edits.send()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ import aiops
 from aiops.torch.client import is_local
 from aiops.torch.fingerprints import Fingerprints
 from aiops.torch.slots import Slot, named
+
+log = logging.getLogger("aiops.torch")
 
 
 class Edits:
@@ -98,6 +101,8 @@ class Edits:
         client, refused = self._client, []
         self._rewritten.update(slot for slot, rewritten in found.items() if rewritten)
         overtaken = self._overtaken(list(found))
+        if client.joined_late:
+            log.warning("the other trainers are ahead, so this one drops the weights it has loaded")
         for slot, rewritten in found.items():
             if client.joined_late or slot in overtaken:
                 slot.register(client)

@@ -61,7 +61,7 @@ class TableState:
         client, name = self._client, self._name
         state = self._arrays(entries)
         if self._follows_others():
-            log.info("table %r keeps the rows that the other trainers are training", name)
+            log.warning("table %r keeps the rows that the other trainers are training", name)
         elif _DIGEST in state:
             if state[_DIGEST].tobytes() != client.digest(name).encode():
                 raise aiops.Mismatch(
@@ -71,7 +71,7 @@ class TableState:
                     "the table's key from the state dict"
                 )
         elif client.rank is not None:
-            client.assign_state(name, state)
+            client.assign_state(name, state, replicated=True)
         elif not self._has_rows(state["ids"], state["values"]):
             raise aiops.Mismatch(
                 f"the state dict has other rows of table {name!r} than the servers, and a readonly "

@@ -207,6 +207,20 @@ async def test_trainers_that_are_all_restarted_at_once_are_not_late(connect, ser
     assert [client.step_count for client in new] == [1, 1]
 
 
+async def test_nor_are_they_after_their_machines_have_vanished(connect, servers):
+    with Proxy(servers[0]) as proxy:
+        old = [await connect(at=proxy.address, rank=rank, world_size=2) for rank in range(2)]
+        await asyncio.gather(*map(one_step, old))
+        proxy.target = None
+        proxy.strand(proxy.up, proxy.down)
+        await eventually(
+            lambda: proxy.connections >= 20
+        )  # They have noticed, and tried for a while.
+        new = await asyncio.gather(*(connect(1, rank=rank, world_size=2) for rank in range(2)))
+    assert not any(client.joined_late for client in new)
+    assert await asyncio.gather(*map(one_step, new)) == [2, 2]
+
+
 async def test_a_late_joiner_takes_part_in_a_load_that_the_others_make(team, connect, tmp_path):
     clients = await team(2)
     await asyncio.gather(*map(one_step, clients))

@@ -212,3 +212,22 @@ async def test_a_name_that_was_refused_is_free_for_a_table(connect):
     await client.create_table("x", 2)
     await client.register("y", np.ones(1))
     assert await client.names() == ["y", "x"]
+
+
+async def test_a_table_is_read_whole_while_another_client_replaces_it(connect):
+    trainer, ids = await connect(1), np.arange(60_000)
+    await trainer.create_table("t", 16)
+    states = [{"ids": ids[::way], "values": np.full((len(ids), 16), way)} for way in (1, -1)]
+    await trainer.assign_state("t", states[0])
+    reader = await connect(1, readonly=True)
+
+    async def replace():
+        for turn in range(1, 9):
+            await trainer.assign_state("t", states[turn % 2])
+
+    replacing = asyncio.ensure_future(replace())
+    while not replacing.done():
+        state = (await reader.pull_state(["t"]))["t"]
+        assert np.array_equal(state["ids"], ids)
+        assert len(np.unique(state["values"])) == 1
+    await replacing

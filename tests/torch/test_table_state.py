@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -223,3 +224,37 @@ def test_a_damaged_state_is_refused_and_the_table_stays(client, key, change, wor
     with pytest.raises(aiops.Error, match=words):
         table.load_state_dict(state | ({key: change(value)} if change else {}))
     assert_same(model.rows(), Model().fit(0, 1).rows(), 1e-5)
+
+
+def test_a_slow_trainers_load_undoes_no_later_one(servers, job):
+    def load(module, value):
+        module.load_state_dict({"weight": torch.full((1, 1), float(value))})
+        return module(torch.tensor(0)).item()
+
+    with contextlib.ExitStack() as stack:
+        clients = [
+            stack.enter_context(aiops.connect_blocking(servers[:2], job=job, rank=r, world_size=2))
+            for r in range(2)
+        ]
+        leader, other = (Embedding("t", 1, aiops.SGD(lr=1), client=each) for each in clients)
+        threads = stack.enter_context(ThreadPoolExecutor(2))
+        for meet in aiops.BlockingClient.barrier, aiops.BlockingClient.step:
+            assert [load(leader, 1), load(leader, 2), load(other, 1)] == [1, 2, 2]
+            assert [load(other, 9), load(other, 3), load(leader, 4)] == [2, 3, 4]
+            assert [load(other, 5), load(other, 6), load(leader, 5)] == [5, 6, 6]
+            list(threads.map(meet, clients))
+        assert load(other, 7) == 7
+
+
+def test_a_last_rollback_leaves_the_whole_model_on_the_servers(servers, job):
+    with aiops.connect_blocking(servers[:2], job=job) as client:
+        model = Model(client).requires_grad_(True)
+        optimizer = ServerOptimizer(model, torch.optim.SGD(model.parameters(), LR), client=client)
+        for step in range(2):
+            best, rows = copy.deepcopy(model.state_dict()), model.rows()
+            model.head(model.item(ALL[step:])).sum().backward()
+            optimizer.step()
+        model.load_state_dict(best)
+    with aiops.connect_blocking(servers[:2], job=job, readonly=True) as reader:
+        assert_same(aiops.torch.pull_state_dict(reader)["head.weight"], best["head.weight"], 0)
+        assert_same(Model(reader).rows(), rows, 0)

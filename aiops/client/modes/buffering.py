@@ -113,5 +113,5 @@ class BufferingStepper(Stepper):
         try:
             yield
         except BaseException as error:
-            self._cluster.abort(f"{doing} failed: {str(error) or type(error).__name__}")
+            self._cluster.abort(f"{doing} failed: {error!r}")
             raise

@@ -129,7 +129,7 @@ class SyncRounds(Stepper):
             else:
                 await self._commit(call, skip, scale, clock)
         except BaseException as error:
-            self._cluster.abort(f"step() failed: {str(error) or type(error).__name__}")
+            self._cluster.abort(f"step() failed: {error!r}")
             raise
         self._commit_call = None
         outcome = self._outcome(call) if call.answers else Outcome(not skip, 1)

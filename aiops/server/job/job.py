@@ -66,6 +66,7 @@ class Job:
         self.on_boundary: Callable[[Job], None] | None = None
         self._prefetches = Prefetches(memory)
         self._was_paused = False
+        self._last_swaps: dict[int, tuple[int, ...]] = {}  # By table; see `swap_tables()`.
 
     @property
     def midway(self) -> bool:
@@ -131,6 +132,11 @@ class Job:
             self._forget(member, why, level)
             self.reconsider(now)
 
+    def make_way(self, member: Member, now: float) -> None:
+        """Drops a member whose rank another trainer is about to take."""
+        self._dismiss(member, Dropped(f"another trainer asked for rank {member.rank}"))
+        self.reconsider(now)
+
     def finish(self, member: Member) -> None:
         """Notes that a member is about to leave because its work is done."""
         self.roster.finished.add(member.rank)
@@ -191,11 +197,19 @@ class Job:
         self.store.dropped[id] = None
         self.replacements += 1
 
-    def swap_tables(self, member: Member) -> None:
-        """Puts the tables that the member has loaded in the place of the live ones."""
+    def swap_tables(self, member: Member, order: list[int] | None = None) -> None:
+        """Puts the tables that the member has loaded in the place of the live ones. An `order` is
+        the place of this load among those that all trainers make in this round. One that another
+        trainer has passed is left out, and of equal ones the leader's counts."""
+        place = (self.roster.generation, self.round.number, *(order or ()))
+        place += tuple(-each for each in member.precedence)
         while member.staged:
             id, staged = member.staged.popitem()
-            if id in self.store.tables:
+            is_passed = order is not None and place < self._last_swaps.get(id, ())
+            if id in self.store.tables and not is_passed:
+                if order is not None:
+                    self._last_swaps[id] = place
+                self.pauses.break_others(member.link)
                 self.store.apply(SwapTable(self.store.tables[id], staged))
             else:
                 staged.release()

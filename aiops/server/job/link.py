@@ -32,9 +32,6 @@ class Link(Reader, Protocol):
         A client whose step was cancelled has taken them back, though its goodbye may not have
         come."""
 
-    def is_connected(self) -> bool:
-        """Says whether the client has a connection. Without one it is dead, or about to resume."""
-
     def is_alive(self) -> bool:
         """Says whether the client is connected, and has been heard of in the last seconds."""
 

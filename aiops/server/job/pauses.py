@@ -46,6 +46,11 @@ class Pauses:
         for pause in self.by_link.values():
             pause.broken |= pause.reply is None and pause.round > round
 
+    def break_others(self, link: Link) -> None:
+        """Notes that this link replaces state, so that what the others have read is not whole."""
+        for other, pause in self.by_link.items():
+            pause.broken |= other is not link
+
     def lift(self, link: Link) -> Pause | None:
         pause = self.by_link.pop(link, None)
         if pause is not None and pause.reply is not None:

@@ -86,6 +86,10 @@ class Shard:
         arbiter, roster = job.arbiter, job.roster
         assert arbiter is not None
         crashed = not request.crashes <= arbiter.crashes  # No member has a session there now.
+        is_new = request.process and request.rejoin is None and not crashed
+        is_awaited = request.rank is not None and roster.awaits(request.rank)
+        if is_new and arbiter.has_trained and not is_awaited:
+            _require_a_live_trainer(job, request.rank, now)
         if crashed or not roster:
             settings = request.world_size, request.min_trainers, request.mode
             job.begin_generation(roster.generation + 1, *settings, crashed)
@@ -102,7 +106,7 @@ class Shard:
             member.seniority = member.id if request.rejoin.junior else 0
             roster.expect_no_more(each for each in request.rejoin.absent if each != rank)
         elif arbiter.has_trained and not roster.awaits(rank):
-            member.seniority = member.id if _has_seniors(job, request, rank) else 0
+            member.seniority = member.id if any(each.rank != rank for each in roster) else 0
         job.finished &= not request.exists
         others = len(roster) if request.rank is None else 0
         ticket = {
@@ -185,13 +189,18 @@ def _is_founder(job: Job, rank: int | None) -> bool:
     return roster.generation == 1 and bool(roster) and awaited
 
 
-def _has_seniors(job: Job, request: JoinRequest, rank: int) -> bool:
-    """Says whether other trainers are in the job. If none is connected, that is not known until
-    they resume or are dropped, and a client that names its process is told to ask again."""
+def _require_a_live_trainer(job: Job, rank: int | None, now: float) -> None:
+    """Tells a joiner to ask again while all other trainers are silent, since it cannot be known
+    yet whether it joins them or restarts the job. Its silent predecessor goes at once, so that
+    trainers that restart together need not wait for each other's to time out."""
     others = [member for member in job.roster if member.rank != rank]
-    if others and request.process and not any(each.link.is_connected() for each in others):
-        raise ServerUnavailable(f"the trainers of job {job.name!r} have lost their connections")
-    return bool(others)
+    if any(member.link.is_alive() for member in others):
+        return
+    old = None if rank is None else job.roster.of_rank(rank)
+    if old is not None and not old.link.is_alive():
+        job.make_way(old, now)
+    if others:
+        raise ServerUnavailable(f"the trainers of job {job.name!r} have fallen silent")
 
 
 def _rank_for(job: Job, request: JoinRequest) -> int:

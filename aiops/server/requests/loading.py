@@ -46,8 +46,7 @@ def reserve(session: Session, message: Message) -> None:
 @requests.serves("begin_load", changes=True)
 def begin_load(session: Session, message: Message) -> None:
     (job := session.trainer()[0]).begin_load()
-    for link, other in job.pauses.by_link.items():  # A save in progress must fail.
-        other.broken |= link is not session.link
+    job.pauses.break_others(session.link)
     session.reply(message).send()
 
 
@@ -70,6 +69,7 @@ def assign_state(session: Session, message: Message) -> None:
     if "values" in piece.rows:
         job.mark_stale(parameter, index)
     job.replacements += 1
+    job.pauses.break_others(session.link)
     session.reply(message).send()
 
 
@@ -118,7 +118,10 @@ def finish_table(session: Session, message: Message) -> None:
 def swap_tables(session: Session, message: Message) -> None:
     job, member = session.trainer()
     _require_staged(session, items(message.fields, "tables", int))
-    job.swap_tables(member)
+    order = items(message.fields, "order", int) if "order" in message.fields else None
+    if order is not None and len(order) != 2:
+        raise WireError(f"the order of 'swap_tables' has 2 numbers, got {len(order)}")
+    job.swap_tables(member, order)
     session.reply(message).send()
 
 

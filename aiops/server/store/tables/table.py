@@ -261,7 +261,8 @@ class Table:
         expected = {"ids", *widths}
         if chunk.keys() - {"stamps"} != expected:
             raise BadCheckpoint(
-                f"table {self.spec.name!r} needs {sorted(expected)}, and got {sorted(chunk)}"
+                f"table {self.spec.name!r} needs {sorted(expected)}, and got {sorted(chunk)}; if "
+                "it was saved with another optimizer, keep only its ids and values"
             )
         ids = flat_integers(chunk["ids"])
         arrays = {key: self._finite_rows(chunk[key], len(ids), widths[key]) for key in widths}
