@@ -266,9 +266,12 @@ class ClientState:
             raise InvalidArgument(f"a readonly client cannot call {doing}; connect as a trainer")
 
     def require_idle_trainer(self, doing: str) -> None:
-        self.require_trainer(doing)
+        self.stepper.check()
+        self.cluster.check()
         if self.stepping:
             raise InvalidArgument(f"{doing} during step(); await the step first")
+        if self.settings.rank is None:
+            self.require_trainer(doing)
 
     @contextlib.asynccontextmanager
     async def overwriting(self, name: str) -> AsyncIterator[None]:

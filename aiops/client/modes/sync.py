@@ -194,7 +194,8 @@ class SyncRounds(Stepper):
 
     def _count_overlap(self) -> None:
         self.gradient_bytes += self._step_bytes
-        self.overlapped_bytes += max(0, self._step_bytes - self._cluster.queued_bytes())
+        if (sent := self._step_bytes - self._cluster.queued_bytes()) > 0:
+            self.overlapped_bytes += sent
         self._step_bytes = 0
 
 

@@ -63,7 +63,7 @@ class Meetings:
         self.reconsider()
 
     def reconsider(self) -> None:
-        for name, meeting in list(self._open.items()):
+        for name, meeting in list(self._open.items()) if self._open else ():
             if not self._roster.formed:
                 return
             # A joiner lands anywhere in the others' loop, and neither side may wait for the other

@@ -123,9 +123,6 @@ class Job:
         self._answer_joiners()
         self.reconsider(now)
 
-    def is_joining(self, member: Member) -> bool:
-        return member in self.joining
-
     def remove(self, member: Member, now: float, why: str, level: int = logging.WARNING) -> None:
         if member.present:
             self.roster.remove(member)
@@ -476,7 +473,7 @@ class Job:
             )
 
     def _decide(self, arbiter: Arbiter, now: float) -> None:
-        if self.pauses and self.pauses.block(arbiter.step):
+        if self.pauses.by_link and self.pauses.block(arbiter.step):
             return
         if (verdict := arbiter.try_to_decide(self.proposals)) is not None:
             self.accept(verdict, now)

@@ -189,7 +189,7 @@ class Round:
 
     @property
     def clock(self) -> int:
-        return max(map(_CLOCK, self.commits.values()), default=0)
+        return max(map(_CLOCK, self.commits.values())) if self.commits else 0
 
     @property
     def has_work(self) -> bool:
@@ -436,7 +436,7 @@ class Round:
                     rejected.setdefault(contribution.member, []).append(param)
                 if contribution.refusal is not None:
                     refusals[contribution.member] = contribution.refusal
-        lowest_rank = min(map(_RANK, self.commits), default=0)
+        lowest_rank = min(map(_RANK, self.commits)) if self.commits else 0
         for member, commit in self.commits.items():
             while member.stale:
                 param, indices = member.stale.popitem()

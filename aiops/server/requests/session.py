@@ -84,7 +84,7 @@ class Session:
 
     def trainer(self) -> tuple[Job, Member]:
         job, member = self.job, self.member
-        if job is None or member is None or not member.present or job.is_joining(member):
+        if job is None or member is None or not member.present or member in job.joining:
             raise WireError("only a trainer that has joined may ask this")
         return job, member
 
