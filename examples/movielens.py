@@ -101,8 +101,8 @@ def fit(
 
 def on_servers(train: Ratings, test: Ratings, epochs: int) -> float:
     """Each trainer runs this. The ids are used as they come."""
-    users = aiops.torch.Embedding("users", 1 + DIM, aiops.Adagrad(lr=LR))
-    movies = aiops.torch.Embedding("movies", 1 + DIM, aiops.Adagrad(lr=LR))
+    users = aiops.torch.Embedding("users", 1 + DIM, aiops.Adagrad(lr=LR), seed=1)
+    movies = aiops.torch.Embedding("movies", 1 + DIM, aiops.Adagrad(lr=LR), seed=2)
     client = aiops.torch.shared_client()
 
     def look_up(user_ids: Tensor, movie_ids: Tensor) -> list[Tensor]:
