@@ -145,6 +145,8 @@ class TableModule(nn.Module):
         own = {key: state_dict[prefix + key] for key in keys if key.split(".")[0] not in others}
         if own:
             self._state.load(own)
+        else:
+            self._state.note_absence()
         rest = {prefix + key: state_dict[prefix + key] for key in {*keys} - {*own, "anchor"}}
         super()._load_from_state_dict(rest, prefix, metadata, strict, missing, *args)
         missing[:] = [key for key in missing if key != f"{prefix}anchor"]

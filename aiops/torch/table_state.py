@@ -79,6 +79,11 @@ class TableState:
                 "servers' rows, delete the table's keys from the state dict"
             )
 
+    def note_absence(self) -> None:
+        """A state dict without the table loads strictly, which would hide that rows are lacking."""
+        if self._client.count_rows(self._name) == 0:
+            log.warning("the state dict has nothing for table %r, which has no rows", self._name)
+
     def _follows_others(self) -> bool:
         """Says whether this trainer is only starting, while others may be training the table."""
         client = self._client

@@ -175,13 +175,16 @@ def test_a_teacher_under_another_name_stays_as_it_was(client):
     assert_same(teacher.rows(), Model().fit(0, 1).rows(), 1e-5)
 
 
-def test_a_state_dict_without_the_tables_loads_strictly(client):
+def test_a_state_dict_without_the_tables_loads_strictly(client, caplog):
     model = Model(client).fit(0)
     ServerOptimizer(model, torch.optim.SGD(model.parameters()), client=client)
     dense = aiops.torch.pull_state_dict(client)
     assert dense.keys() == {"head.weight", "head.bias"}
     model.load_state_dict(dense, assign=True)
     assert_same(model.rows(), Model().fit(0).rows(), 1e-5)
+    assert "no rows" not in caplog.text
+    Model(client, "empty").load_state_dict(dense)
+    assert "nothing for table 'empty', which has no rows" in caplog.text
 
 
 def test_the_state_dict_of_torchs_embedding_loads(client):
