@@ -266,6 +266,7 @@ class ClientState:
             raise InvalidArgument(f"a readonly client cannot call {doing}; connect as a trainer")
 
     def require_idle_trainer(self, doing: str) -> None:
+        # It runs twice in each step, and going through `require_trainer()` shows in a small round.
         self.stepper.check()
         self.cluster.check()
         if self.stepping:
