@@ -138,6 +138,14 @@ class Outbox:
                     lane.append((entry, cost))
         return withdrawn
 
+    def reorder(self, priority: Callable[[Message], int]) -> None:
+        """Gives a new priority to each queued message that has one and is not urgent, and sorts
+        them by it. Equal ones keep their order."""
+        for entry, _ in self._bulk:
+            if isinstance(entry, Message) and entry.priority != frames.LAST:
+                entry.priority = priority(entry)
+        self._bulk = deque(sorted(self._bulk, key=lambda queued: queued[0].priority))
+
     def rewind(self, count: int) -> list[Message]:
         """Queues again, for a new connection, all but the `count` messages that the peer has
         handled. Returns those that this confirms."""

@@ -90,6 +90,11 @@ class FrameWriter(ABC):
             withdrawn = self._outbox.withdraw(unwanted)
         release(withdrawn)
 
+    def reorder(self, priority: Callable[[Message], int]) -> None:
+        """Sorts the queued messages by new priorities, as `Outbox.reorder()` does."""
+        with self._lock:
+            self._outbox.reorder(priority)
+
     def _shut_down(self) -> None:
         self._closed = True
         self._outbox.clear()

@@ -186,3 +186,13 @@ def test_damage_raises_nothing_but_wire_errors(at, noise):
     except WireError:
         return
     assert sum(tensor.nbytes for m in received for tensor in m.tensors) in (0, 32)
+
+
+def test_reordering_moves_only_messages_that_have_a_priority_and_are_not_urgent():
+    outbox = Outbox()
+    for number, priority in enumerate([frames.LAST, 1, 1, 2, 3, 4, 5]):
+        message = Message("push", number, {})
+        message.priority = priority
+        outbox.put(message, urgent=number >= 5)
+    outbox.reorder(lambda message: {1: 9, 2: 9, 3: 10, 4: 0}[message.request])
+    assert [message.request for message in outbox.take_all()] == [5, 6, 4, 1, 2, 3, 0]
