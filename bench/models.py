@@ -6,11 +6,6 @@ import torch
 from torch import Tensor, nn
 
 
-def mlp() -> nn.Module:
-    """16 layers of 1 MiB, so that gradients appear evenly during backward."""
-    return nn.Sequential(*(part for _ in range(16) for part in (nn.Linear(512, 512), nn.Tanh())))
-
-
 def wide(width: int) -> nn.Module:
     """8 layers, of 64 MiB each at a width of 4,096."""
     return nn.Sequential(*(part for _ in range(8) for part in (nn.Linear(width, width), nn.Tanh())))

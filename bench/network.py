@@ -1,50 +1,69 @@
-"""A network namespace for each trainer, with a link of its own to a hub. Needs iproute2."""
+"""A network namespace for each host, with a link of its own to a hub. Needs iproute2."""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 HUB = "10.0.0.1"
 
 
-def build(ranks: Iterable[int]) -> None:
-    _shell("mount -t tmpfs none /run", "ip link add hub type bridge", "ip link set hub up")
-    _shell(f"ip address add {HUB}/24 dev hub")
-    for rank in ranks:
-        _shell(
-            f"ip netns add trainer{rank}",
-            f"ip link add port{rank} type veth peer name eth0 netns trainer{rank}",
-            f"ip link set port{rank} master hub up",
-            f"ip -n trainer{rank} address add 10.0.0.{rank + 2}/24 dev eth0",
-            f"ip -n trainer{rank} link set dev eth0 up",
-            f"ip -n trainer{rank} link set lo up",
+def build(hosts: Iterable[int]) -> None:
+    shell("mount -t tmpfs none /run", "ip link add hub type bridge", "ip link set hub up")
+    shell(f"ip address add {HUB}/24 dev hub")
+    for host in hosts:
+        shell(
+            f"ip netns add host{host}",
+            f"ip link add port{host} type veth peer name eth0 netns host{host}",
+            f"ip link set port{host} master hub up",
+            f"ip -n host{host} address add {address(host)}/24 dev eth0",
+            f"ip -n host{host} link set dev eth0 up",
+            f"ip -n host{host} link set lo up",
         )
 
 
+def address(host: int) -> str:
+    return f"10.0.0.{host + 2}"
+
+
 def slow_down(
-    ranks: Iterable[int], bits_per_second: float, half_duplex: bool = False, burst: str = "256k"
+    hosts: Iterable[int], bits_per_second: float, burst: str = "256k", queue: str = "20ms"
 ) -> None:
-    limit = f"root tbf rate {bits_per_second:.0f}bit burst {burst} latency 20ms"
-    for rank in ranks:
-        if half_duplex:  # Both directions go through one queue.
-            _shell(
-                f"ip link add name queue{rank} up type ifb", f"tc qdisc add dev queue{rank} {limit}"
-            )
-            _shell(f"tc qdisc add dev port{rank} clsact")
-            for direction in ("ingress", "egress"):
-                redirect = f"u32 match u32 0 0 action mirred egress redirect dev queue{rank}"
-                _shell(f"tc filter add dev port{rank} {direction} {redirect}")
-        else:
-            _shell(f"tc qdisc add dev port{rank} {limit}")
-            _shell(f"tc -n trainer{rank} qdisc add dev eth0 {limit}")
+    """Limits each host's link to this rate in each direction. A longer `queue` loses packets."""
+    limit = f"root tbf rate {bits_per_second:.0f}bit burst {burst} latency {queue}"
+    for host in hosts:
+        shell(f"tc qdisc add dev port{host} {limit}")
+        shell(f"tc -n host{host} qdisc add dev eth0 {limit}")
 
 
-def inside(rank: int) -> list[str]:
-    """What to put before a command, for it to run as that trainer."""
-    return ["ip", "netns", "exec", f"trainer{rank}"]
+def set_congestion_control(host: int, name: str) -> None:
+    """Chooses the congestion control of the host's future connections to other hosts."""
+    shell(f"ip -n host{host} route replace 10.0.0.0/24 dev eth0 congctl {name}")
 
 
-def _shell(*commands: str) -> None:
+@contextlib.contextmanager
+def entered(host: int) -> Iterator[None]:
+    """Moves this thread to a host. The sockets and processes that it makes there stay there."""
+    with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/host{host}") as away:
+        _enter(away.fileno())
+        try:
+            yield
+        finally:
+            _enter(home.fileno())
+
+
+def _enter(namespace: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).setns(namespace, 0):
+        raise OSError(ctypes.get_errno(), "cannot enter a network namespace")
+
+
+def inside(host: int) -> list[str]:
+    """What to put before a command, for it to run on that host."""
+    return ["ip", "netns", "exec", f"host{host}"]
+
+
+def shell(*commands: str) -> None:
     for command in commands:
         subprocess.run(command.split(), check=True)
