@@ -97,10 +97,12 @@ class Bindings:
             )
 
     def before_step(self, model: nn.Module) -> None:
-        """Tells the servers of new layouts, and of the buffers of the model that has trained."""
+        for each, bound in self.models.items():
+            bound.before_step(has_trained=each is model)
+
+    def describe_changes(self) -> None:
         for bound in self.models.values():
             bound.describe_if_changed()
-        self.models[model].offer_buffers()
 
     def end_step(self, model: nn.Module, result: aiops.StepResult | None) -> None:
         self.registry.end_step(result)

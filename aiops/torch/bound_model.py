@@ -29,7 +29,7 @@ class BoundModel:
     """The leader writes the layout and the buffers, and the other trainers follow by name.
 
     They learn of a new layout without asking, through a small registered array: it has the
-    layout's number, and the step that brings it.
+    layout's number, and the step after which they meet to read it.
     """
 
     def __init__(self, model: nn.Module, client: aiops.BlockingClient, name: str) -> None:
@@ -46,6 +46,7 @@ class BoundModel:
         self._packed: PackedBuffers | None = None
         self._agreed = self._taken = torch.empty(0, dtype=torch.uint8)
         self._offered_at = client.step_count
+        self._read_at = -1  # The step before which the trainers take the buffers, each in its time.
 
     def stored_layout(self) -> ModelLayout | None:
         """What the servers have. A trainer that cannot start the job waits for the leader's."""
@@ -64,7 +65,7 @@ class BoundModel:
             self._publish(self._describe(), announce=stored is not None)
         if stored is None:
             self._register_version()
-        self._offered_at = client.step_count
+        self._offered_at = self._read_at = client.step_count
 
     def add_owner(self, name: str) -> None:
         self.owners.append(name)
@@ -82,6 +83,17 @@ class BoundModel:
 
     def set_sources(self, sources: dict[Tensor, Source]) -> None:
         self.sources, self._is_described = sources, False
+
+    def before_step(self, has_trained: bool) -> None:
+        """Tells the servers of a new layout, and of the buffers if the model has trained."""
+        client = self._client
+        if self._read_at == client.step_count and self._would_disturb_a_start():
+            version = torch.tensor([self._number, client.step_count + 1])
+            client.assign(prefixed(self.name, VERSION), version)
+            return
+        self.describe_if_changed()
+        if has_trained:
+            self.offer_buffers()
 
     def describe_if_changed(self) -> None:
         if self._leads() and not self._is_described:
@@ -109,16 +121,16 @@ class BoundModel:
             self._taken.copy_(self._agreed)
 
     def end_step(self, has_trained: bool) -> None:
-        self.take_buffers(has_trained and isinstance(self._client.mode, aiops.Sync))
-        client = self._client
-        if isinstance(client.mode, aiops.Sync) and self._version.tolist()[1] == client.step_count:
-            # The leader must not write the next step's buffers before all have read these.
-            client.all_reduce(prefixed(self.name, LAYOUT), torch.zeros(1))
-            self._require_same_sources()
+        is_sync = isinstance(self._client.mode, aiops.Sync)
+        if is_sync and self._version.tolist()[1] == self._client.step_count:
+            self._agree(has_trained)
+        else:
+            self.take_buffers(has_trained and is_sync)
 
     def loaded(self, stored: ModelLayout) -> None:
         """Takes the buffers of a checkpoint that the client has just loaded."""
         self._number, self._offered_at = int(self._version[0]), self._client.step_count
+        self._read_at = self._client.step_count
         self._use(stored)
         self._adopt(persistent_only=True)
         for owner in self.owners[1:]:
@@ -139,6 +151,27 @@ class BoundModel:
     def release(self) -> None:
         for name in (self._current().packed, prefixed(self.name, VERSION)):
             self._client.unregister(name)
+
+    def _would_disturb_a_start(self) -> bool:
+        """Says whether the leader has changed buffers whose first values a slower trainer may have
+        yet to read. They are then written after the step, which that trainer takes part in."""
+        if not (self._leads() and isinstance(self._client.mode, aiops.Sync)):
+            return False
+        if self._entries(self.structure) != self._current().buffers:
+            return True
+        return bool(self._buffers()) and not torch.equal(self._pack(), self._agreed)
+
+    def _agree(self, has_trained: bool) -> None:
+        """Between two meetings, the others read the layout and buffers that the leader wrote."""
+        client, meeting = self._client, prefixed(self.name, LAYOUT)
+        self.describe_if_changed()
+        self.offer_buffers(now=True)
+        client.all_reduce(meeting, torch.zeros(1))
+        client.pull(prefixed(self.name, VERSION), out=self._version)
+        client.pull(self._current().packed, out=self._agreed)
+        self.take_buffers(has_trained)
+        client.all_reduce(meeting, torch.zeros(1))
+        self._require_same_sources()
 
     def _leads(self) -> bool:
         return self._client.rank == self._client.leader

@@ -59,7 +59,7 @@ class WrappedOptimizer:
 
     def flush(self) -> None:
         self.follow()
-        self._bindings.before_step(self._owner.model)
+        self._bindings.describe_changes()
         self.client.flush()
 
     @contextlib.contextmanager

@@ -378,3 +378,37 @@ def test_a_steady_step_asks_the_server_for_nothing_more(
         monkeypatch.setattr(Channel, "request", counted)
         run.train(1)
         assert requests == expected
+
+
+def starting_slowly(run, path):
+    """Rank 1 reads the model only when rank 0 is committing its first step."""
+
+    def let_rank_0_go_ahead():
+        if run.rank == 1:
+            run.client.barrier()
+        elif run.client:
+
+            def step(**options):
+                del run.client.step
+                run.client.barrier()
+                return run.client.step(**options)
+
+            run.client.step = step
+
+    if run.client:
+        run.client.on_load(let_rank_0_go_ahead)
+    let_rank_0_go_ahead()
+    run.seed(0)
+    run.start(nn.Sequential(layer(8, 8), Memory(), layer()))
+    run.train(2)
+    if run.rank == 0:
+        run.client.save(path)
+    if run.client:
+        run.client.load(path)
+    return run.train(2)
+
+
+def test_a_slow_trainer_starts_from_the_buffers_that_the_leader_started_from(
+    on_two_trainers, tmp_path
+):
+    assert_as_one_process(on_two_trainers, starting_slowly, "ServerOptimizer", tmp_path / "saved")
