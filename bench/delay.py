@@ -33,7 +33,7 @@ def round_trip(hosts: Iterable[int], seconds: float) -> Iterator[None]:
     fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", b"delay", flags))
     fcntl.ioctl(tap, _TUNSETOFFLOAD, _CHECKSUM_AND_TSO)
     shell(
-        "ip link set delay txqueuelen 100000 master hub up",
+        "ip link set delay txqueuelen 30000 master hub up",
         # The hub must learn where a host is from its ARP packets alone, and never forget it.
         "ip link set delay type bridge_slave learning off flood off",
         "ip link set hub type bridge ageing_time 100000000",
