@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from aiops import device
-from aiops.protocol.placement import BLOCK_BYTES
+from aiops.device.buffers import BUFFER_BYTES
 from bench import alone, models, record, steps, turns
 from bench.turns import Plan
 from wire import Array
@@ -74,7 +74,7 @@ def step_times(trial: Trial, place: str, transport: str, shards: int) -> dict[st
 def staging_rates() -> dict[str, float]:
     """Block by block through the uploader, with no socket behind it."""
     source = torch.rand(STAGED_ELEMENTS, device="cuda")
-    pinned, block = torch.empty(STAGED_ELEMENTS, pin_memory=True), BLOCK_BYTES // source.itemsize
+    pinned, block = torch.empty(STAGED_ELEMENTS, pin_memory=True), BUFFER_BYTES // source.itemsize
     uploader, done = device.Uploader("bench", print), threading.Semaphore(0)
     firsts: list[float] = []
 

@@ -16,7 +16,7 @@ from aiops.device import DeviceSpan, Flat, Uploader
 from aiops.dialing.dialer import Dialer
 from aiops.protocol import UNSOLICITED
 from wire import Array, Ledger, Message, ThreadedConnection, WireError
-from wire.frames import Descriptor
+from wire.frames import LAST, Descriptor
 from wire.tls import Stream
 
 _ABANDON_SECONDS = 5.0
@@ -119,14 +119,22 @@ class Channel:
             )
         for message in messages:
             staged = functools.partial(self._send_staged, message, urgent)
-            self._uploader.submit(
-                cast(DeviceSpan, message.tensors[0]), message.tag, staged, message.priority
-            )
+            self._uploader.submit(cast(DeviceSpan, message.tensors[0]), message, staged)
+
+    def reorder(self, priority: Callable[[Message], int]) -> None:
+        """Gives new priorities to the queued messages that have one. Those that the GPU has yet to
+        produce still reach the host in the order in which they were sent."""
+        if self._uploader is not None:
+            for message in self._uploader.queued():
+                if message.priority != LAST:
+                    message.priority = priority(message)
+            self._uploader.reorder(lambda message: message.priority)
+        self.connection.reorder(priority)
 
     def withdraw(self, unwanted: Callable[[object], bool]) -> None:
         """Takes back the messages with an `unwanted` tag that have not begun to leave."""
         if self._uploader is not None:
-            self._uploader.withdraw(unwanted)
+            self._uploader.withdraw(lambda message: unwanted(message.tag))
         self.connection.withdraw(lambda message: unwanted(message.tag))
         if self.observer is not None:
             self.observer.withdrawn(unwanted)

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from typing import TypeAlias, TypeVar
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
 from aiops import device
 from aiops.client.cluster import Cluster
-from aiops.device import Destination, DeviceArray, DeviceDestination, Flat, HostDestination
+from aiops.client.waiting import Condition
+from aiops.device import (
+    Destination,
+    DeviceArray,
+    DeviceDestination,
+    DeviceSpan,
+    Flat,
+    HostDestination,
+)
+from aiops.device.fetching import Fetch
 from aiops.device.staging import Gate
 from aiops.errors import Error, Timeout
 from wire import Array
 
-T = TypeVar("T")
 AnyDestination: TypeAlias = HostDestination | DeviceDestination
 Piece: TypeAlias = tuple[slice | Array, Array]  # A span of elements, or rows; and their values.
 
@@ -46,19 +53,40 @@ class Transfers:
         if on_gpu := _on_gpu(destinations):
             self._staging.begin(on_gpu)
 
-    @contextlib.asynccontextmanager
-    async def filling(self, destinations: Collection[Destination]) -> AsyncIterator[None]:
-        """Surrounds a wait for values. On exit, they are visible in the user's arrays."""
-        self.begin(on_gpu := _on_gpu(destinations))
-        try:
-            yield
-        finally:
-            self._staging.end(on_gpu)
+    async def wait_for_device(self, destinations: Collection[Destination]) -> None:
+        """Does `begin()`, and waits until the GPU has finished what the caller queued before it.
+
+        Values that were asked for sooner would hold up the receiving thread, and with it the
+        receipts that free the buffers of uploads. Destinations that had begun are not waited for.
+        """
+        if on_gpu := _on_gpu(destinations):
+            for fence in self._staging.begin(on_gpu):
+                if not fence.reached:
+                    await self._off_the_loop(fence.wait)
+
+    def end(self, destinations: Collection[Destination]) -> None:
+        """Makes the work that the caller queues from now on wait for what has been received."""
+        self._staging.end(_on_gpu(destinations))
+
+    async def finish(self, destinations: Collection[Destination]) -> None:
+        """Does `end()`, and makes all that has been received visible in the user's arrays."""
+        self._staging.end(on_gpu := _on_gpu(destinations))
         for each in on_gpu:
             if (rows := each.take_rows()) is not None:
                 each.scatter(*[await self._to_device(part, each.target) for part in rows])
         for destination in destinations:
             destination.finish()
+
+    @contextlib.asynccontextmanager
+    async def filling(self, destinations: Collection[Destination]) -> AsyncIterator[None]:
+        """Surrounds a wait for values. On exit, they are visible in the user's arrays."""
+        try:
+            await self.wait_for_device(destinations)
+            yield
+        except BaseException:
+            self.end(destinations)
+            raise
+        await self.finish(destinations)
 
     async def on_host(self, what: str, value: object) -> Array:
         """Returns `value` as a NumPy array, copied from its GPU if it is on one."""
@@ -71,7 +99,17 @@ class Transfers:
     async def flat_on_host(self, flat: Flat) -> Array:
         if isinstance(flat, np.ndarray):
             return flat
-        return await self._off_the_loop(functools.partial(self._staging.copy_to_host, flat))
+        await self.wait_for_fetches([fetch := self.start_fetch(flat)])
+        return fetch.values
+
+    def start_fetch(self, span: DeviceSpan) -> Fetch:
+        """Copies a span to the host in the background, as soon as the GPU has produced it."""
+        return self._staging.fetcher.start(span, self._cluster.monitor.notify)
+
+    async def wait_for_fetches(self, fetches: Iterable[Fetch]) -> None:
+        for fetch in fetches:
+            if fetch.missing:
+                await self._wait_for_fetch(fetch)
 
     async def read(self, destination: AnyDestination, rows: Array | None = None) -> Array:
         """Returns the present values of the user's array, or some rows of it, flat and on the
@@ -113,14 +151,28 @@ class Transfers:
         await self.fill(DeviceDestination("an array", result, self._staging), array.ravel())
         return result
 
-    async def _off_the_loop(self, copy: Callable[[], T]) -> T:
-        timeout, running = self._cluster.settings.timeout, self._cluster.monitor.start(copy)
-        await self._cluster.monitor.wait(running.done, timeout)
-        if not running.done():
-            raise Timeout(f"a copy waited {timeout:g} s for the work queued before it on the GPU")
+    async def _wait_for_fetch(self, fetch: Fetch) -> None:
+        cluster, fetcher = self._cluster, self._staging.fetcher
+        await self._wait(lambda: not fetch.missing or fetcher.failure or cluster.closed)
+        if fetch.missing:
+            cluster.check()
+            raise _failed(fetcher.failure) from fetcher.failure
+
+    async def _off_the_loop(self, work: Callable[[], object]) -> None:
+        running = self._cluster.monitor.start(work)
+        await self._wait(running.done)
         if (error := running.exception()) is not None:
-            raise Error(f"a copy between the GPU and the host failed: {error}") from error
-        return running.result()
+            raise _failed(error) from error
+
+    async def _wait(self, over: Condition) -> None:
+        timeout = self._cluster.settings.timeout
+        await self._cluster.monitor.wait(over, timeout)
+        if not over():
+            raise Timeout(f"a copy waited {timeout:g} s for the work queued before it on the GPU")
+
+
+def _failed(error: BaseException | None) -> Error:
+    return Error(f"a copy between the GPU and the host failed: {error}")
 
 
 def _on_gpu(destinations: Collection[Destination]) -> list[DeviceDestination]:

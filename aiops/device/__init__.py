@@ -2,8 +2,9 @@
 
 from aiops.device.arrays import AnyArray, Flat, address, flattened, readable, writable
 from aiops.device.host import Destination, HostDestination, wire_dtype
-from aiops.device.libraries import DeviceArray, DeviceSpan
-from aiops.device.staging import DeviceDestination, Staging, Uploader
+from aiops.device.libraries import DeviceArray, DeviceSpan, concatenated
+from aiops.device.staging import DeviceDestination, Staging
+from aiops.device.uploader import Uploader
 
 __all__ = [
     "AnyArray",
@@ -16,6 +17,7 @@ __all__ = [
     "Staging",
     "Uploader",
     "address",
+    "concatenated",
     "flattened",
     "readable",
     "wire_dtype",

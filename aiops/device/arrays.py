@@ -50,11 +50,12 @@ def readable(what: str, value: Any) -> AnyArray:
         if isinstance(value, (np.generic, numbers.Number, list, tuple, range)):
             return np.asarray(value)
         if hasattr(value, "__dlpack_device__") and not isinstance(value, np.ndarray):
-            kind = value.__dlpack_device__()[0]
+            kind, device = value.__dlpack_device__()
             if kind in _DLPACK_HOST:
                 return np.from_dlpack(value)
             if kind in _DLPACK_GPU:
-                return CupyArray(cuda.cupy().from_dlpack(value))
+                with cuda.on(device):
+                    return CupyArray(cuda.cupy().from_dlpack(value))
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InvalidType(f"{what} cannot be read as a NumPy array: {error}") from None
     raise InvalidType(f"{what} must be {_KINDS}, got {type(value).__name__}")

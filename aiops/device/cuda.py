@@ -4,18 +4,25 @@ torch and of CuPy are treated alike."""
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib
+import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from aiops.errors import InvalidType
 from wire import Array
+from wire.dtypes import address_of
+
+log = logging.getLogger("aiops.client")
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU.
+_STREAM_PER_THREAD = 2  # cudaStreamPerThread: a handle that is another stream on each thread.
+_UNCHANGED = contextlib.nullcontext()
 
 
 @functools.cache
@@ -35,67 +42,150 @@ def cupy() -> Any:
     return module
 
 
+@functools.cache
+def _driver() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def on(device: int) -> contextlib.AbstractContextManager[object]:
+    """Returns a context in which `device` is this thread's GPU. Every call to CUDA needs one."""
+    return _on(cupy().cuda.runtime, device)
+
+
+def _on(runtime: Any, device: int) -> contextlib.AbstractContextManager[object]:
+    before = runtime.getDevice()
+    return _UNCHANGED if before == device else _switched(runtime, before, device)
+
+
+@contextlib.contextmanager
+def _switched(runtime: Any, before: int, device: int) -> Iterator[None]:
+    runtime.setDevice(device)
+    try:
+        yield
+    finally:
+        # Every thread starts on GPU 0, and going back to an unused GPU would make a context there,
+        # which takes hundreds of MB. CuPy's own `Device` always goes back.
+        flags, in_use = ctypes.pointer(ctypes.c_uint()), ctypes.pointer(ctypes.c_int())
+        _driver().cuDevicePrimaryCtxGetState(before, flags, in_use)
+        if in_use.contents:
+            runtime.setDevice(before)
+
+
+@functools.cache
+def _spare_events(device: int) -> list[Any]:
+    return []
+
+
 class Event:
     """The point that a stream's queued work has reached when this is made."""
 
+    _event: Any = None  # CuPy's. It is used again when this is gone, which spares two calls.
+
     def __init__(self, device: int, stream: int) -> None:
-        cuda = self._cuda = cupy().cuda
-        self._device = device
-        with cuda.Device(device):
-            self._event = cuda.Event(block=True, disable_timing=True)  # Sleeps, and does not spin.
-            cuda.runtime.eventRecord(self._event.ptr, stream)
+        self.device, self._stream, self._reached = device, stream, False
+        self._spare, cuda = _spare_events(device), cupy().cuda
+        self._runtime = cuda.runtime
+        with _on(self._runtime, device):
+            try:
+                self._event = self._spare.pop()
+            except IndexError:
+                self._event = cuda.Event(block=True, disable_timing=True)  # Sleeps, does not spin.
+            self._runtime.eventRecord(self._event.ptr, stream)
+
+    def __del__(self) -> None:
+        if self._event is not None:
+            self._spare.append(self._event)
+
+    @property
+    def reached(self) -> bool:
+        if not self._reached:
+            with _on(self._runtime, self.device):
+                if self._event.done:
+                    self._reached = True
+        return self._reached
 
     def make_wait(self, stream: int) -> None:
         """Makes the stream's later work wait for this. The caller does not wait."""
-        with self._cuda.Device(self._device):
-            self._cuda.runtime.streamWaitEvent(stream, self._event.ptr)
+        if not self._reached and (stream != self._stream or stream == _STREAM_PER_THREAD):
+            with _on(self._runtime, self.device):
+                self._runtime.streamWaitEvent(stream, self._event.ptr)
 
     def wait(self) -> None:
         """Blocks one of the client's own threads, without the GIL, until the point is reached."""
-        self._cuda.Device(self._device).use()
-        self._event.synchronize()
+        if not self._reached:
+            with _on(self._runtime, self.device):
+                self._event.synchronize()
+            self._reached = True
 
 
-class SideStream:
-    """A stream for the copies of one of the client's threads. It ignores the default stream."""
+class CopyStream:
+    """The stream for all of this process's copies in one direction between the host and one GPU.
 
-    def __init__(self, device: int) -> None:
-        self._device = device
-        self._cuda = cupy().cuda
-        with self._cuda.Device(device):
-            self._stream = self._cuda.Stream(non_blocking=True)
-        self._awaited: Event | None = None
+    CUDA has only 8 work queues, and a stream that waits holds up the others in its queue. So this
+    one never waits for another: a copy is queued only once the host has seen its fence reached.
+    """
 
-    def copy_to_host(self, source: int, target: Array, after: Event) -> Event:
-        kind = self._cuda.runtime.memcpyDeviceToHost
-        return self._copy(target.ctypes.data, source, target.nbytes, kind, after)
+    def __init__(self, device: int, kind: int) -> None:
+        self._device, self._kind, self._runtime = device, kind, cupy().cuda.runtime
+        with on(device):
+            self._stream = cupy().cuda.Stream(non_blocking=True)
 
-    def copy_to_device(self, source: Array, target: int, after: Event) -> Event:
-        kind = self._cuda.runtime.memcpyHostToDevice
-        return self._copy(target, source.ctypes.data, source.nbytes, kind, after)
-
-    def _copy(self, target: int, source: int, nbytes: int, kind: int, after: Event) -> Event:
-        if after is not self._awaited:
-            after.make_wait(self._stream.ptr)
-            self._awaited = after
+    def copy(self, target: int, source: int, nbytes: int) -> None:
         if nbytes:
-            self._cuda.runtime.memcpyAsync(target, source, nbytes, kind, self._stream.ptr)
+            with _on(self._runtime, self._device):
+                self._runtime.memcpyAsync(target, source, nbytes, self._kind, self._stream.ptr)
+
+    def mark(self) -> Event:
+        """Returns the point at which the copies queued so far are over."""
         return Event(self._device, self._stream.ptr)
 
 
-def use(device: int) -> None:
-    """Sets a client thread's device. One left on its default would make a context on GPU 0."""
-    cupy().cuda.Device(device).use()
+def to_host(device: int) -> CopyStream:
+    return _copy_stream(device, cupy().cuda.runtime.memcpyDeviceToHost)
 
 
-def pinned(nbytes: int, allocate: Callable[[int], Array] | None = None) -> Array:
-    """Returns pinned memory: from `allocate` if the driver can pin that, else from CuPy."""
-    if allocate is not None:
-        runtime = cupy().cuda.runtime
-        with contextlib.suppress(runtime.CUDARuntimeError, MemoryError):
-            memory = allocate(nbytes)
-            runtime.hostRegister(memory.ctypes.data, nbytes, _PORTABLE)
-            # Finalizers run newest first, so this one comes before the pages are given back.
-            weakref.finalize(memory, runtime.hostUnregister, memory.ctypes.data).atexit = False
-            return memory
-    return np.frombuffer(cupy().cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+def to_device(device: int) -> CopyStream:
+    return _copy_stream(device, cupy().cuda.runtime.memcpyHostToDevice)
+
+
+_copy_streams: dict[tuple[int, int], CopyStream] = {}
+
+
+def _copy_stream(device: int, kind: int) -> CopyStream:
+    # Unlike functools.cache, setdefault() gives threads that come together the same stream.
+    key = device, kind
+    return _copy_streams.get(key) or _copy_streams.setdefault(key, CopyStream(*key))
+
+
+def pinned(device: int, nbytes: int) -> Array:
+    """Returns new pinned memory, which every GPU can use."""
+    with on(device):
+        return np.frombuffer(cupy().cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+
+def pin(device: int, memory: Array) -> bool:
+    """Pins shared memory for as long as this array lives. Returns False if the driver refuses."""
+    runtime, address = cupy().cuda.runtime, address_of(memory)
+    try:
+        with on(device):
+            runtime.hostRegister(address, memory.nbytes, _PORTABLE)
+    except runtime.CUDARuntimeError as error:
+        _log_refusal(str(error))
+        return False
+    # Finalizers run newest first, so this one comes before the pages are given back.
+    weakref.finalize(memory, _unpin, runtime, device, address).atexit = False
+    return True
+
+
+def _unpin(runtime: Any, device: int, address: int) -> None:
+    with _on(runtime, device):
+        runtime.hostUnregister(address)
+
+
+@functools.cache  # Says each reason once.
+def _log_refusal(reason: str) -> None:
+    log.warning(
+        "CUDA refuses to pin the memory that is shared with a server on this machine (%s), so "
+        "values take more copies between it and the GPU",
+        reason,
+    )

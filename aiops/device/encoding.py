@@ -1,5 +1,6 @@
 """Compresses an array where it lies, on its library's current stream, in operations that CuPy and
-torch share. The bits are those of `aiops.kernels.codecs`."""
+torch share. The bits are those of `aiops.kernels.codecs`, except that CuPy takes a subnormal
+float32, one below 1.2e-38, for zero."""
 
 from __future__ import annotations
 

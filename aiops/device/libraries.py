@@ -7,6 +7,7 @@ import contextlib
 import math
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +29,7 @@ class DeviceArray(ABC):
     contiguous: bool
     strides: tuple[int, ...]
     library: Any
+    sources: object = None  # Keeps alive the memory from which this is still being filled.
 
     def __init__(self, native: Any) -> None:
         self.native = native
@@ -75,22 +77,21 @@ class CupyArray(DeviceArray):
         self.strides, self.library = native.strides, cuda.cupy()
 
     def current(self) -> contextlib.AbstractContextManager[object]:
-        device: contextlib.AbstractContextManager[object] = self.native.device
-        return device
+        return cuda.on(self.device)
 
     def stream(self) -> int:
         return int(cuda.cupy().cuda.get_current_stream(self.device).ptr)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Self:
-        with self.native.device:
+        with self.current():
             return type(self)(cuda.cupy().empty(shape, dtype))
 
     def copy_from(self, source: Self) -> None:
-        with self.native.device:
+        with self.current():
             cuda.cupy().copyto(self.native, source.native, casting="unsafe")
 
     def put_rows(self, rows: Self, values: Self) -> None:
-        with self.native.device:
+        with self.current():
             self.native[rows.native] = values.native
 
 
@@ -149,15 +150,40 @@ class DeviceSpan:
     """A run of a contiguous array's elements, which may be read once `fence` is reached. It is
     sliced and sized as a flat NumPy array is, and keeps the array's memory alive."""
 
-    __slots__ = ("array", "dtype", "fence", "nbytes", "pointer", "size")
+    __slots__ = ("array", "dtype", "fence", "nbytes", "pointer", "size", "start")
 
     def __init__(self, array: DeviceArray, fence: cuda.Event, start: int, stop: int) -> None:
         self.array, self.fence, self.dtype = array, fence, array.dtype
-        self.size = stop - start
+        self.start, self.size = start, stop - start
         self.nbytes = self.size * self.dtype.itemsize
         self.pointer = array.pointer + start * self.dtype.itemsize
 
     def __getitem__(self, span: slice) -> DeviceSpan:
-        first = (self.pointer - self.array.pointer) // self.dtype.itemsize
         start, stop, _ = span.indices(self.size)
-        return DeviceSpan(self.array, self.fence, first + start, first + stop)
+        return DeviceSpan(self.array, self.fence, self.start + start, self.start + stop)
+
+    @property
+    def kind(self) -> Hashable:
+        """The library, GPU and dtype. Spans of one kind can be concatenated."""
+        return type(self.array), self.array.device, self.dtype
+
+    def view(self) -> Any:
+        """Returns these elements as a flat array of their library."""
+        flat = self.array.native.reshape(-1)
+        return flat if self.size == self.array.size else flat[self.start : self.start + self.size]
+
+
+def concatenated(spans: Sequence[DeviceSpan]) -> DeviceSpan:
+    """Returns spans of one kind end to end, gathered by one operation on this thread's current
+    stream. That stream first waits for the fences that were taken on others."""
+    if len(spans) == 1:
+        return spans[0]
+    first = spans[0].array
+    stream = first.stream()
+    for span in spans:
+        span.fence.make_wait(stream)
+    with first.current():
+        result = first.empty((sum(span.size for span in spans),), first.dtype)
+        first.library.concatenate([span.view() for span in spans], out=result.native)
+    result.sources = tuple(spans)  # Another stream's allocator would reuse them too early.
+    return DeviceSpan(result, result.fence(), 0, result.size)

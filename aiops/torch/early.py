@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +17,11 @@ from aiops.torch.slots import Slot, named
 log = logging.getLogger("aiops.torch")
 
 _REPLACEMENTS_MAX = 3  # In a row, after which a gradient is no longer sent early.
+_COMPARED_BYTES_MAX = 32 << 20  # Of the gradients that are put end to end for one comparison.
+_JOINED_BYTES_MAX = 4 << 20  # Copying a larger one takes longer than its own launches would.
+
+K = TypeVar("K")
+_Pair: TypeAlias = tuple[Tensor, Tensor]
 
 
 class EarlySender:
@@ -44,22 +50,18 @@ class EarlySender:
 
     def changed(self, slots: Iterable[Slot]) -> list[Slot]:
         """Those whose `.grad` no longer has the bits that were sent."""
-        changed, on_gpu = [], dict[torch.device, dict[Slot, Tensor]]()
+        changed, on_gpu = [], dict[Slot, _Pair]()
         for slot in slots:
             if not slot.sent or (snapshot := slot.snapshot) is None:
                 continue
             grad = slot.param.grad
             if grad is None or grad.is_sparse or not _alike(snapshot, grad):
                 changed.append(slot)
-            elif grad.is_cuda:  # The answers are fetched together, since each fetch is a wait.
-                differs = (bits(snapshot) != bits(grad.detach())).any()
-                on_gpu.setdefault(grad.device, {})[slot] = differs
+            elif grad.is_cuda:
+                on_gpu[slot] = snapshot, grad
             elif not _same_on_host(snapshot, grad.detach()):
                 changed.append(slot)
-        for answers in on_gpu.values():
-            differing = torch.stack([*answers.values()]).tolist()
-            changed += [slot for slot, differs in zip(answers, differing, strict=True) if differs]
-        return changed
+        return changed + differing(on_gpu)
 
     def end_step(self, slots: Iterable[Slot]) -> None:
         given_up = []
@@ -94,6 +96,44 @@ def too_late_for_eager(what: str) -> aiops.InvalidArgument:
         f"{what} changed after it was sent, and with eager=True the update is applied at once, "
         "without that change; make changes before backward, accumulate under no_sync(), or use "
         "eager=False"
+    )
+
+
+def differing(pairs: Mapping[K, _Pair]) -> list[K]:
+    """Returns the keys of the pairs whose two tensors differ in any bit. On a GPU, launches and
+    waits cost more than reading does, so small tensors are compared together. If all are equal,
+    it waits once."""
+    groups: list[list[K]] = []
+    filling: dict[tuple[torch.device, torch.dtype], tuple[list[K], int]] = {}
+    for key, (tensor, _) in pairs.items():
+        if (nbytes := tensor.nbytes) > _JOINED_BYTES_MAX:
+            groups.append([key])
+            continue
+        group, filled = filling.get(kind := (tensor.device, tensor.dtype), (None, 0))
+        if group is None or filled + nbytes > _COMPARED_BYTES_MAX:
+            group, filled = [], 0
+            groups.append(group)
+        group.append(key)
+        filling[kind] = group, filled + nbytes
+    suspects = [[key] for group in _differing_groups(pairs, groups) for key in group]
+    return [key for (key,) in _differing_groups(pairs, suspects)]
+
+
+@torch.no_grad()
+def _differing_groups(pairs: Mapping[K, _Pair], groups: list[list[K]]) -> list[list[K]]:
+    if not groups:
+        return []
+    answers = []
+    for group in groups:
+        sent, now = map(_joined, zip(*(pairs[key] for key in group), strict=True))
+        answers.append((sent != now).any())
+    fetched = torch.stack([answer.to(answers[0].device) for answer in answers]).tolist()
+    return [group for group, differs in zip(groups, fetched, strict=True) if differs]
+
+
+def _joined(tensors: tuple[Tensor, ...]) -> Tensor:
+    return bits(
+        tensors[0] if len(tensors) == 1 else torch.cat([each.flatten() for each in tensors])
     )
 
 

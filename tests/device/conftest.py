@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -5,22 +6,34 @@ import pytest
 from aiops.device import cuda
 from tests.device import late_gpu
 
+real_driver = cuda._driver
+
+
+def forget_cupy():
+    for cached in (cuda.cupy, cuda._spare_events, cuda._log_refusal):
+        cached.cache_clear()
+    cuda._copy_streams.clear()
+
 
 @pytest.fixture
 def simulated_cupy(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", late_gpu)
-    cuda.cupy.cache_clear()
-    late_gpu.waits_on_main_thread.clear()
+    cuda._driver = lambda: late_gpu  # For good: buffers are unpinned after their test has ended.
+    forget_cupy()
+    for record in (late_gpu.waits_on_main_thread, late_gpu.calls, late_gpu.contexts):
+        record.clear()
     yield late_gpu
-    cuda.cupy.cache_clear()
+    forget_cupy()
     assert not late_gpu.waits_on_main_thread
 
 
 @pytest.fixture
 def real_cupy():
+    cuda._driver = real_driver
     cupy = pytest.importorskip("cupy")
     if not cupy.is_available():
         pytest.skip("there is no GPU")
+    gc.collect()  # Unpinning what earlier tests have left may wait for a stream that is held.
     return cupy
 
 

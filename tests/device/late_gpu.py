@@ -1,6 +1,7 @@
 """A stand-in for the part of CuPy that aiops uses. Its "GPU" is host memory, its streams are
 threads, and its copies finish late, so whatever is not ordered by an event goes wrong."""
 
+import collections
 import ctypes
 import itertools
 import queue
@@ -8,26 +9,49 @@ import sys
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 
 COPY_DELAY_SECONDS = 0.002
 _handles, _numbers, _local = {}, itertools.count(1), threading.local()
 pinned_blocks, waits_on_main_thread = [], []
+calls = collections.Counter()  # Of each function of CUDA.
+contexts = set()  # The GPUs on which the process has a context.
+
+
+def call(name):
+    """Counts a call. As in CUDA, it makes a context on the thread's GPU."""
+    calls[name] += 1
+    contexts.add(get_device())
+
+
+def get_device():
+    return getattr(_local, "device", 0)
+
+
+def set_device(device):
+    _local.device = device
+    call("setDevice")
+
+
+def cuDevicePrimaryCtxGetState(device, flags, active):
+    active[0] = device in contexts
 
 
 class Stream:
     def __init__(self, non_blocking=False):
+        call("streamCreate")
         self.ptr = next(_numbers)
         _handles[self.ptr], self._work = self, queue.SimpleQueue()
         threading.Thread(target=self._run, daemon=True).start()
 
     def __enter__(self):
-        _local.stream = self
+        self._before, _local.stream = get_current_stream(), self
         return self
 
     def __exit__(self, *_):
-        del _local.stream
+        _local.stream = self._before
 
     def launch_host_func(self, function, argument):
         self.put(lambda: function(argument))
@@ -52,24 +76,32 @@ class HostStream:
 
 class Event:
     def __init__(self, block, disable_timing):
-        self.ptr, self.reached = next(_numbers), threading.Event()
+        call("eventCreate")
+        self.ptr = next(_numbers)
         _handles[self.ptr] = self
 
+    @property
+    def done(self):
+        call("eventQuery")
+        return self.reached.is_set()
+
     def synchronize(self):
+        call("eventSynchronize")
         if threading.current_thread() is threading.main_thread():
             waits_on_main_thread.append(self)
         self.reached.wait()
 
 
-class Device:
-    def __init__(self, id=0):
-        self.id = id
+def event_record(event, stream):
+    """Whoever waits already keeps waiting for the event's earlier point."""
+    call("eventRecord")
+    reached = _handles[event].reached = threading.Event()
+    _handles[stream].put(reached.set)
 
-    def __enter__(self): ...
 
-    def __exit__(self, *_): ...
-
-    def use(self): ...
+def stream_wait_event(stream, event):
+    call("streamWaitEvent")
+    _handles[stream].put(_handles[event].reached.wait)
 
 
 def get_current_stream(device=0):
@@ -77,6 +109,7 @@ def get_current_stream(device=0):
 
 
 def memcpy(target, source, nbytes, kind, stream):
+    call("memcpyAsync")
     on_host = target if kind == 2 else source
     assert any(0 <= on_host - block.ctypes.data <= block.nbytes - nbytes for block in pinned_blocks)
     _handles[stream].put(lambda: time.sleep(COPY_DELAY_SECONDS))
@@ -84,34 +117,43 @@ def memcpy(target, source, nbytes, kind, stream):
 
 
 def alloc_pinned_memory(nbytes):
+    call("hostAlloc")
     pinned_blocks.append(np.zeros(nbytes, np.uint8))
     return pinned_blocks[-1].data
 
 
 def host_register(pointer, nbytes, flags):
+    call("hostRegister")
     pinned_blocks.append(np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(pointer)))
 
 
 class ndarray:
-    def __init__(self, memory):
+    def __init__(self, memory, base=None):
         self._memory, self.shape, self.dtype = memory, memory.shape, memory.dtype
-        self.flags, self.strides, self.device = memory.flags, memory.strides, Device()
+        self.flags, self.strides = memory.flags, memory.strides
+        self.device = base.device if base else types.SimpleNamespace(id=get_device())
+        self._owner = base._owner if base else set()  # Stands for the allocation.
         self.data = types.SimpleNamespace(ptr=memory.ctypes.data)
 
     @property
     def T(self):
-        return ndarray(self._memory.T)
+        return ndarray(self._memory.T, self)
+
+    def reshape(self, shape):
+        return ndarray(self._memory.reshape(shape, copy=False), self)
 
     def __setitem__(self, rows, values):
         get_current_stream().put(lambda: self._memory.__setitem__(rows._memory, values._memory))
 
     def __getitem__(self, rows):
+        if isinstance(rows, slice):
+            return ndarray(self._memory[rows], self)
         result = empty(rows.shape + self.shape[1:], self.dtype)
         get_current_stream().put(lambda: self._memory.take(rows._memory, 0, result._memory))
         return result
 
     def __dlpack_device__(self):
-        return 2, 0
+        return 2, self.device.id
 
     def __dlpack__(self, **_):
         return self
@@ -130,11 +172,26 @@ def asarray(array):
 
 
 def empty(shape, dtype):
+    call("malloc")
     return ndarray(np.full(shape, 77, dtype))
 
 
 def copyto(target, source, casting="same_kind"):
     get_current_stream().put(lambda: np.copyto(target._memory, source._memory, casting))
+
+
+def concatenate(arrays, out):
+    """As in CUDA, queued work does not keep its arrays alive."""
+    call("concatenate")
+    sources, target = [weakref.ref(each._owner) for each in arrays], out._memory
+    parts = [each._memory for each in arrays]
+
+    def run():
+        np.concatenate(parts, out=target)
+        if any(source() is None for source in sources):
+            target.fill(66)
+
+    get_current_stream().put(run)
 
 
 def from_dlpack(value):
@@ -154,6 +211,8 @@ runtime = types.SimpleNamespace(
     hostRegister=host_register,
     hostUnregister=lambda pointer: None,
     memcpyAsync=memcpy,
-    eventRecord=lambda event, stream: _handles[stream].put(_handles[event].reached.set),
-    streamWaitEvent=lambda stream, event: _handles[stream].put(_handles[event].reached.wait),
+    eventRecord=event_record,
+    streamWaitEvent=stream_wait_event,
+    getDevice=get_device,
+    setDevice=set_device,
 )

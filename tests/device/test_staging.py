@@ -1,30 +1,21 @@
 """Each runs on a simulated GPU, and with `-m gpu` on a real one."""
 
 import asyncio
-import threading
 
 import numpy as np
 import pytest
 
 import aiops
 from aiops import SelectedRows
-from aiops.device import staging
+from aiops.device import cuda, staging, uploader
+from tests.device.holding import HOLD_SECONDS, hold
 from tests.support import MIB, Proxy, eventually, step_all
 
 pytestmark = pytest.mark.both_transports
 
 # More blocks than there are pinned buffers, and each different.
 START = np.random.default_rng(0).integers(0, 1000, (24 * 1024, 256)).astype("f4")
-HOLD_SECONDS = 20
 SGD = aiops.SGD(lr=1)
-
-
-def hold(cp):
-    """Stalls the current stream until the result is set. CUDA may wait for it when it allocates,
-    so it also ends by itself."""
-    gate = threading.Event()
-    cp.cuda.get_current_stream().launch_host_func(gate.wait, HOLD_SECONDS)
-    return gate
 
 
 async def registered(cp, connect, **options):
@@ -33,9 +24,19 @@ async def registered(cp, connect, **options):
     return client, weights
 
 
+async def warmed_up(cp, connect, **options):
+    """Has used each stream, buffer and kernel once. CUDA may wait for a held stream to make one."""
+    client, weights = await registered(cp, connect, **options)
+    cp.copyto(zeros := cp.asarray(START), weights)
+    zeros.fill(0)
+    await client.send_grad("w", zeros)
+    await client.step()
+    return client, weights
+
+
 @pytest.mark.parametrize("eager", [False, True])
 async def test_sending_waits_for_a_late_producer_and_the_loop_does_not(cp, connect, eager):
-    client, weights = await registered(cp, connect, mode=aiops.Sync(eager=eager))
+    client, weights = await warmed_up(cp, connect, mode=aiops.Sync(eager=eager))
     grad = cp.asarray(START * 0 + 999)
     gate = hold(cp)
     grad.fill(1)
@@ -48,7 +49,7 @@ async def test_sending_waits_for_a_late_producer_and_the_loop_does_not(cp, conne
 
 
 async def test_new_weights_wait_for_queued_readers_and_buffers_for_late_copies(cp, connect):
-    client, weights = await registered(cp, connect)
+    client, weights = await warmed_up(cp, connect)
     seen = cp.asarray(START * 0)
     await client.send_grad("w", START * 2)
     gate = hold(cp)
@@ -79,7 +80,7 @@ async def test_pinned_memory_is_bounded_reused_and_sent_uncopied(
             await client.step()
             assert np.array_equal(weights.get(), START * (1 - step))
     pinned = cp.pinned_blocks[first:]
-    assert len(pinned) <= staging.UPLOAD_BUFFERS + 2 * staging.RING_BUFFERS
+    assert len(pinned) <= uploader.UPLOAD_BUFFERS + 2 * staging.RING_BUFFERS
     payloads = [message.tensors[0] for message in sent if message.op == "push"]
     assert len(payloads) == 3 * 12
     assert all(any(np.shares_memory(payload, block) for block in pinned) for payload in payloads)
@@ -206,17 +207,15 @@ async def test_no_copy_lands_after_what_is_queued_once_the_client_is_closed(
     await client.register("w", weights, SGD)
     monkeypatch.setattr(simulated_cupy, "COPY_DELAY_SECONDS", 0.3)
     await client.send_grad("w", START[:1])
-    copies = client._state.parameters.staged["w"].last_copies
-    await eventually(lambda: copies)
-    (copy,) = copies.values()
+    await eventually(lambda: client._state.parameters.staged["w"].copying)
     await client.close()
     weights.fill(42)
-    await asyncio.to_thread(copy.wait)
+    await asyncio.to_thread(cuda.to_device(0).mark().wait)
     assert (weights.get() == 42).all()
 
 
 async def test_eager_weights_do_not_wait_for_the_rest_of_backward(cp, connect):
-    client, weights = await registered(cp, connect, mode=aiops.Sync(eager=True))
+    client, weights = await warmed_up(cp, connect, mode=aiops.Sync(eager=True))
     await client.send_grad("w", START)
     gate, start = hold(cp), asyncio.get_running_loop().time()
     await client.step()

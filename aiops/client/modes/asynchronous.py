@@ -77,10 +77,10 @@ class AsyncSteps(BackgroundStepper):
         with self._closing_on_failure("flush()"):
             await self._install()
 
-    async def _on_host(self, gradient: Gradient) -> Gradient:
-        if self._from_gpu is None or isinstance(gradient.values, np.ndarray):
-            return await super()._on_host(gradient)
-        gradient = await super()._on_host(self._from_gpu.encode(gradient))
+    def _before_fetch(self, gradient: Gradient) -> Gradient:
+        return gradient if self._from_gpu is None else self._from_gpu.encode(gradient)
+
+    def _after_fetch(self, gradient: Gradient) -> Gradient:
         if gradient.layout is None:
             return gradient
         words = gradient.values

@@ -7,8 +7,6 @@ import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterator
 
-import numpy as np
-
 from aiops.client.cluster import Cluster
 from aiops.client.faults import Faults
 from aiops.client.gradients import Gradient
@@ -16,6 +14,8 @@ from aiops.client.modes.merging import merger_for
 from aiops.client.modes.stepper import Start, Stepper, StepResult
 from aiops.client.parameters import Parameters
 from aiops.client.transfers import Transfers
+from aiops.device import DeviceSpan
+from aiops.device.fetching import Fetch
 from aiops.protocol.placement import Placement
 
 _BUFFERED_MAX = 8  # More gradients of one parameter in one step are added up as they come.
@@ -34,6 +34,7 @@ class BufferingStepper(Stepper):
         super().__init__(cluster, parameters, transfers, start)
         self._trainers = cluster.settings.world_size or 1
         self._buffered: StepGradients = {}
+        self._fetches: dict[Placement, Fetch] = {}  # The latest of each. They end in order.
         self._non_finite: set[Placement] = set()  # No fault yet: this step may be skipped.
         self._faults = Faults()
 
@@ -41,20 +42,28 @@ class BufferingStepper(Stepper):
         placement = gradient.placement
         if not placement.size:
             return
+        if isinstance(gradient.values, DeviceSpan):  # Its copy overlaps the rest of backward.
+            gradient = self._before_fetch(gradient)
+            assert isinstance(gradient.values, DeviceSpan)
+            fetch = self._fetches[placement] = self._transfers.start_fetch(gradient.values)
+            gradient = dataclasses.replace(gradient, values=fetch.values)
         buffered = self._buffered.setdefault(placement, [])
         buffered.append(gradient)
         if len(buffered) > _BUFFERED_MAX:
             merged, parts = merger_for(placement), buffered[:]
             with self._closing_on_failure("send_grad()"):
                 buffered.clear()
+                if placement in self._fetches:
+                    await self._transfers.wait_for_fetches([self._fetches.pop(placement)])
                 for part in parts:
-                    if not merged.add(await self._on_host(part)):
+                    if not merged.add(self._after_fetch(part)):
                         self._non_finite.add(placement)
             buffered[:0] = [merged.total()] if merged else []
 
     def discard(self, placements: list[Placement] | None) -> None:
         for placement in list(self._buffered) if placements is None else placements:
             self._buffered.pop(placement, None)
+            self._fetches.pop(placement, None)
             self._non_finite.discard(placement)
 
     def forget(self, placement: Placement) -> None:
@@ -66,10 +75,13 @@ class BufferingStepper(Stepper):
         buffered, self._buffered = self._buffered, {}
         self._faults.rejected.update(placement.id for placement in self._non_finite)
         self._non_finite.clear()
-        nbytes = sum(gradient.nbytes for gradients in buffered.values() for gradient in gradients)
         with self._closing_on_failure("step()"):
-            for gradients in buffered.values():
-                gradients[:] = [await self._on_host(gradient) for gradient in gradients]
+            if self._fetches:
+                fetches, self._fetches = self._fetches, {}
+                await self._transfers.wait_for_fetches(fetches.values())
+                for placement in fetches:
+                    buffered[placement] = list(map(self._after_fetch, buffered[placement]))
+            nbytes = sum(each.nbytes for gradients in buffered.values() for each in gradients)
             self.step_count += 1
             waited = await self._finish_step(buffered, scale)
         self.gradient_bytes += nbytes
@@ -101,11 +113,13 @@ class BufferingStepper(Stepper):
     @abstractmethod
     async def _flush(self) -> None: ...
 
-    async def _on_host(self, gradient: Gradient) -> Gradient:
-        if isinstance(gradient.values, np.ndarray):
-            return gradient
-        values = await self._transfers.flat_on_host(gradient.values)
-        return dataclasses.replace(gradient, values=values)
+    def _before_fetch(self, gradient: Gradient) -> Gradient:
+        """Returns a gradient that is on a GPU in the form in which it is copied to the host."""
+        return gradient
+
+    def _after_fetch(self, gradient: Gradient) -> Gradient:
+        """Undoes `_before_fetch()`, and passes any other gradient by."""
+        return gradient
 
     @contextlib.contextmanager
     def _closing_on_failure(self, doing: str) -> Iterator[None]:
