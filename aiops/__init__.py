@@ -1,6 +1,14 @@
 """An asyncio-native parameter server. What this module exports is the public interface."""
 
-from aiops.client import BlockingClient, Client, StepResult, connect, connect_blocking
+from aiops.client import (
+    BlockingClient,
+    BlockingPendingStep,
+    Client,
+    PendingStep,
+    StepResult,
+    connect,
+    connect_blocking,
+)
 from aiops.errors import (
     AccessDenied,
     BadCheckpoint,
@@ -41,6 +49,7 @@ __all__ = [
     "Async",
     "BadCheckpoint",
     "BlockingClient",
+    "BlockingPendingStep",
     "Client",
     "ClientClosed",
     "ConnectionLost",
@@ -59,6 +68,7 @@ __all__ = [
     "Normal",
     "Optimizer",
     "ParallelExecutor",
+    "PendingStep",
     "ProtocolError",
     "RMSprop",
     "RowwiseAdagrad",

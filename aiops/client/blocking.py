@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import ssl
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from aiops.client.client import Client
 from aiops.client.connecting import open_client
+from aiops.client.modes import StepResult
 from aiops.client.settings import resolve
+from aiops.client.steps import PendingStep
 from aiops.client.waiting import ThreadMonitor, run_blocking
 from aiops.protocol.modes import Mode, Sync
 from wire import Array
@@ -26,6 +28,27 @@ def _blocking(
         return run_blocking(method(self._client, *args, **kwargs))
 
     return call
+
+
+class BlockingPendingStep:
+    """Has the methods of `aiops.PendingStep`. Get one from `BlockingClient.commit()`."""
+
+    def __init__(self, pending: PendingStep) -> None:
+        self._pending = pending
+
+    @property
+    def ended(self) -> bool:
+        return self._pending.ended
+
+    def on_end(self, callback: Callable[[], object]) -> None:
+        self._pending.on_end(callback)
+
+    @overload
+    def wait(self) -> StepResult: ...
+    @overload
+    def wait(self, name: str) -> None: ...
+    def wait(self, name: str | None = None) -> StepResult | None:
+        return run_blocking(self._pending.wait() if name is None else self._pending.wait(name))
 
 
 class BlockingClient:
@@ -96,6 +119,12 @@ class BlockingClient:
     stats = _blocking(Client.stats)
     delete_job = _blocking(Client.delete_job)
     close = _blocking(Client.close)
+
+    def commit(
+        self, *, skip: bool = False, grad_scale: float = 1.0, max_grad_norm: float | None = None
+    ) -> BlockingPendingStep:
+        commit = self._client.commit(skip=skip, grad_scale=grad_scale, max_grad_norm=max_grad_norm)
+        return BlockingPendingStep(run_blocking(commit))
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Array:
         return self._client.empty(shape, dtype)

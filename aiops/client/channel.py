@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, cast
 
@@ -42,6 +43,8 @@ class Call:
         self.interim: list[tuple[Channel, Message]] = []  # Answers before a final one.
         self.error: errors.Error | None = None
         self.abandoned = False
+        # If set, it is given the interim answers in place of `interim`, on the receiving thread.
+        self.listener: Callable[[Channel, Message], None] | None = None
 
     def settled(self) -> bool:
         return not self.pending or self.error is not None
@@ -75,6 +78,8 @@ class Channel:
         self.slots = None if dialer.sharing is None else dialer.sharing.slots
         self.failure: errors.Error | None = None
         self.answers_quickly = False
+        self.blocks_landed: defaultdict[int, int] = defaultdict(int)  # In this round, by parameter.
+        self.announces_blocks = False  # Whether a caller may be waiting for some.
         self._answered = False
         self._uploader: Uploader | None = None
         self._uploader_lock = threading.Lock()
@@ -215,6 +220,10 @@ class Channel:
             self._end_landing()
             if message.places and self.slots is not None:
                 self.slots.give_back(message.places[0][0])
+            if message.request == UNSOLICITED and message.op == "values":
+                self.blocks_landed[message.fields["param"]] += 1
+                if self.announces_blocks:
+                    self._monitor.notify()
             if message.op != "ok":
                 return
         if message.request == UNSOLICITED:
@@ -233,6 +242,8 @@ class Channel:
             call.answers[self] = message
             self._requests.pop(message.request, None)
             call.pending.discard((self, message.request))
+        elif call.listener is not None:
+            call.listener(self, message)
         else:
             call.interim.append((self, message))
         self._monitor.notify()

@@ -16,6 +16,7 @@ from aiops.client import gradients, reading
 from aiops.client.modes.stepper import StepResult
 from aiops.client.recovery import Recovery
 from aiops.client.state import ClientState
+from aiops.client.steps import OpenStep, PendingStep
 from aiops.client.timeline import now
 from aiops.device import wire_dtype
 from aiops.errors import (
@@ -34,6 +35,7 @@ from wire import Array
 
 QUEUE_BYTES_MIN = 64 << 20  # The send queue holds this much, or one whole gradient of the model.
 _NORMAL = Normal(0.01)
+_BESIDE_A_STEP = "names", "stats"  # These calls leave a pending step open.
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,10 +45,14 @@ def _recovering(
     method: Callable[Concatenate[Client, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Client, P], Coroutine[Any, Any, T]]:
     """Repeats a call that a server's crash broke off, if the client can rejoin its job, and one
-    that has met a name which another client has dropped or replaced."""
+    that has met a name which another client has dropped or replaced. It first ends a pending
+    step."""
+    ends_pending_step = method.__name__ not in _BESIDE_A_STEP
 
     @functools.wraps(method)
     async def call(self: Client, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if self._state.end_pending_step is not None and ends_pending_step:
+            await self._state.end_pending_step()
         looked_again = False
         while True:
             cluster = self._state.cluster
@@ -69,7 +75,6 @@ class Client:
     def __init__(self, state: ClientState, recovery: Recovery) -> None:
         self._state = state
         self._recovery = recovery
-        self._totals: dict[str, float] = {"steps": 0, "step_seconds": 0, "gradients": 0}
 
     @property
     def rank(self) -> int | None:
@@ -84,8 +89,9 @@ class Client:
 
     @property
     def step_count(self) -> int:
-        """The steps that the job had finished when this client last stepped, or connected."""
-        return self._state.stepper.step_count
+        """The steps that the job had finished when this client last stepped, or connected. A
+        pending step counts."""
+        return self._state.stepper.step_count + (self._state.end_pending_step is not None)
 
     @property
     def mode(self) -> Mode:
@@ -160,6 +166,7 @@ class Client:
     async def unregister(self, name: str) -> None:
         """Forgets a replica or a table, and its unsent gradients. It stays on the servers."""
         state = self._state
+        await state.settle()
         state.require_idle_trainer("unregister()")
         if state.writing_arrays:
             raise InvalidArgument(
@@ -220,7 +227,7 @@ class Client:
             await state.stepper.send(gradient)
             if tracer is not None:
                 tracer.add("staging", name, began, bytes=gradient.nbytes)
-        self._totals["gradients"] += 1
+        state.totals["gradients"] += 1
 
     @_recovering
     async def discard_grads(self, name: str | None = None) -> None:
@@ -245,34 +252,25 @@ class Client:
 
         If it is cancelled or times out, the client is closed.
         """
-        state = self._state
-        state.require_idle_trainer("step()")
-        if state.writing_arrays:
-            raise InvalidArgument(f"step() during {state.writing_arrays[0]}; await that first")
-        skip = checks.flag("skip", skip)
-        scale = checks.number("grad_scale", grad_scale, positive=True)
-        if max_grad_norm is not None:
-            norm = checks.number("max_grad_norm", max_grad_norm, positive=True)
-            if not state.step_is_void:
-                state.stepper.clip_next(norm)
-        state.stepping, start, before = True, time.perf_counter(), state.stepper.step_count
-        began = 0 if (tracer := state.cluster.tracer) is None else now()
+        state, start = self._state, time.perf_counter()
+        step = OpenStep(state, "step()", skip, grad_scale, max_grad_norm)
         try:
             if state.step_is_void:
                 return await state.end_void_step()
-            if state.tables is not None and state.stepper.open_round is not None:
-                state.tables.send_prefetches(state.stepper.open_round)
-            return await state.stepper.step(skip, scale)
+            return await state.stepper.step(step.skip, step.scale)
         finally:
-            if tracer is not None:
-                tracer.add("step", f"step {before + 1}", began)
-            if state.tables is not None:
-                state.tables.end_step(state.stepper.step_count > before)
-            state.stepping, state.collectives.count = False, 0
-            state.assignments.clear()
-            state.joined_late &= state.stepper.step_count == before
-            self._totals["steps"] += state.stepper.step_count - before
-            self._totals["step_seconds"] += time.perf_counter() - start
+            step.close()
+            state.totals["step_seconds"] += time.perf_counter() - start
+
+    @_recovering
+    async def commit(
+        self, *, skip: bool = False, grad_scale: float = 1.0, max_grad_norm: float | None = None
+    ) -> PendingStep:
+        """The first half of `step()`. In Sync it returns at once, and the registered arrays change
+        until the step has ended. In the other modes it takes the whole step."""
+        pending = PendingStep(self._state, self._recovery, self.step)
+        await pending._begin(skip, grad_scale, max_grad_norm)
+        return pending
 
     @_recovering
     async def pull(self, name: str, out: Any = None) -> Any:
@@ -418,6 +416,7 @@ class Client:
     async def scan_rows(self, name: str) -> AsyncIterator[tuple[Array, Array]]:
         """Yields a table's ids and rows in chunks. A row that exists throughout comes once."""
         state = self._state
+        await state.settle()
         tables, table = await state.table(name)
         async for chunk in tables.scan(table):
             yield chunk
@@ -489,12 +488,14 @@ class Client:
     async def all_reduce(self, name: str, array: Any, op: str = "mean") -> None:
         """Replaces `array` with the "mean", "sum", "min" or "max" over all trainers."""
         state = self._state
+        await state.settle()
         state.require_trainer("all_reduce()")
         await state.collectives.all_reduce(name, array, op)
 
     async def broadcast(self, name: str, array: Any, root: int | None = 0) -> None:
         """Replaces `array` with that of rank `root`, or with None, of the leader."""
         state = self._state
+        await state.settle()
         state.require_trainer("broadcast()")
         await state.collectives.broadcast(name, array, root)
 
@@ -524,7 +525,7 @@ class Client:
             for channel in cluster.channels
         }
         return {
-            **self._totals,
+            **state.totals,
             **state.stepper.stats(),
             "bytes_sent": sum(server["bytes_sent"] for server in servers.values()),
             "bytes_received": sum(server["bytes_received"] for server in servers.values()),
@@ -535,8 +536,9 @@ class Client:
     async def delete_job(self) -> None:
         """Removes the job from the servers, and closes this client and the job's others."""
         state = self._state
-        cluster = state.cluster
         with contextlib.suppress(JobDeleted):  # Another trainer was quicker, and does the rest.
+            await state.settle()
+            cluster = state.cluster
             state.require_idle_trainer("delete_job()")
             try:
                 # The arbiter goes first: what a crash leaves on the others is then recognised.
@@ -546,8 +548,8 @@ class Client:
                 cluster.abort("delete_job() was called")
 
     async def close(self) -> None:
-        """Flushes if finished steps are unsent, and leaves the job, which goes on without this
-        trainer. An unfinished step is dropped."""
+        """Ends a pending step, flushes if finished steps are unsent, and leaves the job, which goes
+        on without this trainer. A step that was not committed is dropped."""
         await self._state.leave(failed=False)
 
     async def __aenter__(self) -> Self:

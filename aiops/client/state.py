@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from aiops import checks
@@ -47,6 +47,8 @@ class ClientState:
         self.is_finished_job = start.finished  # Until a load() shows that it is meant.
         self.has_left = False
         self.stepping = False
+        self.end_pending_step: Callable[[], Awaitable[object]] | None = None  # After commit().
+        self.totals: dict[str, float] = {"steps": 0, "step_seconds": 0, "gradients": 0}
         self.writing_arrays: list[str] = []  # Calls in progress that a step must not run beside.
         self.step_is_void = False  # A server crashed in this step, so its gradients are dropped.
         self.void_step_applied = False  # Some of them had been applied by then.
@@ -82,6 +84,11 @@ class ClientState:
     def trains_locally(self) -> bool:
         return isinstance(self.settings.mode, Geo | DiLoCo)
 
+    async def settle(self) -> None:
+        """Ends the step that `commit()` has left pending, if there is one."""
+        if self.end_pending_step is not None:
+            await self.end_pending_step()
+
     async def flush(self) -> None:
         """Sends the finished steps, and refreshes the replicas."""
         began, was_void = now(), self.step_is_void
@@ -113,9 +120,13 @@ class ClientState:
     async def leave(self, failed: bool) -> None:
         """Leaves the job. It first sends any finished steps, unless the caller has `failed`: that
         may wait long for others, and its error would hide the first."""
-        self.has_left = self.stepper.leaving = True
-        idle = not (self.cluster.closed or self.stepping or self.writing_arrays)
         try:
+            try:
+                if not (failed or self.cluster.closed):
+                    await self.settle()
+            finally:
+                self.has_left = self.stepper.leaving = True
+            idle = not (self.cluster.closed or self.stepping or self.writing_arrays)
             if idle and not failed and self.stepper.has_unsent_steps:
                 # Only where the arrays are what is sent does an edit of them matter now.
                 hooks = self.around_flush() if self.trains_locally else contextlib.nullcontext()

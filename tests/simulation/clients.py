@@ -4,13 +4,15 @@ Each step of each trainer has a column of its own in every parameter. So the wei
 gradient was applied where, how often, and with what factor.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from aiops import SGD, Async, Zeros
+from aiops.client.commit import Commit
 from aiops.kernels import routing
-from aiops.protocol import modes
+from aiops.protocol import UNSOLICITED, modes
 from aiops.protocol.placement import Placement
 from aiops.protocol.spec import FLOAT32, Spec
 from aiops.protocol.tables import TableSpec
@@ -51,7 +53,7 @@ class Trainer(Client):
         self.rank, self.world_size, self.last_clock = rank, world_size, last_clock
         self.replica = np.zeros((HEIGHT, COLUMNS), FLOAT32)
         self.placements, self.ids = {}, {}
-        self.ready = False
+        self.ready, self.landed = False, Counter()  # This round's blocks, by shard and parameter.
 
     def __repr__(self):
         return f"trainer {self.world.clients.index(self)} of rank {self.rank}"
@@ -104,13 +106,16 @@ class Trainer(Client):
         yield from self.wait(call)
         yield from self.ask_arbiter("publish", {"param": placement.id})
 
-    def install(self, message):
+    def install(self, shard, message):
         if message.op == "values":
             rows = ROWS_PER_BLOCK * message.fields["block"] + np.arange(ROWS_PER_BLOCK)
         else:
             rows = message.tensors[0]
         first = ROWS[self.placements[message.fields["param"]].spec.name].start
         self.replica[first + rows] = message.tensors[-1].reshape(-1, COLUMNS)
+        if message.request == UNSOLICITED and message.op == "values":
+            self.landed[shard, message.fields["param"]] += 1
+            self.resume()
 
     def step_in_round(self, step):
         world, random, eager = self.world, self.world.random, self.world.mode.eager
@@ -137,22 +142,28 @@ class Trainer(Client):
 
         prefetch = self.pull_table(after=self.round) if random.random() < 0.5 else None
         call, step.committed = Call(), True
-        self.send(0, "commit", {**commit, "sent": sent_to(0)}, call=call)
-        yield from self.wait(call, lambda: call.news)
-        verdict = call.news[0].fields
-        for shard in SHARDS[1:]:
-            fields = {**commit, "sent": sent_to(shard), "verdict": verdict}
-            self.send(shard, "commit", fields, call=call)
-        if world.mode.max_grad_norm is not None and not verdict["skip"]:
-            yield from self.wait(call, lambda: len(call.news) > len(SHARDS))
-            squared = sum(sorted(share.fields["squared"] for share in call.news[1:]))
-            for shard in SHARDS:
-                self.send(shard, "clip", {"step": self.round, "squared": squared})
+        if early := step.column % 3 > 0:
+            commit["early"] = True
+        call.commit = Commit([{**commit, "sent": sent_to(s)} for s in SHARDS])
+        self.send(0, "commit", call.commit.by_shard[0], call=call)
+        if early:
+            placement = [*self.placements.values()][step.column % 2]
+            rows = ROWS[placement.spec.name]
+            yield from self.wait(call, lambda: self.is_whole(call, placement))
+            seen = self.replica[rows]
         yield from self.wait(call)
+        assert not early or (seen == self.replica[rows]).all(), f"{self} took a replica for whole"
+        self.landed.clear()
         step.answers = [answer.fields for answer in call.answers.values()]
         yield from self.install_table(prefetch or self.pull_table())
         self.round, self.clock = self.round + 1, self.clock + 1
         world.views.append((self, self.round, self.replica.copy()))
+
+    def is_whole(self, call, placement):
+        return not any(
+            call.commit.may_send(shard, placement.id, self.landed[shard, placement.id])
+            for shard in placement.blocks_by_shard.keys() - call.answers.keys()
+        )
 
     def step_alone(self, step):
         world = self.world

@@ -81,6 +81,7 @@ class Wire(MemoryLink):
 class Call:
     def __init__(self):
         self.pending, self.answers, self.news = {}, {}, []
+        self.commit = None  # If set, it is given the interim answers.
 
 
 class Client:
@@ -106,10 +107,15 @@ class Client:
         if message.op == "error":
             self.stop(message.fields)
         elif message.op in ("values", "rows"):
-            self.install(message)
+            self.install(shard, message)
         elif message.op == "ok":
             del call.pending[message.request]
             call.answers[shard] = message
+            self.resume()
+        elif call is not None and call.commit is not None:
+            for other, op, fields in call.commit.hear(shard, message):
+                self.send(other, op, fields, call=call if op == "commit" else None)
+                self._waiting_since = self.world.now
             self.resume()
         elif message.op != "waiting":
             call.news.append(message)

@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from aiops.client.commit import Commit
 from aiops.server.job.arbiter import Arbiter
 from aiops.server.job.clocks import Clocks
 from aiops.server.job.immediate import ImmediateUpdates
@@ -86,6 +87,7 @@ def constant(value):
         (Update, "_has_arrived", constant(True), "eager", "a lost update|is not of|moved by"),
         (Pauses, "block", constant(False), "plain", "other weights"),
         (ImmediateUpdates, "_record", constant(None), "async", "lacks an update"),
+        (Commit, "may_send", constant(False), "plain", "for whole"),
         (Clocks, "_slowest", constant(1000), "stale", "outran"),
     ],
 )

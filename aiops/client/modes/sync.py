@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import threading
 from dataclasses import dataclass, field
 
-from aiops.client.channel import Call
+from aiops.client.channel import Call, Channel
 from aiops.client.cluster import Cluster
+from aiops.client.commit import Commit, Fields
 from aiops.client.faults import Faults
 from aiops.client.gradients import Gradient
 from aiops.client.modes.stepper import Changes, Start, Stepper, StepResult
 from aiops.client.parameters import Parameters
+from aiops.client.replicas import Replica
 from aiops.client.transfers import Transfers
-from aiops.errors import InvalidArgument
+from aiops.errors import ClientClosed, Error, InvalidArgument
 from aiops.protocol.modes import Sync
 from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TablePlacement
+from wire import Message
 
 
 @dataclass(slots=True)
@@ -24,6 +28,15 @@ class Outcome:
     applied: bool
     trainers: int
     faults: Faults = field(default_factory=Faults)
+
+
+@dataclass(slots=True)
+class _OpenRound:
+    commit: Commit
+    call: Call
+    skip: bool
+    scale: float
+    clock: int  # The steps that this trainer has taken once it ends.
 
 
 class SyncRounds(Stepper):
@@ -40,7 +53,8 @@ class SyncRounds(Stepper):
         self._sent: dict[Placement, list[int]] = {}  # [id, dense pushes, sparse pushes]
         self._step_bytes = 0
         self._max_norm: float | None = None  # For the next commit alone.
-        self._commit_call: Call | None = None  # Of a step that is not skipped, until its end.
+        self._open: _OpenRound | None = None  # From the commit until the round's end.
+        self._relaying = threading.Lock()  # Each shard is heard on a thread of its own.
 
     @property
     def open_round(self) -> int | None:
@@ -98,17 +112,57 @@ class SyncRounds(Stepper):
         self._max_norm = max_norm
 
     def was_applied(self, start: Start) -> bool:
-        if (call := self._commit_call) is not None and call.interim:
-            return not call.interim[0][1].get("skip", bool)
-        return (call is not None or self.is_mid_update) and start.reached > self.step_count
+        if (round := self._open) is not None and round.skip:
+            return False
+        if round is not None and round.commit.verdict is not None:
+            return not round.commit.verdict.get("skip", bool)
+        return (round is not None or self.is_mid_update) and start.reached > self.step_count
 
     async def step(self, skip: bool, scale: float) -> StepResult:
-        if self._mode.eager and (skip or scale != 1):
-            raise _not_when_eager("skip=True" if skip else "grad_scale")
-        outcome = await self.run(skip, scale, self.step_count + 1)
-        if outcome.faults:
-            raise outcome.faults.error(f"in step {self.step_count}", self._parameters.names_of)
-        return StepResult(self.step_count, outcome.applied, outcome.trainers)
+        await self._begin(skip, scale, self.step_count + 1, early=False)
+        return self._result(await self._end())
+
+    async def commit(self, skip: bool, scale: float) -> None:
+        """Does the first half of `step()`. The round then goes on without a waiting caller."""
+        await self._begin(skip, scale, self.step_count + 1, early=True)
+        for channel in self._cluster.channels:
+            channel.announces_blocks, channel.answers_quickly = True, False
+            channel.connection.resume_receiver()
+
+    async def wait_for(self, replica: Replica) -> bool:
+        """Waits until a replica has what the committed round brings it. Returns False if the round
+        has failed, which `finish()` then reports."""
+        cluster, round, param = self._cluster, self._open, replica.placement.id
+        assert round is not None
+
+        def whole() -> bool:
+            for shard in replica.placement.blocks_by_shard:
+                channel = cluster.channels[shard]
+                landed = channel.blocks_landed.get(param, 0)
+                if channel not in round.call.answers and round.commit.may_send(
+                    shard, param, landed
+                ):
+                    return False
+            return True
+
+        try:
+            if not whole():
+                await cluster.wait(round.call, f"step {round.clock}", until=whole, peers=True)
+            if round.call.error is None and not replica.destination.direct:
+                async with self._transfers.filling([replica.destination]):
+                    pass  # Leaving it puts the values into the caller's array.
+        except Error as error:
+            round.call.error = error
+            cluster.abort(f"step() failed: {error!r}")
+        except BaseException as error:
+            round.call.error = ClientClosed(f"the step was broken off by {error!r}; connect again")
+            cluster.abort(f"step() failed: {error!r}")
+            raise
+        return round.call.error is None
+
+    async def finish(self) -> StepResult:
+        """Does the second half of `step()`."""
+        return self._result(await self._end())
 
     async def flush(self) -> None:
         await self._parameters.download([*self._parameters.registered.values()], "flush()")
@@ -116,32 +170,77 @@ class SyncRounds(Stepper):
     async def run(self, skip: bool, scale: float, clock: int) -> Outcome:
         """Commits one round and waits for its end. Afterwards this trainer has taken `clock`
         steps."""
-        call = Call()
+        await self._begin(skip, scale, clock, early=False)
+        return await self._end()
+
+    async def _begin(self, skip: bool, scale: float, clock: int, early: bool) -> None:
+        """Sends the commit. `early` says that the caller will wait for single replicas."""
+        if self._mode.eager and (skip or scale != 1):
+            raise _not_when_eager("skip=True" if skip else "grad_scale")
+        cluster = self._cluster
         try:
             if skip:
                 self.discard(None)
+            self.gradient_bytes += self._step_bytes
+            if (sent := self._step_bytes - cluster.queued_bytes()) > 0:
+                self.overlapped_bytes += sent
+            self._step_bytes = 0
+            if staged := self._parameters.staged:
+                self._transfers.begin(staged.values())
+            fields = {"step": self._round, "clock": clock, "skip": skip, "scale": scale}
+            commit, call = Commit(self._by_shard(fields, early)), Call()
+            self._open, call.listener = _OpenRound(commit, call, skip, scale, clock), self._relay
+            if not cluster.settings.dry:
+                cluster.channels[0].request(call, "commit", commit.by_shard[0])
+        except BaseException as error:
+            cluster.abort(f"step() failed: {error!r}")
+            raise
+
+    def _relay(self, origin: Channel, message: Message) -> None:
+        """Passes on what a shard says of the round. It runs on the thread that has heard it."""
+        if (round := self._open) is None:
+            return
+        channels = self._cluster.channels
+        with self._relaying:
+            outgoing = round.commit.hear(channels.index(origin), message)
+        for shard, op, fields in outgoing:
+            channel = channels[shard]
+            if op == "commit":
+                channel.request(round.call, op, fields)
             else:
-                self._commit_call = call
-            self._count_overlap()
+                channel.send([channel.message(op, fields)], urgent=True)
+
+    async def _end(self) -> Outcome:
+        cluster, round = self._cluster, self._open
+        assert round is not None
+        call, doing = round.call, f"step {round.clock}"
+        try:
             if staged := self._parameters.staged:
                 async with self._transfers.filling(staged.values()):
-                    await self._commit(call, skip, scale, clock)
+                    await cluster.wait(call, doing, peers=True)
             else:
-                await self._commit(call, skip, scale, clock)
+                await cluster.wait(call, doing, peers=True)
         except BaseException as error:
-            self._cluster.abort(f"step() failed: {error!r}")
+            cluster.abort(f"step() failed: {error!r}")
             raise
-        self._commit_call = None
-        outcome = self._outcome(call) if call.answers else Outcome(not skip, 1)
+        outcome = self._outcome(call) if call.answers else Outcome(not round.skip, 1)
         if outcome.applied:
-            self.uplink.applied(scale)
+            self.uplink.applied(round.scale)
         else:
             self.uplink.discarded(self._sent)
         self.uplink.end_round()
+        for channel in cluster.channels:
+            channel.blocks_landed.clear()
+            channel.announces_blocks = False
         self._sent.clear()
+        self._open, self.step_count = None, round.clock
         self._round += 1
-        self.step_count = clock
         return outcome
+
+    def _result(self, outcome: Outcome) -> StepResult:
+        if outcome.faults:
+            raise outcome.faults.error(f"in step {self.step_count}", self._parameters.names_of)
+        return StepResult(self.step_count, outcome.applied, outcome.trainers)
 
     def _outcome(self, call: Call) -> Outcome:
         verdict = call.answers[self._cluster.arbiter]
@@ -151,52 +250,24 @@ class SyncRounds(Stepper):
             outcome.faults.read(answer)
         return outcome
 
-    async def _commit(self, call: Call, skip: bool, scale: float, clock: int) -> None:
-        """Commits at the arbiter first, and carries its verdict to the other shards."""
-        cluster, doing = self._cluster, f"step {clock}"
-        if cluster.settings.dry:
-            return
-        commit = {"step": self._round, "clock": clock, "skip": skip, "scale": scale}
+    def _by_shard(self, common: Fields, early: bool) -> list[Fields]:
+        """Returns the fields of each shard's commit."""
+        if early:
+            common["early"] = True
         if self.leaving:
-            commit["leaving"] = True
+            common["leaving"] = True
         if self._max_norm is not None:
-            commit["max_norm"], self._max_norm = self._max_norm, None
-        cluster.arbiter.request(call, "commit", {**commit, **self._for_shard(0)})
-        if len(cluster.channels) > 1:
-            await cluster.wait(call, doing, until=lambda: call.interim, peers=True)
-            verdict = call.interim[0][1]
-            for shard, channel in enumerate(cluster.channels[1:], 1):
-                fields = {**commit, **self._for_shard(shard), "verdict": verdict.fields}
-                channel.request(call, "commit", fields)
-            clips = self._mode.max_grad_norm is not None or "max_norm" in verdict.fields
-            if clips and not verdict.get("skip", bool):
-                await self._share_norm(call, doing)
-        await cluster.wait(call, doing, peers=True)
-
-    async def _share_norm(self, call: Call, doing: str) -> None:
-        """Adds up the shards' parts of the squared gradient norm, and tells each the total."""
-        channels = self._cluster.channels
-        await self._cluster.wait(
-            call, doing, until=lambda: len(call.interim) > len(channels), peers=True
-        )
-        squared = sum(sorted(share.get("squared", float) for _, share in call.interim[1:]))
-        for channel in channels:
-            clip = channel.message("clip", {"step": self._round, "squared": squared})
-            channel.send([clip], urgent=True)
-
-    def _for_shard(self, shard: int) -> dict[str, list[list[int]]]:
-        sent = [counts for each, counts in self._sent.items() if shard in each.blocks_by_shard]
-        shared = self._parameters.shared.values()
-        # An eager block may be on its way already, and nothing must overtake it.
-        if not shared or self._mode.eager or not self._cluster.channels[shard].shares_memory:
-            return {"sent": sent}
-        return {"sent": sent, "into": list(shared)}
-
-    def _count_overlap(self) -> None:
-        self.gradient_bytes += self._step_bytes
-        if (sent := self._step_bytes - self._cluster.queued_bytes()) > 0:
-            self.overlapped_bytes += sent
-        self._step_bytes = 0
+            common["max_norm"], self._max_norm = self._max_norm, None
+        # A server writes into shared replicas unannounced. An eager block may be on its way
+        # already, and nothing must overtake it.
+        shared = () if early or self._mode.eager else self._parameters.shared.values()
+        commits = []
+        for shard, channel in enumerate(self._cluster.channels):
+            sent = [counts for each, counts in self._sent.items() if shard in each.blocks_by_shard]
+            commits.append({**common, "sent": sent})
+            if shared and channel.shares_memory:
+                commits[-1]["into"] = list(shared)
+        return commits
 
 
 def _not_when_eager(what: str) -> InvalidArgument:

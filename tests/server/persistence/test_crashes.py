@@ -86,6 +86,20 @@ async def test_applied_says_whether_any_weight_has_the_step(connect, durable, vi
     assert (await stepping).applied == w.any() == bool(victim)
 
 
+@pytest.mark.parametrize("name", ["w", None])
+async def test_a_pending_step_ends_as_a_step_does(connect, server, name):
+    client, w = await registered(connect, [server])
+    await server.stop(signal.SIGKILL)
+    await client.send_grad("w", np.ones(SHAPE, np.float32))
+    pending = await client.commit()
+    server.start()
+    await pending.wait(name)
+    assert pending.ended
+    assert not (await pending.wait()).applied
+    assert (await one_step(client)).applied
+    assert (w == -1).all()
+
+
 async def test_a_load_is_in_a_snapshot_soon_and_so_are_a_drop_and_the_end(
     connect, server, tmp_path
 ):

@@ -1,0 +1,149 @@
+"""A step from its commit to its end, which `step()` waits for and `commit()` does not."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from typing import overload
+
+from aiops import checks
+from aiops.client.modes.stepper import StepResult
+from aiops.client.modes.sync import SyncRounds
+from aiops.client.recovery import Recovery
+from aiops.client.state import ClientState
+from aiops.client.timeline import now
+from aiops.errors import ClientClosed, ConnectionLost, Error, InvalidArgument
+
+
+class OpenStep:
+    """Checks a step's arguments, and keeps other calls out until `close()`."""
+
+    def __init__(
+        self, state: ClientState, doing: str, skip: bool, grad_scale: float, max_norm: float | None
+    ) -> None:
+        state.require_idle_trainer(doing)
+        if state.writing_arrays:
+            raise InvalidArgument(f"{doing} during {state.writing_arrays[0]}; await that first")
+        self.skip = checks.flag("skip", skip)
+        self.scale = checks.number("grad_scale", grad_scale, positive=True)
+        if max_norm is not None:
+            norm = checks.number("max_grad_norm", max_norm, positive=True)
+            if not state.step_is_void:
+                state.stepper.clip_next(norm)
+        tables = None if state.step_is_void else state.tables
+        if tables is not None and state.stepper.open_round is not None:
+            tables.send_prefetches(state.stepper.open_round)
+        self.steps_before = state.stepper.step_count
+        self._state, self._tracer = state, state.cluster.tracer
+        self._began = 0 if self._tracer is None else now()
+        state.stepping = True
+
+    def close(self) -> None:
+        state, before = self._state, self.steps_before
+        if self._tracer is not None:
+            self._tracer.add("step", f"step {before + 1}", self._began)
+        if state.tables is not None:
+            state.tables.end_step(state.stepper.step_count > before)
+        state.stepping, state.collectives.count = False, 0
+        state.assignments.clear()
+        state.joined_late &= state.stepper.step_count == before
+        state.totals["steps"] += state.stepper.step_count - before
+
+
+class PendingStep:
+    """A step that `commit()` has begun. `wait()` ends it, or else the client's next call does."""
+
+    def __init__(
+        self, state: ClientState, recovery: Recovery, void_step: Callable[[], Awaitable[StepResult]]
+    ) -> None:
+        """`void_step()` ends the step once a server's crash has broken it off."""
+        self._state, self._recovery, self._cluster = state, recovery, state.cluster
+        self._void_step = void_step
+        self._open: tuple[OpenStep, SyncRounds] | None = None
+        self._ender = threading.Lock()  # Kept for good by the first caller that waits for the end.
+        self._outcome: StepResult | Error | None = None
+        self._callbacks: list[Callable[[], object]] = []
+
+    @property
+    def ended(self) -> bool:
+        """Whether a call has ended the step. Until then, its gradients stay borrowed."""
+        return self._outcome is not None
+
+    def on_end(self, callback: Callable[[], object]) -> None:
+        """Has `callback()` called by whichever call ends the step, or at once if one has."""
+        if self.ended:
+            callback()
+        else:
+            self._callbacks.append(callback)
+
+    @overload
+    async def wait(self) -> StepResult: ...
+    @overload
+    async def wait(self, name: str) -> None: ...
+    async def wait(self, name: str | None = None) -> StepResult | None:
+        """Ends the step, and returns or raises what `step()` would have. With a `name`, it returns
+        as soon as that replica has its new values, and the step stays open if it can.
+
+        If it is cancelled or times out, the client is closed.
+        """
+        if name is None:
+            return await self._end()
+        replica, start = self._state.parameters.replica(name), time.perf_counter()
+        if self._open is not None and not self._ender.locked():
+            is_whole = await self._open[1].wait_for(replica)
+            self._state.totals["step_seconds"] += time.perf_counter() - start
+            if is_whole:
+                return None
+        await self._end()
+        return None
+
+    async def _begin(self, skip: bool, grad_scale: float, max_norm: float | None) -> None:
+        state, start = self._state, time.perf_counter()
+        step = OpenStep(state, "commit()", skip, grad_scale, max_norm)
+        try:
+            if state.step_is_void:
+                self._outcome = await state.end_void_step()
+            elif not isinstance(rounds := state.stepper, SyncRounds):
+                self._outcome = await rounds.step(step.skip, step.scale)
+            else:
+                await rounds.commit(step.skip, step.scale)
+                self._open, state.end_pending_step = (step, rounds), self._end
+        finally:
+            state.totals["step_seconds"] += time.perf_counter() - start
+            if self._open is None:
+                step.close()
+
+    async def _end(self) -> StepResult:
+        monitor = self._cluster.monitor
+        if self._open is not None and self._ender.acquire(blocking=False):
+            try:
+                self._outcome = await self._result(*self._open)
+            except Error as error:
+                self._outcome = error
+            except BaseException as error:
+                self._outcome = ClientClosed(f"the step was broken off by {error!r}; connect again")
+                raise
+            finally:
+                monitor.notify()
+                while self._callbacks:
+                    self._callbacks.pop(0)()
+        while (outcome := self._outcome) is None:  # The other caller's waits have deadlines.
+            await monitor.wait(lambda: self.ended, self._cluster.settings.timeout)
+        if isinstance(outcome, Error):
+            raise outcome
+        return outcome
+
+    async def _result(self, step: OpenStep, rounds: SyncRounds) -> StepResult:
+        start = time.perf_counter()
+        try:
+            try:
+                return await rounds.finish()
+            finally:
+                self._state.end_pending_step = None
+                self._state.totals["step_seconds"] += time.perf_counter() - start
+                step.close()
+        except (ConnectionLost, ClientClosed):
+            if not await self._recovery.rejoin(self._cluster):
+                raise
+        return await self._void_step()
