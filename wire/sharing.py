@@ -75,6 +75,8 @@ class Sharing:
             return message.places  # Set if this is an answer that is in its slot already.
         (tensor,) = message.tensors
         if (offset := self.segment.offset_of(tensor)) is not None:
+            if self.slots.is_lent(offset):  # The sender has filled a slot itself.
+                return [(offset, SLOT)]
             return [(offset, LASTING if message.release is None else PASSING)]
         if message.wants_slot and (offset := self.slots.take(tensor.nbytes)) is not None:
             message.wants_slot, message.places = False, [(offset, SLOT)]

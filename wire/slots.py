@@ -14,30 +14,43 @@ from wire.segment import OwnSegment
 
 class Slots:
     """A pool of slots. The one returned last is lent first, so while answers come promptly a few do
-    all the work. One thread may take while another gives back."""
+    all the work. Threads may take and give back at the same time."""
 
     def __init__(self, segment: OwnSegment) -> None:
         self._segment = segment
-        self._free: defaultdict[int, list[tuple[int, Array]]] = defaultdict(list)
+        self._free: defaultdict[int, list[Array]] = defaultdict(list)
         self._lent: dict[int, Array] = {}
 
     def take(self, nbytes: int) -> int | None:
-        """Returns the offset of a free slot, or None if the segment is full."""
+        """Lends a free slot and returns its offset, or None if the segment is full."""
+        slot = self.take_out(nbytes)
+        return None if slot is None else self.lend(slot)
+
+    def take_out(self, nbytes: int) -> Array | None:
+        """Returns a free slot's bytes, for the caller to fill and `lend()`, or to `put_in()`."""
         size = 1 << (nbytes - 1).bit_length()  # Pages that no tensor reaches cost nothing.
-        if free := self._free[size]:
-            offset, slot = free.pop()
-        else:
-            try:
-                slot = self._segment.allocate(size)
-            except MemoryError:
-                return None
-            offset = self._segment.offset_of(slot) or 0
-        self._lent[offset] = slot
+        try:
+            return self._free[size].pop()
+        except IndexError:
+            pass
+        try:
+            return self._segment.allocate(size)
+        except MemoryError:
+            return None
+
+    def put_in(self, slot: Array) -> None:
+        self._free[len(slot)].append(slot)
+
+    def lend(self, slot: Array) -> int:
+        self._lent[offset := self._segment.offset_of(slot) or 0] = slot
         return offset
+
+    def is_lent(self, offset: int) -> bool:
+        return offset in self._lent
 
     def give_back(self, offset: int) -> None:
         if (slot := self._lent.pop(offset, None)) is not None:
-            self._free[len(slot)].append((offset, slot))
+            self.put_in(slot)
 
     def give_all_back(self) -> None:
         """Returns every slot to the pool, once the peer has finished with them, answered or not."""

@@ -124,7 +124,8 @@ class Channel:
             )
         for message in messages:
             staged = functools.partial(self._send_staged, message, urgent)
-            self._uploader.submit(cast(DeviceSpan, message.tensors[0]), message, staged)
+            slots = self.slots if message.wants_slot and self.shares_memory else None
+            self._uploader.submit(cast(DeviceSpan, message.tensors[0]), message, staged, slots)
 
     def reorder(self, priority: Callable[[Message], int]) -> None:
         """Gives new priorities to the queued messages that have one. Those that the GPU has yet to
@@ -272,7 +273,7 @@ class Channel:
         self._monitor.notify()
 
     def _send_staged(
-        self, message: Message, urgent: bool, copy: Array, release: Callable[[], None]
+        self, message: Message, urgent: bool, copy: Array, release: Callable[[], None] | None
     ) -> None:
         if self.observer is not None:
             self.observer.copied_from_gpu(message)

@@ -29,7 +29,10 @@ class Replica:
     def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
         placement = self.placement
         if message.op == "values":
-            return (self.destination.landing(placement.span(message.get("block", int))),)
+            span = placement.span(message.get("block", int))
+            if isinstance(self.destination, HostDestination):
+                return (self.destination.landing(span),)
+            return (self.destination.landing(span, message.shared),)
         rows, values = landing_for_rows(placement, wanted)
         in_place = message.shared if isinstance(self.destination, HostDestination) else None
         return rows, in_place[-1] if in_place and in_place[-1].dtype == values.dtype else values

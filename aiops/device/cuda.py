@@ -23,6 +23,7 @@ log = logging.getLogger("aiops.client")
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU.
 _STREAM_PER_THREAD = 2  # cudaStreamPerThread: a handle that is another stream on each thread.
 _UNCHANGED = contextlib.nullcontext()
+_pinned_bytes: dict[int, int] = {}  # By address, of the shared memory that is pinned.
 
 
 @functools.cache
@@ -165,6 +166,8 @@ def pinned(device: int, nbytes: int) -> Array:
 
 def pin(device: int, memory: Array) -> bool:
     """Pins shared memory for as long as this array lives. Returns False if the driver refuses."""
+    if is_pinned(memory):
+        return True
     runtime, address = cupy().cuda.runtime, address_of(memory)
     try:
         with on(device):
@@ -172,12 +175,19 @@ def pin(device: int, memory: Array) -> bool:
     except runtime.CUDARuntimeError as error:
         _log_refusal(str(error))
         return False
+    _pinned_bytes[address] = memory.nbytes
     # Finalizers run newest first, so this one comes before the pages are given back.
     weakref.finalize(memory, _unpin, runtime, device, address).atexit = False
     return True
 
 
+def is_pinned(memory: Array) -> bool:
+    """Says whether an array is the start of one that `pin()` has pinned."""
+    return memory.nbytes <= _pinned_bytes.get(address_of(memory), -1)
+
+
 def _unpin(runtime: Any, device: int, address: int) -> None:
+    del _pinned_bytes[address]
     with _on(runtime, device):
         runtime.hostUnregister(address)
 

@@ -39,7 +39,8 @@ class Fetcher:
             self.failure = error
             notify()
 
-        def arrived(piece: slice, copy: Array, release: Callable[[], None]) -> None:
+        def arrived(piece: slice, copy: Array, release: Callable[[], None] | None) -> None:
+            assert release is not None
             fetch.values[piece] = copy
             release()
             fetch.missing -= len(copy)

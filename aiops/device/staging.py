@@ -43,9 +43,9 @@ class DeviceDestination:
         self._rows_lock = threading.Lock()
         self._changed = False
 
-    def landing(self, span: slice) -> Array:
+    def landing(self, span: slice, shared: Sequence[Array] | None = None) -> Array:
         start, stop, _ = span.indices(self.target.size)
-        return self.staging.pack_landing(self, stop - start)
+        return self.staging.pack_landing(self, stop - start, shared)
 
     def landed(self, span: slice, values: Array) -> None:
         self.staging.queue_copies([(self, span, values)])
@@ -145,12 +145,20 @@ class Staging:
         for array in arrays.values():
             cuda.to_device(array.device).mark().make_wait(array.stream())
 
-    def pack_landing(self, destination: DeviceDestination, count: int) -> Array:
-        """Returns this thread's next pinned buffer, as `count` values for such a destination."""
+    def pack_landing(
+        self, destination: DeviceDestination, count: int, shared: Sequence[Array] | None = None
+    ) -> Array:
+        """Returns pinned memory for `count` values for such a destination: this thread's next
+        buffer, or the message's own place in `shared` memory if that is a pinned slot."""
+        for place in shared or ():
+            if (place.dtype, place.size) == (destination.dtype, count) and cuda.is_pinned(place):
+                self._local.buffer = None
+                return place
         if not hasattr(self._local, "ring"):
             self._local.ring = self._new_ring()
         ring: deque[Buffer] = self._local.ring
         ring.rotate()
+        self._local.buffer = ring[0]
         return ring[0].view(destination.target.device, destination.dtype, count)
 
     def pack_landed(
@@ -162,7 +170,7 @@ class Staging:
         )
 
     def queue_copies(self, copies: Sequence[tuple[DeviceDestination, slice, Array]]) -> None:
-        """Copies parts of this thread's latest buffer to spans of destinations. It first waits
+        """Copies parts of this thread's latest landing to spans of destinations. It first waits
         until the caller's stream is done with their old values."""
         for destination, _, _ in copies:
             destination.fence.wait()
@@ -176,7 +184,10 @@ class Staging:
                 start = target.pointer + span.start * values.itemsize
                 stream.copy(start, address_of(values), values.nbytes)
                 destination.note_copy(span)
-            self._local.ring[0].copies = tuple(stream.mark() for stream in streams)
+            buffer = self._local.buffer or Buffer()
+            buffer.copies = tuple(stream.mark() for stream in streams)
+        if self._local.buffer is None:  # A slot, which may be filled again once this returns.
+            buffer.settle()
 
     def copy_to_device(
         self, flat: Array, destination: DeviceDestination, start: int, gate: Gate

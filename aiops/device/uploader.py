@@ -15,10 +15,12 @@ from aiops.device.buffers import Allocate, Buffer
 from aiops.device.libraries import DeviceSpan
 from wire import Array
 from wire.dtypes import address_of
+from wire.outbox import SMALL_BYTES
+from wire.slots import Slots
 
 UPLOAD_BUFFERS = 8
 
-Deliver = Callable[[Array, Callable[[], None]], None]
+Deliver = Callable[[Array, Callable[[], None] | None], None]
 
 
 @dataclass(slots=True)
@@ -26,6 +28,7 @@ class _Upload:
     span: DeviceSpan
     key: Any
     deliver: Deliver
+    slots: Slots | None  # If it may go to a slot in shared memory.
     withdrawn: bool = False
 
 
@@ -46,15 +49,20 @@ class Uploader:
         self._delivering = threading.RLock()  # Apart, so that `submit()` waits for no delivery.
         self._waiting: deque[_Upload] = deque()
         self._copying: deque[tuple[_Upload, Buffer]] = deque()
-        self._copies: deque[Array] = deque()  # Where each of those is going.
+        # Where each of those is going, and the slot if that is not its buffer.
+        self._copies: deque[tuple[Array, Array | None]] = deque()
+        self._pins_slots = True
         self._free = [Buffer(allocate) for _ in range(UPLOAD_BUFFERS)]
         self._closed = False
         threading.Thread(target=self._run, name=f"{name} uploader", daemon=True).start()
 
-    def submit(self, span: DeviceSpan, key: object, deliver: Deliver) -> None:
-        """Queues a copy. `deliver` gets the pinned one, and a function that frees it."""
+    def submit(
+        self, span: DeviceSpan, key: object, deliver: Deliver, slots: Slots | None = None
+    ) -> None:
+        """Queues a copy. `deliver` gets the pinned one, and a function that frees it. If it is in
+        one of `slots`, there is no such function: that slot is lent."""
         with self._changed:
-            self._waiting.append(_Upload(span, key, deliver))
+            self._waiting.append(_Upload(span, key, deliver, slots))
             self.queued_bytes += span.nbytes
             self._changed.notify()
 
@@ -105,37 +113,59 @@ class Uploader:
                 if self._waiting and self._free:
                     break
                 self._changed.wait()
-            span = self._waiting[0].span if self._waiting and self._free else None
-            buffer = self._free.pop() if span is not None and span.fence.reached else None
+            upload = self._waiting[0] if self._waiting and self._free else None
+            buffer = self._free.pop() if upload is not None and upload.span.fence.reached else None
             if buffer is not None:
                 self._copying.append((self._waiting.popleft(), buffer))
-        if span is not None and buffer is not None:
-            self._start(span, buffer)
+        if upload is not None and buffer is not None:
+            self._start(upload, buffer)
         elif self._copying:
             self._hand_over()
-        elif span is not None:
-            span.fence.wait()
+        elif upload is not None:
+            upload.span.fence.wait()
         return True
 
-    def _start(self, span: DeviceSpan, buffer: Buffer) -> None:
-        device = span.array.device
-        self._copies.append(copy := buffer.view(device, span.dtype, span.size))
-        stream = cuda.to_host(device)
+    def _start(self, upload: _Upload, buffer: Buffer) -> None:
+        span, slot = upload.span, self._pinned_slot(upload)
+        if slot is None:
+            copy = buffer.view(span.array.device, span.dtype, span.size)
+        else:
+            copy = slot[: span.nbytes].view(span.dtype)
+        self._copies.append((copy, slot))
+        stream = cuda.to_host(span.array.device)
         stream.copy(address_of(copy), span.pointer, span.nbytes)
         buffer.copies = (stream.mark(),)
+
+    def _pinned_slot(self, upload: _Upload) -> Array | None:
+        if upload.slots is None or not self._pins_slots or upload.span.nbytes <= SMALL_BYTES:
+            return None
+        slot = upload.slots.take_out(upload.span.nbytes)
+        if slot is None or cuda.pin(upload.span.array.device, slot):
+            return slot
+        upload.slots.put_in(slot)
+        self._pins_slots = False
+        return None
 
     def _hand_over(self) -> None:
         upload, buffer = self._copying[0]
         buffer.settle()
-        copy = self._copies.popleft()
+        copy, slot = self._copies.popleft()
         with self._delivering:
             with self._changed:
                 self._copying.popleft()
-                if upload.withdrawn:
+                if upload.withdrawn or slot is not None:
                     self._free.append(buffer)
-                    return
-                self.queued_bytes -= upload.span.nbytes
-            upload.deliver(copy, functools.partial(self._give_back, buffer))
+                if not upload.withdrawn:
+                    self.queued_bytes -= upload.span.nbytes
+            if slot is None or upload.slots is None:
+                if not upload.withdrawn:
+                    upload.deliver(copy, functools.partial(self._give_back, buffer))
+            elif upload.withdrawn:
+                upload.slots.put_in(slot)
+            else:
+                # Only now: a round's end takes back all that is lent, even under a copy.
+                upload.slots.lend(slot)
+                upload.deliver(copy, None)
 
     def _give_back(self, buffer: Buffer) -> None:
         with self._changed:
