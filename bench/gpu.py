@@ -6,6 +6,7 @@ import argparse
 import json
 import os
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -41,7 +42,15 @@ DRY_TRIALS = {
 }
 
 
-def step_times(trial: Trial, place: str, transport: str, shards: int) -> dict[str, Any]:
+class NoUpdate(steps.Way):
+    """Forward and backward alone."""
+
+    def step(self, loss: Callable[[nn.Module], Tensor]) -> None:
+        self.optimizer.zero_grad()
+        loss(self.model).backward()
+
+
+def step_times(trial: Trial, place: str, transport: str, shards: int, plan: Plan) -> dict[str, Any]:
     torch.manual_seed(0)
     # So that the ways' weights can be compared.
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
@@ -62,13 +71,19 @@ def step_times(trial: Trial, place: str, transport: str, shards: int) -> dict[st
             way.step(loss)
         steps.check(model, field[steps.ALONE], list(field.values()), 1e-2)
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
-        plan = Plan(turns=5, warm_up=3, timed=10) if on_gpu else Plan(1, 0, 1)
+        local = field[steps.ALONE]
+        field = {
+            steps.ALONE: NoUpdate(local.model, local.optimizer),
+            **{name: field[name] for name in (steps.EARLY, steps.EAGER)},
+        }
         times = steps.race(field, loss, plan, torch.cuda.synchronize if on_gpu else lambda: None)
-    return {
+    result = {
         "default": steps.ratio(times, steps.EARLY, steps.ALONE),
         "eager": steps.ratio(times, steps.EAGER, steps.ALONE),
         "turns_ms": times,
     }
+    print(f"{transport}, {shards} shards: {result}", file=sys.stderr)
+    return result
 
 
 def staging_rates() -> dict[str, float]:
@@ -78,7 +93,8 @@ def staging_rates() -> dict[str, float]:
     uploader, done = device.Uploader("bench", print), threading.Semaphore(0)
     firsts: list[float] = []
 
-    def arrived(copy: Array, release: Callable[[], None]) -> None:
+    def arrived(copy: Array, release: Callable[[], None] | None) -> None:
+        assert release is not None
         firsts.append(copy.item(0))
         release()
         done.release()
@@ -115,6 +131,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu: a dry run")
     parser.add_argument("--json", type=Path, help="merge the results into this file")
+    parser.add_argument("--turns", type=int, default=5, help="of each way (default: %(default)s)")
     args = parser.parse_args()
     on_gpu = args.device == "cuda"
     if on_gpu and not torch.cuda.is_available():
@@ -123,17 +140,21 @@ def main() -> None:
         os.environ[turns.QUICK] = "1"
     if problem := args.json and record.unfit(args.json):
         parser.error(problem)
-    results: dict[str, Any] = {"steps": {}, "shards": alone.shards()}
+    plan = Plan(args.turns, warm_up=3, timed=10) if on_gpu else Plan(1, 0, 1)
+    results: dict[str, Any] = {"steps": {}}
+    if on_gpu:
+        results["staging"] = staging_rates()
+        print(results["staging"], file=sys.stderr)
     for name, trial in (TRIALS if on_gpu else DRY_TRIALS).items():
+        print(name, file=sys.stderr)
         results["steps"][name] = {
             transport: {
-                str(shards): step_times(trial, args.device, transport, shards)
+                str(shards): step_times(trial, args.device, transport, shards, plan)
                 for shards in trial.shards
             }
             for transport in alone.TRANSPORTS
         }
-    if on_gpu:
-        results["staging"] = staging_rates()
+    results["shards"] = alone.shards()
     about = {"gpu": torch.cuda.get_device_name()} if on_gpu else {}
     sections = {"gpu": record.section(results, **about)}
     print(json.dumps(sections))
