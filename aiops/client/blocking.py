@@ -50,6 +50,9 @@ class BlockingPendingStep:
     def wait(self, name: str | None = None) -> StepResult | None:
         return run_blocking(self._pending.wait() if name is None else self._pending.wait(name))
 
+    def wait_for_verdict(self) -> StepResult:
+        return run_blocking(self._pending.wait_for_verdict())
+
 
 class BlockingClient:
     """Has the methods of `aiops.Client`. Get one from `aiops.connect_blocking()`."""

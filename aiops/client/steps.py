@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from typing import overload
+from contextvars import ContextVar
+from typing import TypeVar, overload
 
 from aiops import checks
 from aiops.client.modes.stepper import StepResult
@@ -14,6 +15,9 @@ from aiops.client.recovery import Recovery
 from aiops.client.state import ClientState
 from aiops.client.timeline import now
 from aiops.errors import ClientClosed, ConnectionLost, Error, InvalidArgument
+
+T = TypeVar("T")
+_ending: ContextVar[PendingStep | None] = ContextVar("ending", default=None)
 
 
 class OpenStep:
@@ -63,6 +67,7 @@ class PendingStep:
         self._open: tuple[OpenStep, SyncRounds] | None = None
         self._ender = threading.Lock()  # Kept for good by the first caller that waits for the end.
         self._outcome: StepResult | Error | None = None
+        self._has_raised = False
         self._callbacks: list[Callable[[], object]] = []
 
     @property
@@ -71,7 +76,8 @@ class PendingStep:
         return self._outcome is not None
 
     def on_end(self, callback: Callable[[], object]) -> None:
-        """Has `callback()` called by whichever call ends the step, or at once if one has."""
+        """Has `callback()` called by whichever call ends the step, or at once if one has. If
+        it calls `wait()` and catches the step's error, that call goes on without raising it."""
         if self.ended:
             callback()
         else:
@@ -88,15 +94,16 @@ class PendingStep:
         If it is cancelled or times out, the client is closed.
         """
         if name is None:
-            return await self._end()
-        replica, start = self._state.parameters.replica(name), time.perf_counter()
-        if self._open is not None and not self._ender.locked():
-            is_whole = await self._open[1].wait_for(replica)
-            self._state.totals["step_seconds"] += time.perf_counter() - start
-            if is_whole:
-                return None
-        await self._end()
+            return await self._result()
+        replica = self._state.parameters.replica(name)
+        # The callbacks of `on_load()` run within the end of a step that a crash broke off.
+        if _ending.get() is not self and not await self._early(lambda it: it.wait_for(replica)):
+            await self._result()
         return None
+
+    async def wait_for_verdict(self) -> StepResult:
+        """Returns the step's result once all trainers have committed, before it has ended."""
+        return await self._early(SyncRounds.wait_for_verdict) or await self._result()
 
     async def _begin(self, skip: bool, grad_scale: float, max_norm: float | None) -> None:
         state, start = self._state, time.perf_counter()
@@ -108,33 +115,54 @@ class PendingStep:
                 self._outcome = await rounds.step(step.skip, step.scale)
             else:
                 await rounds.commit(step.skip, step.scale)
-                self._open, state.end_pending_step = (step, rounds), self._end
+                self._open, state.end_pending_step = (step, rounds), self._settle
         finally:
             state.totals["step_seconds"] += time.perf_counter() - start
             if self._open is None:
                 step.close()
 
-    async def _end(self) -> StepResult:
+    async def _early(self, wait: Callable[[SyncRounds], Awaitable[T]]) -> T | None:
+        """Waits for a part of the round, unless some caller is ending it."""
+        if self._open is None or self._ender.locked():
+            return None
+        start = time.perf_counter()
+        try:
+            return await wait(self._open[1])
+        finally:
+            self._state.totals["step_seconds"] += time.perf_counter() - start
+
+    async def _result(self) -> StepResult:
+        if isinstance(outcome := await self._end(), Error):
+            self._has_raised = True
+            raise outcome
+        return outcome
+
+    async def _settle(self) -> None:
+        """Ends the step for another call of the client."""
+        if isinstance(outcome := await self._end(), Error) and not self._has_raised:
+            raise outcome
+
+    async def _end(self) -> StepResult | Error:
         monitor = self._cluster.monitor
         if self._open is not None and self._ender.acquire(blocking=False):
+            ending = _ending.set(self)
             try:
-                self._outcome = await self._result(*self._open)
+                self._outcome = await self._finish(*self._open)
             except Error as error:
                 self._outcome = error
             except BaseException as error:
                 self._outcome = ClientClosed(f"the step was broken off by {error!r}; connect again")
                 raise
             finally:
+                _ending.reset(ending)
                 monitor.notify()
-                while self._callbacks:
-                    self._callbacks.pop(0)()
+            while self._callbacks:
+                self._callbacks.pop(0)()
         while (outcome := self._outcome) is None:  # The other caller's waits have deadlines.
             await monitor.wait(lambda: self.ended, self._cluster.settings.timeout)
-        if isinstance(outcome, Error):
-            raise outcome
         return outcome
 
-    async def _result(self, step: OpenStep, rounds: SyncRounds) -> StepResult:
+    async def _finish(self, step: OpenStep, rounds: SyncRounds) -> StepResult:
         start = time.perf_counter()
         try:
             try:

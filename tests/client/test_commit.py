@@ -106,6 +106,27 @@ async def test_a_fault_is_raised_by_the_call_that_ends_the_step(team):
     assert (client.w["w"] == -1).all()
 
 
+@pytest.mark.parametrize("skip", [False, True])
+async def test_the_verdict_comes_before_the_end(team, skip):
+    a, b = await team(2, zeros("w"))
+    pending = await a.commit()
+    other = asyncio.ensure_future(b.step(skip=skip))
+    assert await pending.wait_for_verdict() == aiops.StepResult(1, not skip, 2) == await other
+    assert not pending.ended
+
+
+def test_a_callback_may_take_the_steps_error(servers, job):
+    def take():
+        with pytest.raises(aiops.NonFinite):
+            pending.wait()
+
+    with aiops.connect_blocking(servers[:2], job=job) as client:
+        client.register("w", ones(3), aiops.SGD(lr=1))
+        client.send_grad("w", ones(np.nan))
+        (pending := client.commit()).on_end(take)
+        assert (client.pull("w") == 3).all()
+
+
 async def test_a_cancelled_wait_closes_the_client(team):
     a, _ = await team(2, zeros("w"))
     pending = await a.commit()

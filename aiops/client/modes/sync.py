@@ -14,6 +14,8 @@ from aiops.client.modes.stepper import Changes, Start, Stepper, StepResult
 from aiops.client.parameters import Parameters
 from aiops.client.replicas import Replica
 from aiops.client.transfers import Transfers
+from aiops.client.waiting import Condition
+from aiops.device import Destination
 from aiops.errors import ClientClosed, Error, InvalidArgument
 from aiops.protocol.modes import Sync
 from aiops.protocol.placement import Placement
@@ -132,25 +134,38 @@ class SyncRounds(Stepper):
     async def wait_for(self, replica: Replica) -> bool:
         """Waits until a replica has what the committed round brings it. Returns False if the round
         has failed, which `finish()` then reports."""
-        cluster, round, param = self._cluster, self._open, replica.placement.id
+        channels, round, param = self._cluster.channels, self._open, replica.placement.id
         assert round is not None
 
         def whole() -> bool:
             for shard in replica.placement.blocks_by_shard:
-                channel = cluster.channels[shard]
-                landed = channel.blocks_landed.get(param, 0)
-                if channel not in round.call.answers and round.commit.may_send(
-                    shard, param, landed
-                ):
+                landed = channels[shard].blocks_landed.get(param, 0)
+                is_over = channels[shard] in round.call.answers
+                if not is_over and round.commit.may_send(shard, param, landed):
                     return False
             return True
 
+        return await self._wait(round, whole, replica.destination)
+
+    async def wait_for_verdict(self) -> StepResult | None:
+        """Returns the committed round's result, or None if it failed or ended without a verdict."""
+        round = self._open
+        assert round is not None
+        sound = await self._wait(round, lambda: round.commit.verdict is not None)
+        if not sound or (verdict := round.commit.verdict) is None:
+            return None
+        trainers = len(verdict.get("members", list))
+        return StepResult(round.clock, not verdict.get("skip", bool), trainers)
+
+    async def _wait(
+        self, round: _OpenRound, until: Condition, filled: Destination | None = None
+    ) -> bool:
+        cluster = self._cluster
         try:
-            if not whole():
-                await cluster.wait(round.call, f"step {round.clock}", until=whole, peers=True)
-            if round.call.error is None and not replica.destination.direct:
-                async with self._transfers.filling([replica.destination]):
-                    pass  # Leaving it puts the values into the caller's array.
+            if not until():
+                await cluster.wait(round.call, f"step {round.clock}", until=until, peers=True)
+            if filled is not None and not filled.direct and round.call.error is None:
+                await self._transfers.finish([filled])
         except Error as error:
             round.call.error = error
             cluster.abort(f"step() failed: {error!r}")
@@ -186,7 +201,7 @@ class SyncRounds(Stepper):
                 self.overlapped_bytes += sent
             self._step_bytes = 0
             if staged := self._parameters.staged:
-                self._transfers.begin(staged.values())
+                await self._transfers.wait_for_device(staged.values())
             fields = {"step": self._round, "clock": clock, "skip": skip, "scale": scale}
             commit, call = Commit(self._by_shard(fields, early)), Call()
             self._open, call.listener = _OpenRound(commit, call, skip, scale, clock), self._relay
@@ -213,14 +228,13 @@ class SyncRounds(Stepper):
     async def _end(self) -> Outcome:
         cluster, round = self._cluster, self._open
         assert round is not None
-        call, doing = round.call, f"step {round.clock}"
+        call, staged = round.call, self._parameters.staged
         try:
-            if staged := self._parameters.staged:
-                async with self._transfers.filling(staged.values()):
-                    await cluster.wait(call, doing, peers=True)
-            else:
-                await cluster.wait(call, doing, peers=True)
+            await cluster.wait(call, f"step {round.clock}", peers=True)
+            if staged:
+                await self._transfers.finish(staged.values())
         except BaseException as error:
+            self._transfers.end(staged.values())
             cluster.abort(f"step() failed: {error!r}")
             raise
         outcome = self._outcome(call) if call.answers else Outcome(not round.skip, 1)

@@ -9,6 +9,7 @@ import pytest
 import aiops
 from aiops.checkpoint import Reader
 from aiops.client import recovery
+from aiops.client.waiting import run_blocking
 from tests.server.persistence.test_restarts import SHAPE, durable, one_step, starter  # noqa: F401
 from tests.support import eventually, step_all
 
@@ -93,6 +94,7 @@ async def test_a_pending_step_ends_as_a_step_does(connect, server, name):
     await client.send_grad("w", np.ones(SHAPE, np.float32))
     pending = await client.commit()
     server.start()
+    client.on_load(lambda: run_blocking(pending.wait("w")))
     await pending.wait(name)
     assert pending.ended
     assert not (await pending.wait()).applied
