@@ -9,6 +9,7 @@ from aiops.client import (
     connect,
     connect_blocking,
 )
+from aiops.client.series import BlockingSeries, Series
 from aiops.errors import (
     AccessDenied,
     BadCheckpoint,
@@ -50,6 +51,7 @@ __all__ = [
     "BadCheckpoint",
     "BlockingClient",
     "BlockingPendingStep",
+    "BlockingSeries",
     "Client",
     "ClientClosed",
     "ConnectionLost",
@@ -73,6 +75,7 @@ __all__ = [
     "RMSprop",
     "RowwiseAdagrad",
     "SelectedRows",
+    "Series",
     "ServerUnavailable",
     "StepResult",
     "StepsLost",

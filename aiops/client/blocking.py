@@ -10,6 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 from aiops.client.client import Client
 from aiops.client.connecting import open_client
 from aiops.client.modes import StepResult
+from aiops.client.series import BlockingSeries
 from aiops.client.settings import resolve
 from aiops.client.steps import PendingStep
 from aiops.client.waiting import ThreadMonitor, run_blocking
@@ -131,6 +132,9 @@ class BlockingClient:
 
     def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Array:
         return self._client.empty(shape, dtype)
+
+    def open_series(self, name: str, about: str = "") -> BlockingSeries:
+        return BlockingSeries(self._client.open_series(name, about))
 
     def on_load(self, callback: Callable[[], object]) -> None:
         self._client.on_load(callback)

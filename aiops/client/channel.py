@@ -49,6 +49,9 @@ class Call:
     def settled(self) -> bool:
         return not self.pending or self.error is not None
 
+    def answered(self, channel: Channel, answer: Message) -> None:
+        """Is called on the receiving thread with each final answer, before waiters are woken."""
+
 
 _Request: TypeAlias = tuple[Call, Sink | None, Message]
 
@@ -174,14 +177,16 @@ class Channel:
         *,
         sink: Sink | None = None,
         urgent: bool = True,
-    ) -> None:
-        """Sends a request as part of `call`. The tensors of its answers go to `sink`."""
+    ) -> int:
+        """Sends a request as part of `call`, and returns its number. The tensors of its answers go
+        to `sink`."""
         message = self.message(op, fields, tensors, call)
         call.pending.add((self, message.request))
         self._requests[message.request] = call, sink, message
         if self.failure is not None:
             call.error = call.error or self.failure
         self.send((message,), urgent=urgent)
+        return message.request
 
     def abandon(self, call: Call) -> None:
         """Forgets an abandoned call's requests. On return, nothing more is written to its
@@ -243,6 +248,7 @@ class Channel:
             call.answers[self] = message
             self._requests.pop(message.request, None)
             call.pending.discard((self, message.request))
+            call.answered(self, message)
         elif call.listener is not None:
             call.listener(self, message)
         else:

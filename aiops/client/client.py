@@ -15,6 +15,7 @@ from aiops import checks
 from aiops.client import gradients, reading
 from aiops.client.modes.stepper import StepResult
 from aiops.client.recovery import Recovery
+from aiops.client.series import Series
 from aiops.client.state import ClientState
 from aiops.client.steps import OpenStep, PendingStep
 from aiops.client.timeline import now
@@ -498,6 +499,13 @@ class Client:
         await state.settle()
         state.require_trainer("broadcast()")
         await state.collectives.broadcast(name, array, root)
+
+    def open_series(self, name: str, about: str = "") -> Series:
+        """Begins collectives that travel while the caller goes on. It does not wait. `about` is
+        text that must be the same on all trainers."""
+        state = self._state
+        state.require_trainer("open_series()")
+        return Series(state.collectives, name, about)
 
     @_recovering
     async def barrier(self) -> None:

@@ -2,148 +2,115 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import partial
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
 
 from aiops import checks
-from aiops.client.channel import Call, Channel
+from aiops.client import operations
 from aiops.client.cluster import Cluster
+from aiops.client.exchanges import Exchange, Exchanges
+from aiops.client.operations import Operation
 from aiops.client.transfers import Transfers
-from aiops.device import Destination, DeviceDestination, HostDestination
-from aiops.errors import InvalidArgument, InvalidType
-from aiops.protocol import CHUNK_BYTES, COLLECTIVE_WINDOW, COLLECTIVES_MAX, WORLD_SIZE_MAX
-from wire import Array, Message
-from wire.frames import Descriptor
+from aiops.errors import Timeout
+from aiops.protocol.collectives import COLLECTIVES_MAX
 
-_Data = HostDestination | DeviceDestination
 _BARRIER = ""  # No collective with data can have this name.
-_REFUSED_KINDS = {"mean": "biu", "sum": "b", "min": "c", "max": "c"}
-
-
-class _ChunkSink:
-    def __init__(self, destination: Destination, span: slice) -> None:
-        self._destination, self._span = destination, span
-
-    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-        return (self._destination.landing(self._span),)
-
-    def landed(self, message: Message) -> None:
-        self._destination.landed(self._span, message.tensors[0])
 
 
 class Collectives:
-    """Runs each collective in two parts: the trainers meet at the arbiter, and then exchange the
-    data in chunks that are spread over the shards."""
+    """Runs collectives: the trainers meet at the arbiter, and then exchange the data in chunks
+    that are striped over the shards. A series has one meeting for any number of collectives."""
 
     def __init__(self, cluster: Cluster, transfers: Transfers) -> None:
-        self._transfers = transfers
+        self.transfers = transfers
+        self.count = 0  # Of those that have ended since the last step. A series counts as one.
         self._cluster = cluster
-        self._turns: list[str] = []  # In the order of the calls; the first few may run.
-        self.count = 0  # Since the last step.
+        self._exchanges = Exchanges(cluster)
 
     async def barrier(self) -> None:
         await self._run(_BARRIER, "barrier()")
 
     async def elect(self, doing: str, root: int | None) -> int:
         """Waits for all trainers, and returns `root`, or for None the lowest rank present."""
-        if self._cluster.settings.dry:
-            return 0
-        meeting = await self._meet({"name": doing, "call": doing, "root": root}, doing)
-        return meeting.get("root", int)
+        exchange = await self._run(doing, doing, root)
+        return exchange.meeting.get("root", int) if exchange and exchange.meeting else 0
 
     async def all_reduce(self, name: str, array: object, op: str) -> None:
         checks.name("a collective's name", name)
-        checks.choice("op", op, _REFUSED_KINDS)
-        data = self._transfers.destination(f"the array of all_reduce({name!r})", array)
-        if data.dtype.kind in _REFUSED_KINDS[op]:
-            raise InvalidType(
-                f"all_reduce({name!r}) cannot keep the {op} of {data.dtype} values in place; "
-                "convert them, or choose another op"
-            )
-        await self._run(name, f"all_reduce({name!r}, {_described(data)}, op={op!r})", data, op)
+        operation = operations.reduction(self.transfers, name, array, op)
+        await self._run(name, operation.call, None, operation)
 
     async def broadcast(self, name: str, array: object, root: int | None) -> None:
         checks.name("a collective's name", name)
-        if root is not None:
-            root = checks.integer("root", root, 0, WORLD_SIZE_MAX - 1)
-        data = self._transfers.destination(f"the array of broadcast({name!r})", array)
-        doing = f"broadcast({name!r}, {_described(data)}, root={root})"
-        await self._run(name, doing, data, "broadcast", root)
+        operation = operations.broadcast(self.transfers, name, array, root)
+        await self._run(name, operation.call, operation.root, operation)
+
+    def open_series(self, name: str, call: str) -> Exchange | None:
+        """Asks for a series' meeting. A dry run has none."""
+        if self._cluster.settings.dry:
+            return None
+        exchange = self._exchanges.open(name, call, None, is_series=True)
+        self._cluster.arbiter.connection.resume_receiver()  # The caller is not about to poll.
+        return exchange
+
+    def start(self, exchange: Exchange, operation: Operation | None, is_last: bool) -> None:
+        with self._giving_up(exchange):
+            if operation is not None:
+                self.transfers.begin([operation.result])
+                self._exchanges.start(exchange, operation)
+            if is_last:
+                self._exchanges.complete(exchange)
+
+    async def wait(self, exchange: Exchange, wanted: Sequence[Operation]) -> None:
+        """Waits for an exchange's meeting, and for the results of these operations."""
+
+        def is_over() -> bool:
+            unfinished = any(operation.chunks_left for operation in reversed(wanted))
+            return exchange.meeting is not None and not unfinished
+
+        with self._giving_up(exchange):
+            async with self.transfers.filling([operation.result for operation in wanted]):
+                await self._wait_for_turn(exchange)
+                await self._cluster.wait(exchange, exchange.call, until=is_over, peers=True)
 
     async def _run(
-        self,
-        name: str,
-        doing: str,
-        data: _Data | None = None,
-        op: str = "",
-        root: int | None = None,
-    ) -> None:
-        if name in self._turns:
-            raise InvalidArgument(f"{doing} is in progress already; await it, or use another name")
+        self, name: str, call: str, root: int | None = None, operation: Operation | None = None
+    ) -> Exchange | None:
         if self._cluster.settings.dry:
-            return
-        self._turns.append(name)
-        try:
-            await self._wait_for_turn(name)
-            meeting = await self._meet({"name": name, "call": doing, "root": root}, doing)
-            if data is not None:
-                await self._exchange(meeting, doing, data, op)
-        finally:
-            self._turns.remove(name)
-            self._cluster.monitor.notify()
-
-    async def _wait_for_turn(self, name: str) -> None:
-        def ready() -> bool:
-            return name in self._turns[:COLLECTIVES_MAX]
-
-        while not ready():  # Those ahead have deadlines of their own.
-            await self._cluster.monitor.wait(ready, self._cluster.settings.timeout)
-        self._cluster.check()
-
-    async def _meet(self, fields: dict[str, object], doing: str) -> Message:
-        cluster, call = self._cluster, Call()
-        try:
-            cluster.arbiter.request(call, "meet", fields)
-            await cluster.wait(call, doing, peers=True)
-        except BaseException as error:
-            if error is not call.error:  # Not refused, so the others may be counting on us.
-                self._give_up(doing, error)
-            raise
+            return None
+        exchange = self._exchanges.open(name, call, root, is_series=False)
+        self.start(exchange, operation, is_last=True)
+        await self.wait(exchange, [] if operation is None else [operation])
         self.count += 1
-        return call.answers[cluster.arbiter]
+        return exchange
 
-    async def _exchange(self, meeting: Message, doing: str, data: _Data, op: str) -> None:
-        cluster, call = self._cluster, Call()
-        channels, ticket = cluster.channels, meeting.get("ticket", int)
-        size = CHUNK_BYTES // data.dtype.itemsize
-        contributes = op != "broadcast" or meeting.get("root", int) == cluster.settings.rank
+    async def _wait_for_turn(self, exchange: Exchange) -> None:
+        """Single collectives ahead have deadlines of their own. A series may never be ended."""
+        cluster, timeout = self._cluster, self._cluster.settings.timeout
 
-        def has_room(channel: Channel) -> bool:
-            return sum(awaited is channel for awaited, _ in call.pending.copy()) < COLLECTIVE_WINDOW
+        def ready() -> bool:
+            is_broken = any(channel.failure for channel in cluster.channels)
+            return exchange.has_asked or exchange.settled() or is_broken
 
+        while not (exchange.has_asked or exchange.settled()):
+            start = time.monotonic()
+            await cluster.monitor.wait(ready, timeout)
+            cluster.check()
+            is_idle = all(each.connection.last_progress < start for each in cluster.channels)
+            if exchange.is_series and is_idle and not ready():
+                raise Timeout(
+                    f"{exchange.call} waited {timeout:g} s for one of the {COLLECTIVES_MAX} series "
+                    "that were opened before it; end() one of those first"
+                )
+
+    @contextlib.contextmanager
+    def _giving_up(self, exchange: Exchange) -> Iterator[None]:
+        """On an error, closes the client if the others may be counting on it, so that they see
+        it go."""
         try:
-            flat = self._transfers.contents(data)
-            async with self._transfers.filling([data]):
-                for chunk, start in enumerate(range(0, flat.size, size)):
-                    channel = channels[(ticket + chunk) % len(channels)]
-                    span = slice(start, start + size)
-                    await cluster.wait(call, doing, until=partial(has_room, channel), peers=True)
-                    channel.request(
-                        call,
-                        "reduce",
-                        {**meeting.fields, "chunk": chunk, "op": op},
-                        (flat[span],) if contributes else (),
-                        sink=_ChunkSink(data, span),
-                        urgent=False,
-                    )
-                await cluster.wait(call, doing, peers=True)
+            yield
         except BaseException as error:
-            self._give_up(doing, error)
+            if not self._exchanges.cancel(exchange, error):
+                self._cluster.abort(f"{exchange.call} failed: {error!r}")
             raise
-
-    def _give_up(self, doing: str, error: BaseException) -> None:
-        self._cluster.abort(f"{doing} failed: {error!r}")
-
-
-def _described(data: Destination) -> str:
-    return f"<{data.dtype} array of shape {data.shape}>"

@@ -24,8 +24,6 @@ DIMENSIONS_MAX = 32
 TIMEOUT_SECONDS_MAX = 1e8
 
 CHUNK_BYTES = 512 << 10  # Rows and collectives travel in pieces of about this size.
-COLLECTIVES_MAX = 16  # In progress at once, per trainer.
-COLLECTIVE_WINDOW = 4  # Chunks of one collective that a trainer may have waiting on one server.
 
 # Where messages follow each other faster than this, both sides poll for the next one that long.
 POLL_SECONDS = 500e-6

@@ -48,6 +48,12 @@ async def train(client, on_device):
         await client.all_reduce("sum", total := rng.random(300_000, "f4"), "sum")
         await client.broadcast("copy", copy := rng.random(100_000), root=1)
         seen += [total.tobytes(), copy.tobytes()]
+        series, parts = client.open_series("parts"), [rng.random(n, "f4") for n in (200_000, 9)]
+        for part in (parts := [on_device(part) for part in parts]):
+            series.all_reduce(part)
+        series.end()
+        await series.wait()
+        seen += [(each if on_device is np.asarray else each.get()).tobytes() for each in parts]
     return seen
 
 

@@ -1,25 +1,31 @@
 """Barriers, broadcasts and reductions.
 
-Trainers first meet at the arbiter, which fixes who takes part before any data moves. Then each
-shard combines its share of the chunks.
+Trainers first meet at the arbiter, which fixes who takes part in one collective, or in a whole
+series of them. Then each shard combines its share of the chunks.
 """
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from aiops.errors import ConnectionLost, Error, InvalidArgument, Mismatch, Timeout
-from aiops.protocol import COLLECTIVE_WINDOW, COLLECTIVES_MAX
+from aiops.protocol import CHUNK_BYTES
+from aiops.protocol.collectives import BROADCAST, COLLECTIVES_MAX, WINDOW_BYTES_MAX, chunk_cost
 from aiops.protocol.spec import sum_dtype
 from aiops.server.job.link import Reply, name_ranks
 from aiops.server.job.members import Member, Roster
 from wire import Array, WireError
+from wire.outbox import SMALL_BYTES
 
 COMBINERS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
-BROADCAST = "broadcast"
+
+_MEETINGS_MAX = 2 * COLLECTIVES_MAX  # A trainer's single collectives, and its series.
+# Beyond the window, a single collective may have one chunk, and a series two.
+_HELD_BYTES_MAX = WINDOW_BYTES_MAX + 3 * COLLECTIVES_MAX * CHUNK_BYTES
 
 
 @dataclass
@@ -40,19 +46,13 @@ class Meetings:
 
     def arrive(self, member: Member, name: str, call: str, root: int | None, reply: Reply) -> None:
         attended = [key for key, meeting in self._open.items() if member in meeting.replies]
-        if name in attended or len(attended) >= COLLECTIVES_MAX:
+        if name in attended or len(attended) >= _MEETINGS_MAX:
             raise WireError("too many collectives at once, or two of one name")
         meeting = self._open.setdefault(name, _Meeting(call, root))
         meeting.replies[member] = reply
         if (call, root) != (meeting.call, meeting.root):
             first = next(iter(meeting.replies))
-            self._fail(
-                name,
-                Mismatch(
-                    f"rank {first.rank} called {meeting.call}, but rank {member.rank} called "
-                    f"{call}; every trainer must make the same call"
-                ),
-            )
+            self._fail(name, _mismatch(first, meeting.call, member, call))
         self.reconsider()
 
     def forget(self, member: Member) -> None:
@@ -114,15 +114,30 @@ class Meetings:
             reply.fail(error)
 
 
+class Part(NamedTuple):
+    """One trainer's message for one chunk."""
+
+    call: str  # In words. In a series, the meeting has not compared these.
+    op: str
+    data: Array | None
+    reply: Reply
+
+
 @dataclass
 class _Chunk:
-    op: str
-    members: list[Member]
-    deadline: float
-    parts: dict[Member, tuple[Reply, Array | None]] = field(default_factory=dict)
+    missing: set[Member]
+    parts: dict[Member, Part] = field(default_factory=dict)
 
-    def missing(self) -> list[Member]:
-        return [member for member in self.members if member.present and member not in self.parts]
+
+@dataclass
+class _Exchange:
+    """The chunks that wait under one meeting's ticket."""
+
+    members: list[Member]  # In rank order.
+    timeout: float
+    # Each finished chunk renews it: a slow trainer is not a silent one. None: it starts anew.
+    deadline: float | None
+    chunks: dict[tuple[int, int], _Chunk] = field(default_factory=dict)
 
 
 class Reductions:
@@ -131,68 +146,107 @@ class Reductions:
 
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._chunks: dict[tuple[int, int], _Chunk] = {}
-        self._waiting: Counter[Member] = Counter()
+        self._exchanges: dict[int, _Exchange] = {}
+        self._held: Counter[Member] = Counter()
 
     def add(
-        self,
-        member: Member,
-        key: tuple[int, int],
-        op: str,
-        member_ids: list[int],
-        data: Array | None,
-        reply: Reply,
+        self, member: Member, ticket: int, member_ids: list[int], key: tuple[int, int], part: Part
     ) -> None:
-        chunk = self._chunks.get(key)
-        if chunk is None:
+        """Takes a trainer's part of the chunk `key`: a collective's number under its ticket, and
+        the chunk's in that."""
+        if (exchange := self._exchanges.get(ticket)) is None:
             ids = set(member_ids)
-            chunk = _Chunk(op, [other for other in self._roster if other.id in ids], reply.deadline)
-        if member not in chunk.missing() or op != chunk.op or not _fits(chunk, data):
+            members = [other for other in self._roster if other.id in ids]
+            exchange = _Exchange(members, member.timeout, part.reply.deadline)
+        if (chunk := exchange.chunks.get(key)) is None:
+            chunk = _Chunk({other for other in exchange.members if other.present})
+        if member not in chunk.missing or not _fits(chunk, part):
             raise WireError("a chunk that does not fit its collective")
-        if self._waiting[member] >= COLLECTIVES_MAX * COLLECTIVE_WINDOW:
+        if (held := self._held[member] + _cost(part)) > _HELD_BYTES_MAX:
             raise WireError("too many chunks of collectives at once")
-        self._waiting[member] += 1
-        self._chunks[key] = chunk
-        chunk.parts[member] = reply, data
-        self._finish_if_complete(key)
+        self._exchanges[ticket], exchange.chunks[key], chunk.parts[member] = exchange, chunk, part
+        self._held[member] = held
+        chunk.missing.remove(member)
+        if not chunk.missing:
+            exchange.deadline = part.reply.deadline
+            self._finish(ticket, key)
 
     def forget(self, member: Member) -> None:
-        for key in list(self._chunks):
-            self._finish_if_complete(key)
-        self._waiting.pop(member, None)
+        """Stops waiting for a member that has gone. The parts that it has sent still count."""
+        for ticket, exchange in list(self._exchanges.items()):
+            for key, chunk in list(exchange.chunks.items()):
+                chunk.missing.discard(member)
+                if not chunk.missing:
+                    exchange.deadline = None  # The rest were held up, and are not to blame.
+                    self._finish(ticket, key)
+        self._held.pop(member, None)
 
     def overdue(self, now: float) -> set[Member]:
-        late = [chunk for chunk in self._chunks.values() if now > chunk.deadline]
-        return {member for chunk in late for member in chunk.missing()}
+        """Returns those who hold up the oldest chunk of a meeting that has made no progress."""
+        late: set[Member] = set()
+        for exchange in self._exchanges.values():
+            if exchange.deadline is None:
+                exchange.deadline = now + exchange.timeout
+            elif now > exchange.deadline:
+                late |= exchange.chunks[min(exchange.chunks)].missing
+        return late
 
-    def _finish_if_complete(self, key: tuple[int, int]) -> None:
-        if self._chunks[key].missing():
-            return
-        chunk = self._chunks.pop(key)
-        parts = [chunk.parts[member][1] for member in chunk.members if member in chunk.parts]
-        arrays = [part for part in parts if part is not None]
-        result = _combine(chunk.op, arrays) if arrays else None
-        for member, (reply, data) in chunk.parts.items():
+    def _finish(self, ticket: int, key: tuple[int, int]) -> None:
+        exchange = self._exchanges[ticket]
+        arrived = exchange.chunks.pop(key).parts
+        if not exchange.chunks:
+            del self._exchanges[ticket]
+        parts = {member: arrived[member] for member in exchange.members if member in arrived}
+        result = _result(parts)
+        for member, part in parts.items():
             if not member.present:
                 continue
-            self._waiting[member] -= 1
-            if result is None:
-                reply.fail(
-                    ConnectionLost("the root of the broadcast left before it had sent everything")
-                )
+            self._held[member] -= _cost(part)
+            if isinstance(result, Error):
+                part.reply.fail(result)
             else:
-                reply.send({}, () if chunk.op == BROADCAST and data is not None else (result,))
+                is_root = part.op == BROADCAST and part.data is not None
+                tensors = () if is_root else (result,)
+                part.reply.send({}, tensors, urgent=result.nbytes <= SMALL_BYTES)
 
 
-def _fits(chunk: _Chunk, data: Array | None) -> bool:
-    other = next((part for _, part in chunk.parts.values() if part is not None), None)
-    if chunk.op == BROADCAST:
-        return data is None or other is None
-    if data is None or chunk.op not in COMBINERS:
+def _cost(part: Part) -> int:
+    return chunk_cost(0 if part.data is None else part.data.nbytes)
+
+
+def _mismatch(first: Member, first_call: str, other: Member, other_call: str) -> Mismatch:
+    return Mismatch(
+        f"rank {first.rank} called {first_call}, but rank {other.rank} called {other_call}; "
+        "every trainer must make the same call"
+    )
+
+
+def _fits(chunk: _Chunk, part: Part) -> bool:
+    """Says whether a part can be combined with those that have come for the same call."""
+    data = part.data
+    if part.op != BROADCAST and (data is None or part.op not in COMBINERS):
         return False
-    if chunk.op == "mean" and data.dtype.kind in "biu":
+    if part.op == "mean" and data is not None and data.dtype.kind in "biu":
         return False
-    return other is None or (other.dtype, other.size) == (data.dtype, data.size)
+    for other in chunk.parts.values():
+        if other.call != part.call:
+            continue
+        if other.op != part.op:
+            return False
+        if data is not None and other.data is not None:
+            alike = (other.data.dtype, other.data.size) == (data.dtype, data.size)
+            return alike and part.op != BROADCAST
+    return True
+
+
+def _result(parts: dict[Member, Part]) -> Array | Error:
+    first, (call, op, *_) = next(iter(parts.items()))
+    for member, part in parts.items():
+        if part.call != call:
+            return _mismatch(first, call, member, part.call)
+    if arrays := [part.data for part in parts.values() if part.data is not None]:
+        return _combine(op, arrays)
+    return ConnectionLost("the root of the broadcast left before it had sent everything")
 
 
 def _combine(op: str, arrays: list[Array]) -> Array:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from aiops import protocol
+from aiops.server.job.collectives import Part
 from aiops.server.requests.registry import Requests
 from aiops.server.requests.session import Session
 from wire import Array, Message, WireError
@@ -37,11 +38,15 @@ def meet(session: Session, message: Message) -> None:
 @requests.serves("reduce", _for_chunk)
 def reduce(session: Session, message: Message) -> None:
     job, member = session.trainer()
+    call = message.get("call", str) if "call" in message.fields else ""
+    index = message.get("index", int) if "index" in message.fields else 0
+    if len(call) > _CALL_CHARACTERS_MAX:
+        raise WireError("the description of a collective is too long")
+    data = message.tensors[0] if message.tensors else None
     job.reductions.add(
         member,
-        (message.get("ticket", int), message.get("chunk", int)),
-        message.get("op", str),
+        message.get("ticket", int),
         items(message.fields, "members", int),
-        message.tensors[0] if message.tensors else None,
-        session.reply(message),
+        (index, message.get("chunk", int)),
+        Part(call, message.get("op", str), data, session.reply(message)),
     )
