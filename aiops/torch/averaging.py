@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import Counter
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -12,12 +13,11 @@ from torch import Tensor
 
 import aiops
 from aiops.torch import buckets
-from aiops.torch.buckets import Handover, ReduceBucket
+from aiops.torch.buckets import Buckets
 from aiops.torch.hooks import GradientHooks, cleared_by_a_hook, optimizer_in_backward
 from aiops.torch.renorm import share_renormed_rows
 from aiops.torch.replicas import Replicas
 
-_WORKERS = 3  # So that the link stays busy while a bucket waits for the other trainers.
 _CLEARED = 2  # In the notes: the bucket lacks a gradient because a script's hook took it.
 
 
@@ -26,21 +26,25 @@ class _Pass:
     """One backward pass."""
 
     accumulates: bool  # False under autograd.grad(), which may well reach no parameter.
-    hook_calls: Counter[Tensor] = field(default_factory=Counter)
-    sent: int = 0  # Buckets go in one order on all trainers.
+    hook_calls: Counter[Tensor] = field(default_factory=Counter)  # Ordered by each one's last.
+    series: aiops.BlockingSeries | None = None
+    sent: list[int] = field(default_factory=list)  # Each bucket's number in the series.
     late: set[Tensor] = field(default_factory=set)  # Changed after their bucket had gone.
-    transfers: list[tuple[Future[None], Handover]] = field(default_factory=list)
 
 
 class Averager:
-    """A bucket goes when its hooks have run as often as in earlier passes. That is only a guess,
-    so the trainers compare notes at the end, and average again what went too early."""
+    """Sends each backward pass as one series of collectives: the buffers, the buckets, and notes.
+
+    A bucket goes when its hooks have run as often as in earlier passes. That is only a guess, so
+    the trainers compare notes at the end, and average again what went too early.
+    """
 
     def __init__(
         self,
         replicas: Replicas,
         client: aiops.BlockingClient,
         name: str,
+        series_name: str,
         bucket_bytes: float,
         shares_buffers: bool,
         averagers: dict[int, int],
@@ -49,17 +53,16 @@ class Averager:
         one that averages it: the last that ran forward, if a model is wrapped more than once."""
         self.paused = False
         self._replicas, self._client, self._name = replicas, client, name
+        self._series_name = series_name
         self._bucket_bytes, self._shares_buffers = bucket_bytes, shares_buffers
         self._averagers, self._claims = averagers, dict[int, int]()
-        self._workers = ThreadPoolExecutor(_WORKERS, "aiops averaging")
         self._lock = threading.RLock()  # Each GPU's hooks run on a thread of their own.
         self._names: dict[Tensor, str] = {}  # Those that need a gradient, or once did.
         self._expected_calls: Counter[Tensor] | None = None
         self._touched: set[Tensor] = set()  # Since the last average, so under no_sync() too.
         self._hooks = GradientHooks(self.gradient_ready)
         self._pass: _Pass | None = None
-        self._buckets: list[ReduceBucket] = []
-        self._bucket_of: dict[Tensor, int] = {}
+        self._order_is_guessed = True
         self._make_buckets()
         averagers.update(self._claims)
 
@@ -86,6 +89,10 @@ class Averager:
             if self._pass is None and not self.paused:
                 self._pass = _Pass(torch.autograd._is_checkpoint_valid())
                 torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+                # The trainers then meet while the first gradients are computed. Buffers wait for
+                # the first of those, as a checkpointed layer may yet change them.
+                if self._others_may_have_some(self._pass) and not self._sends_buffers():
+                    self._series(self._pass)
 
     def gradient_ready(self, param: Tensor) -> None:
         with self._lock:
@@ -95,11 +102,11 @@ class Averager:
             self.backward_began()
             if (current := self._pass) is None:
                 return
-            self._send_buffers(current)
-            current.hook_calls[param] += 1
-            if self._bucket_of.get(param, current.sent) < current.sent:
+            self._series(current)
+            current.hook_calls[param] = current.hook_calls.pop(param, 0) + 1
+            if self._buckets.index_of.get(param, len(current.sent)) < len(current.sent):
                 current.late.add(param)
-            while current.sent < len(self._buckets) and self._next_is_ready(current):
+            while len(current.sent) < len(self._buckets.all) and self._next_is_ready(current):
                 self._send_next(current)
 
     def _make_buckets(self) -> None:
@@ -111,74 +118,124 @@ class Averager:
         self._hooks.add(self._names)
         self._claims, self._expected_calls = dict.fromkeys(map(id, self._names), id(self)), None
         sparse = {m.weight for m in self._replicas.structure.embeddings.values() if m.sparse}
-        dense = (param for param in reversed(self._names) if param not in sparse)
-        self._buckets = buckets.group(self._name, dense, self._bucket_bytes)
-        self._bucket_of = {p: i for i, each in enumerate(self._buckets) for p in each.params}
+        order = [param for param in reversed(self._names) if param not in sparse]
+        self._buckets = Buckets(self._names, order, self._bucket_bytes)
+        self._order_is_guessed = True
 
-    def _send_buffers(self, current: _Pass) -> None:
-        """Starts the broadcast of the leader's buffers, ahead of the first bucket."""
-        if self._shares_buffers and (packed := self._replicas.buffers) and not current.transfers:
-            self._start(current, f"{self._name}/buffers", packed.pack(), broadcast=True)
+    def _sends_buffers(self) -> bool:
+        return self._shares_buffers and bool(self._replicas.buffers)
+
+    def _series(self, current: _Pass) -> aiops.BlockingSeries:
+        """Returns the pass's series, which begins with the broadcast of the leader's buffers."""
+        if current.series is None:
+            packed = self._replicas.buffers.pack() if self._sends_buffers() else None
+            about = self._buckets.about
+            if packed is not None:
+                about += f", and {len(packed)} bytes of buffers"
+            current.series = self._client.open_series(self._series_name, about)
+            if packed is not None:
+                current.series.broadcast(packed, root=None)
+        return current.series
 
     def _next_is_ready(self, current: _Pass) -> bool:
         expected = self._expected_calls
         return all(
             current.hook_calls[param] >= (1 if expected is None else expected[param])
-            for param in self._buckets[current.sent].params
+            for param in reversed(self._buckets.all[len(current.sent)].views)
         )
 
     def _send_next(self, current: _Pass) -> None:
-        bucket = self._buckets[current.sent]
-        current.sent += 1
+        bucket = self._buckets.all[len(current.sent)]
         bucket.fill()
-        self._start(current, bucket.name, bucket.flat)
-
-    def _start(
-        self, current: _Pass, name: str, tensor: Tensor, op: str = "mean", broadcast: bool = False
-    ) -> None:
-        handover, client = Handover(tensor), self._client
-
-        def run() -> None:
-            with handover.on_worker():
-                if broadcast:
-                    client.broadcast(name, tensor, root=None)
-                else:
-                    client.all_reduce(name, tensor, op)
-
-        current.transfers.append((self._workers.submit(run), handover))
+        current.sent.append(self._series(current).all_reduce(bucket.flat))
 
     def _finish(self, failed: bool = False) -> None:
         with self._lock, torch.no_grad():
             current, self._pass = self._pass, None
-            if current is None or not (current.hook_calls or self._others_may_have_some(current)):
+            if current is None or not (current.series or self._others_may_have_some(current)):
                 return
             touched, self._touched = self._touched, set()
             self._expected_calls = (self._expected_calls or Counter()) | current.hook_calls
-            self._send_buffers(current)
-            while current.sent < len(self._buckets):
-                self._send_next(current)
-            notes = self._notes(current, touched, failed)
-            self._start(current, f"{self._name}/notes", notes, "max")
-            self._wait(current)
-            if failed:
-                return
-            *rows, (any_failed, buffers_changed, _) = notes.tolist()
-            if any_failed:
-                raise aiops.Error("backward raised on another trainer, so skip this batch here too")
-            if emptied := [
-                repr(name)
-                for name, row in zip(self._names.values(), rows, strict=True)
-                if row[2] == _CLEARED
-            ]:
-                raise aiops.InvalidArgument(optimizer_in_backward(emptied[0]))
+            series = self._series(current)
+            with self._awaiting(series):
+                while len(current.sent) < len(self._buckets.all):
+                    self._send_next(current)
+                number = series.all_reduce(notes := self._notes(current, touched, failed), "max")
+                if (turns := self._turns(current)) is not None:
+                    series.all_reduce(turns, "max")
+                series.end()
+                series.wait(number)  # The notes overtake the buckets that are still under way.
+                if failed:
+                    return
+                *rows, (any_failed, buffers_changed, _) = notes.tolist()
+                if any_failed:
+                    raise aiops.Error(
+                        "backward raised on another trainer, so skip this batch here too"
+                    )
+                left_over = self._take_means(current, dict(zip(self._names, rows, strict=True)))
             if buffers_changed:
                 self._replicas.agree_on_buffers()
             elif self._shares_buffers:
                 self._replicas.buffers.unpack()
             share_renormed_rows(self._client, self._name, self._replicas.structure)
-            for param, (dense, sparse, late) in zip(self._names, rows, strict=True):
-                if dense or sparse:
-                    param.grad = self._mean(param, dense, sparse or late)
+            for param, dense in left_over.items():
+                name = self._names[param]
+                if dense:
+                    self._client.all_reduce(name, buckets.dense_gradient(param))
+                else:
+                    param.grad = buckets.mean_of_sparse(self._client, name, param)
+            if turns is not None:
+                self._reorder(turns)
+
+    @contextlib.contextmanager
+    def _awaiting(self, series: aiops.BlockingSeries) -> Iterator[None]:
+        """Leaves nothing under way, also after an error: the next pass fills the same buckets."""
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(aiops.Error):
+                series.end()
+                series.wait()
+            raise
+        except BaseException:  # Ctrl-C must not wait for the other trainers.
+            self._client.close()
+            raise
+        series.wait()
+
+    def _take_means(self, current: _Pass, rows: dict[Tensor, list[int]]) -> dict[Tensor, bool]:
+        """Copies each bucket to the gradients as it comes back. Returns the parameters that must
+        be averaged on their own, each with whether its gradient is dense."""
+        from_buckets: list[list[Tensor]] = [[] for _ in current.sent]
+        left_over = {}
+        for param, (dense, sparse, missed) in rows.items():
+            if missed == _CLEARED:
+                raise aiops.InvalidArgument(optimizer_in_backward(repr(self._names[param])))
+            if dense and not (sparse or missed) and param in self._buckets.index_of:
+                from_buckets[self._buckets.index_of[param]].append(param)
+            elif dense or sparse:
+                left_over[param] = bool(dense)
+        for bucket, number, params in zip(
+            self._buckets.all, current.sent, from_buckets, strict=True
+        ):
+            self._series(current).wait(number)
+            bucket.copy_out(params)
+        return left_over
+
+    def _turns(self, current: _Pass) -> Tensor | None:
+        """Until the buckets follow a real pass, returns when each of their gradients was complete
+        in this one. Those that it did not reach come last, where they hold up no others."""
+        if not self._order_is_guessed:
+            return None
+        turn_of = {param: turn for turn, param in enumerate(current.hook_calls)}
+        turns = [turn_of.get(param, len(self._names)) for param in self._buckets.order]
+        return torch.tensor(turns, dtype=torch.int32, device="cpu")
+
+    def _reorder(self, turns: Tensor) -> None:
+        old = self._buckets
+        order = [old.order[index] for index in turns.argsort(stable=True).tolist()]
+        self._order_is_guessed = False
+        if any(now is not before for now, before in zip(order, old.order, strict=True)):
+            self._buckets = Buckets(self._names, order, self._bucket_bytes)
 
     def _others_may_have_some(self, current: _Pass) -> bool:
         """Says whether others may have gradients from a pass that reached no parameter here."""
@@ -196,30 +253,3 @@ class Averager:
             notes.append([used and not sparse, used and sparse, missed])
         buffers_changed = self._shares_buffers and self._replicas.buffers_have_changed()
         return torch.tensor([*notes, [failed, buffers_changed, 0]], dtype=torch.uint8)
-
-    def _wait(self, current: _Pass) -> None:
-        """Each transfer has the client's deadline. After a failure, the rest do not begin."""
-        futures = [future for future, _ in current.transfers]
-        try:
-            for future, handover in current.transfers:
-                future.result()
-                handover.take_back()
-        except BaseException as error:
-            for future in futures:
-                future.cancel()
-            if isinstance(error, Exception):
-                wait(futures)
-            else:  # Ctrl-C must not wait for the other trainers.
-                self._client.close()
-            raise
-
-    def _mean(self, param: Tensor, dense: bool, bucket_is_wrong: bool) -> Tensor:
-        name, grad = self._names[param], param.grad
-        if not dense:
-            return buckets.mean_of_sparse(self._client, name, param)
-        if grad is None or grad.is_sparse:
-            grad = torch.zeros_like(param) if grad is None else torch.zeros_like(param).add_(grad)
-        if param in self._bucket_of and not bucket_is_wrong:
-            return grad.copy_(self._buckets[self._bucket_of[param]].views[param])
-        self._client.all_reduce(name, grad)
-        return grad

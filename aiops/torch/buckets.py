@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 import aiops
 
-_worker = threading.local()
-
 
 class ReduceBucket:
     """One flat tensor with room for the gradients of several parameters."""
 
-    def __init__(self, name: str, params: list[Tensor]) -> None:
-        self.name, self.params = name, params
+    def __init__(self, params: list[Tensor]) -> None:
         sizes = [param.numel() for param in params]
         self.flat = params[0].new_zeros(sum(sizes), requires_grad=False)
         parts = zip(params, self.flat.split(sizes), strict=True)
         self.views = {param: part.view(param.shape) for param, part in parts}
 
     def fill(self) -> None:
+        """Copies the dense gradients in, and zeros for the parameters that have none."""
+        views, grads = [], []
         for param, view in self.views.items():
-            if param.grad is None or param.grad.is_sparse:
+            if (grad := param.grad) is None or grad.is_sparse:
                 view.zero_()
             else:
-                view.copy_(param.grad.detach())
+                views.append(view)
+                grads.append(grad.detach())
+        if views:
+            torch._foreach_copy_(views, grads)
+
+    def copy_out(self, params: list[Tensor]) -> None:
+        """Makes what the bucket holds the gradient of each of these parameters."""
+        if params:
+            grads = [dense_gradient(param) for param in params]
+            torch._foreach_copy_(grads, [self.views[param] for param in params])
 
 
-def group(prefix: str, params: Iterable[Tensor], bucket_bytes: float) -> list[ReduceBucket]:
+def group(params: Iterable[Tensor], bucket_bytes: float) -> list[list[Tensor]]:
     """Fills buckets with the parameters in the order given, which should be that of backward."""
     filling: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], int]] = {}
     groups = []
@@ -43,39 +50,30 @@ def group(prefix: str, params: Iterable[Tensor], bucket_bytes: float) -> list[Re
             groups.append(members)
         else:
             filling[param.device, param.dtype] = members, nbytes + param.nbytes
-    groups += [members for members, _ in filling.values()]
-    return [
-        ReduceBucket(f"{prefix}/bucket {index}", members) for index, members in enumerate(groups)
-    ]
+    return groups + [members for members, _ in filling.values()]
 
 
-class Handover:
-    """Orders a tensor's use on a worker thread against the stream of the thread that fills it."""
+class Buckets:
+    """A model's buckets, in the order that they leave on all trainers."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._device = tensor.device
-        self._event = (
-            torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+    def __init__(self, names: dict[Tensor, str], order: list[Tensor], bucket_bytes: float) -> None:
+        """`order` has those of the named parameters whose gradients are expected to be dense."""
+        self.order = order
+        self.all = [ReduceBucket(params) for params in group(order, bucket_bytes)]
+        self.index_of = {param: i for i, each in enumerate(self.all) for param in each.views}
+        layout = [*names.values()], [[names[param] for param in each.views] for each in self.all]
+        self.about = (
+            f"{len(names)} parameters that need a gradient, in {len(self.all)} buckets, with the "
+            f"checksum {zlib.crc32(ascii(layout).encode()):08x} of their names"
         )
 
-    @contextlib.contextmanager
-    def on_worker(self) -> Iterator[None]:
-        """Each worker has a stream of its own, so it never waits for the rest of backward."""
-        if self._event is None:
-            yield
-            return
-        torch.cuda.set_device(self._device)  # Never set back: that would make a context on GPU 0.
-        streams = vars(_worker)
-        if (key := str(self._device)) not in streams:
-            streams[key] = torch.cuda.Stream(self._device)
-        torch.cuda.set_stream(stream := streams[key])
-        stream.wait_event(self._event)
-        yield
-        self._event = stream.record_event()
 
-    def take_back(self) -> None:
-        if self._event is not None:
-            torch.cuda.current_stream(self._device).wait_event(self._event)
+def dense_gradient(param: Tensor) -> Tensor:
+    """Returns the parameter's `.grad`, after making it dense if it is sparse or None."""
+    if (grad := param.grad) is None or grad.is_sparse:
+        zeros = torch.zeros_like(param)
+        param.grad = grad = zeros if grad is None else zeros.add_(grad)
+    return grad
 
 
 def mean_of_sparse(client: aiops.BlockingClient, name: str, param: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -51,7 +52,13 @@ class DataParallel(nn.Module):
         replicas.agree_on_buffers()
         self._mode_is_checked = not isinstance(client.mode, aiops.Async)
         self._averager = Averager(
-            replicas, client, name, bucket_cap_mb * 2**20, broadcast_buffers, models.averagers
+            replicas,
+            client,
+            name,
+            models.series_name(name),
+            bucket_cap_mb * 2**20,
+            broadcast_buffers,
+            models.averagers,
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -94,6 +101,7 @@ class _Models:
         self._client = weakref.proxy(client)
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._count = 0
+        self._wrappers: Counter[str] = Counter()
         self.averagers: dict[int, int] = {}
         client.on_save(self._values)
         client.on_load(self._loaded)
@@ -103,6 +111,11 @@ class _Models:
             self._count += 1
             self._names[model] = DATA_PARALLEL + (f" {self._count}" if self._count > 1 else "")
         return self._names[model]
+
+    def series_name(self, name: str) -> str:
+        """Each wrapper of a model gets its own, as several may take part in one backward pass."""
+        self._wrappers[name] += 1
+        return f"{name}/gradients" + (f" {count}" if (count := self._wrappers[name]) > 1 else "")
 
     def _values(self) -> dict[str, Tensor]:
         parts = (parallel_checkpoint.values_of(*each) for each in list(self._names.items()))

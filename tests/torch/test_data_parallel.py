@@ -203,6 +203,59 @@ def test_buckets_leave_before_backward_ends(client):
     assert x.grad is not None
 
 
+class Backwards(nn.Module):
+    """Its layers are defined in the opposite order to their use, and the last is never used."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(200, 200, bias=False) for _ in range(3))
+
+    def forward(self, x, between):
+        (x := self.layers[1](x)).register_hook(between)
+        return self.layers[0](x).sum()
+
+
+def test_buckets_follow_the_order_of_the_first_backward_pass(client):
+    model = DataParallel(Backwards(), client=client, bucket_cap_mb=0)
+    model(torch.ones(200), lambda _: None).backward()
+    first, before = model.module.layers[0].weight, client.stats()["bytes_received"]
+    expected, polls = first.grad * 2, []
+
+    def wait_for_the_layer_used_last(_):
+        while client.stats()["bytes_received"] - before < first.nbytes:
+            polls.append(None)
+            assert len(polls) < 2000
+
+    model(torch.ones(200), wait_for_the_layer_used_last).backward()
+    assert torch.equal(first.grad, expected)
+
+
+def freeze_different_layers(client):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[client.rank].requires_grad_(False)
+    with pytest.raises(aiops.Mismatch, match="2 parameters that need a gradient"):
+        DataParallel(model, client=client)(torch.ones(2)).sum().backward()
+    client.barrier()
+
+
+def test_trainers_that_freeze_different_layers_of_one_size_are_refused(on_two_trainers):
+    on_two_trainers(freeze_different_layers)
+
+
+def wrap_twice(client):
+    model = build("linear")
+    first, second = (DataParallel(model, client=client) for _ in range(2))
+    (loss(first, "linear", 0, client.rank) + loss(second, "linear", 1, client.rank)).backward()
+    return [param.grad for param in model.parameters()]
+
+
+def test_two_wrappers_of_one_model_may_share_a_backward_pass(on_two_trainers):
+    model = build("linear")
+    (loss(model, "linear", 0) + loss(model, "linear", 1)).backward()
+    for grads in on_two_trainers(wrap_twice):
+        assert_same(grads, [param.grad for param in model.parameters()])
+
+
 def test_a_restarted_trainer_is_refused_and_the_others_go_on(servers, job):
     def connect(rank):
         return aiops.connect_blocking(servers[:2], job=job, rank=rank, world_size=2, timeout=600)

@@ -358,8 +358,8 @@ def test_replaced_layers_do_not_pile_up_on_the_servers(client):
     [
         ("ServerOptimizer", "linear", {"commit": 1}),
         ("ServerOptimizer", "batchnorm", {"commit": 1, "assign": 1}),
-        ("DataParallel", "linear", {"meet": 2, "reduce": 2}),  # The bucket, and the notes.
-        ("DataParallel", "batchnorm", {"meet": 3, "reduce": 3}),
+        ("DataParallel", "linear", {"meet": 1, "reduce": 3}),  # The bucket, the notes and the end.
+        ("DataParallel", "batchnorm", {"meet": 1, "reduce": 4}),
     ],
 )
 def test_a_steady_step_asks_the_server_for_nothing_more(
