@@ -109,7 +109,7 @@ class RawClient:
         return fields
 
     def hello(self, job, timeout=30):
-        self.id = self.ask("hello", versions=[1], session="s", job=job, timeout=timeout)["server"]
+        self.id = self.ask("hello", versions=[2], session="s", job=job, timeout=timeout)["server"]
         return self
 
     def join(self, servers, rank, world_size, eager=False, **more):

@@ -94,7 +94,7 @@ def field(fields: dict[str, Any], key: str, kind: type[T]) -> T:
 def items(fields: dict[str, Any], key: str, kind: type[T]) -> list[T]:
     """Returns a list that the peer sent, after checking that each item has exactly this type."""
     values: list[T] = field(fields, key, list)
-    if any(type(value) is not kind for value in values):
+    if not set(map(type, values)) <= {kind}:
         raise WireError(f"field {key!r} must be a list of {kind.__name__}")
     return values
 

@@ -98,6 +98,7 @@ class BlockingClient:
     assign = _blocking(Client.assign)
     names = _blocking(Client.names)
     send_grad = _blocking(Client.send_grad)
+    send_grads = _blocking(Client.send_grads)
     discard_grads = _blocking(Client.discard_grads)
     step = _blocking(Client.step)
     pull = _blocking(Client.pull)

@@ -66,6 +66,7 @@ class Channel:
         stream: Stream,
         monitor: Monitor,
         replicas: Mapping[int, Sink],
+        packs: Sink,
         membership: Membership,
         tracer: Tracer | None,
     ) -> None:
@@ -87,7 +88,7 @@ class Channel:
         self._uploader: Uploader | None = None
         self._uploader_lock = threading.Lock()
         self._monitor = monitor
-        self._replicas = replicas
+        self._replicas, self._packs = replicas, packs
         self._membership = membership
         self._numbers = itertools.count(2)  # The handshake has used 1.
         self._requests: dict[int, _Request] = {}  # Those not yet answered.
@@ -107,7 +108,6 @@ class Channel:
         *,
         urgent: bool = False,
         counted: bool = True,
-        may_linger: bool = False,
     ) -> None:
         """Queues messages without blocking. Either each has one tensor on a GPU, which is first
         copied to the host, or none has any."""
@@ -115,7 +115,7 @@ class Channel:
             self.observer.queued(messages, urgent, counted)
         tensors = messages[0].tensors if messages else ()
         if not tensors or not isinstance(tensors[0], DeviceSpan):
-            self.connection.send(messages, urgent=urgent, counted=counted, may_linger=may_linger)
+            self.connection.send(messages, urgent=urgent, counted=counted)
             return
         with self._uploader_lock:
             if self.failure is not None:
@@ -177,15 +177,16 @@ class Channel:
         *,
         sink: Sink | None = None,
         urgent: bool = True,
+        behind: Sequence[Message] = (),
     ) -> int:
-        """Sends a request as part of `call`, and returns its number. The tensors of its answers go
-        to `sink`."""
+        """Sends a request as part of `call`, in one go with the messages that it comes `behind`,
+        and returns its number. The tensors of its answers go to `sink`."""
         message = self.message(op, fields, tensors, call)
         call.pending.add((self, message.request))
         self._requests[message.request] = call, sink, message
         if self.failure is not None:
             call.error = call.error or self.failure
-        self.send((message,), urgent=urgent)
+        self.send((*behind, message), urgent=urgent)
         return message.request
 
     def abandon(self, call: Call) -> None:
@@ -202,7 +203,8 @@ class Channel:
         if self.observer is not None:
             self.observer.arriving(message, self._request_of(message))
         if message.request == UNSOLICITED:
-            self._sink = self._replicas.get(message.get("param", int))
+            is_pack = message.op == "values" and "params" in message.fields
+            self._sink = self._packs if is_pack else self._replicas.get(message.get("param", int))
         else:
             # Marked before it is checked, so `abandon()` either sees the mark or is seen.
             self._landing, self._sink, _ = self._requests.get(message.request, (None, None, None))
@@ -227,7 +229,9 @@ class Channel:
             if message.places and self.slots is not None:
                 self.slots.give_back(message.places[0][0])
             if message.request == UNSOLICITED and message.op == "values":
-                self.blocks_landed[message.fields["param"]] += 1
+                fields = message.fields
+                for param in fields.get("params") or (fields["param"],):
+                    self.blocks_landed[param] += fields.get("count", 1)
                 if self.announces_blocks:
                     self._monitor.notify()
             if message.op != "ok":

@@ -12,13 +12,12 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import numpy as np
 
 from aiops import checks
-from aiops.client import gradients, reading
+from aiops.client import reading, sending
 from aiops.client.modes.stepper import StepResult
 from aiops.client.recovery import Recovery
 from aiops.client.series import Series
 from aiops.client.state import ClientState
 from aiops.client.steps import OpenStep, PendingStep
-from aiops.client.timeline import now
 from aiops.device import wire_dtype
 from aiops.errors import (
     ClientClosed,
@@ -34,7 +33,6 @@ from aiops.protocol.modes import Async, Mode, Sync
 from aiops.protocol.tables import Init, Normal, TableSpec, default_seed
 from wire import Array
 
-QUEUE_BYTES_MIN = 64 << 20  # The send queue holds this much, or one whole gradient of the model.
 _NORMAL = Normal(0.01)
 _BESIDE_A_STEP = "names", "stats"  # These calls leave a pending step open.
 
@@ -209,26 +207,19 @@ class Client:
 
         `grad` must stay unchanged until `step()` returns, unless `copy` is set.
         """
-        state = self._state
-        state.require_idle_trainer("send_grad()")
-        copy = checks.flag("copy", copy)
-        gradient: gradients.Gradient
-        if (table := state.parameters.known_table(name)) is None:
-            gradient = await gradients.checked(state.parameters, state.transfers, name, grad, copy)
-        else:
-            state.require_mode_for_tables()
-            gradient = await (await state.table_access()).gradient(table, grad, copy)
-        limit = max(QUEUE_BYTES_MIN, state.parameters.registered_bytes * 9 // 8)
-        if state.cluster.queued_bytes() + gradient.values.nbytes > limit:
-            await state.cluster.wait_for_room(gradient.values.nbytes, limit, "send_grad()")
-        if state.stepping or state.cluster.closed:  # Either may have changed in the waits.
-            state.require_idle_trainer("send_grad()")
-        if not state.step_is_void:
-            began = 0 if (tracer := state.cluster.tracer) is None else now()
-            await state.stepper.send(gradient)
-            if tracer is not None:
-                tracer.add("staging", name, began, bytes=gradient.nbytes)
-        state.totals["gradients"] += 1
+        if type(name) is not str:
+            checks.name("a parameter's name", name)
+        await sending.send(self._state, {name: grad}, copy, "send_grad()")
+
+    @_recovering
+    async def send_grads(self, grads: Mapping[str, Any], *, copy: bool = False) -> None:
+        """Does `send_grad()` for each name and gradient, at a far lower cost for small ones. If one
+        is refused, none is sent."""
+        if not isinstance(grads, Mapping):
+            raise InvalidType(
+                f"send_grads() takes a dict of names and gradients, got {type(grads).__name__}"
+            )
+        await sending.send(self._state, dict(grads), copy, "send_grads()")
 
     @_recovering
     async def discard_grads(self, name: str | None = None) -> None:

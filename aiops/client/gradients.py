@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,11 +48,11 @@ class Gradient:
             fields["codec"] = layout.codec
         batches: dict[Channel, list[Message]] = {}
         if self.rows is None:
-            bounds, shards = placement.bounds, placement.shards
-            for block in self.block_numbers():
-                span, channel = slice(bounds[block], bounds[block + 1]), channels[shards[block]]
+            for block, count in placement.runs(self.block_numbers()):
+                span, channel = placement.span(block, count), channels[placement.shards[block]]
                 part = values[span if layout is None else layout.words_of(span)]
-                message = channel.message("push", {**fields, "block": block}, (part,), placement)
+                run = {**fields, "block": block, "count": count}
+                message = channel.message("push", run, (part,), placement)
                 batches.setdefault(channel, []).append(message)
             return batches
         assert isinstance(values, np.ndarray)
@@ -111,3 +111,21 @@ async def checked(
         # Fresh weights would overwrite it before it has left.
         values = flattened(what, array, dtype, copy=True)
     return Gradient(placement, values, rows)
+
+
+def plain(parameters: Parameters, grads: Mapping[str, Any]) -> dict[str, Gradient]:
+    """Does `checked()`, without its calls, for the small NumPy gradients that fit their parameters
+    exactly. They are not copied, even if they overlap a replica, so they
+    must go straight into their packs."""
+    found = {}
+    for name, grad in grads.items():
+        if (replica := parameters.registered.get(name)) is None or type(grad) is not np.ndarray:
+            continue
+        spec = (placement := replica.placement).spec
+        if (
+            placement.small
+            and spec.optimizer
+            and (grad.shape, grad.dtype) == (spec.shape, spec.dtype)
+        ):
+            found[name] = Gradient(placement, grad.ravel(), None)
+    return found

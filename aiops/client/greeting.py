@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from aiops.client.channel import Channel
 from aiops.client.cluster import Cluster
+from aiops.client.packs import PackSink
 from aiops.dialing.dialer import Dialer
 from aiops.errors import ClientClosed, LimitExceeded, ServerUnavailable
 from aiops.protocol import SERVERS_MAX
@@ -97,6 +98,7 @@ async def _reach(cluster: Cluster, addresses: list[str]) -> None:
                     stream,
                     cluster.monitor,
                     cluster.replicas,
+                    PackSink(cluster.replicas),
                     cluster.membership,
                     cluster.tracer,
                 )

@@ -14,14 +14,13 @@ from aiops.client.cluster import Cluster
 from aiops.client.modes.stepper import Start
 from aiops.client.settings import DEFAULT_JOB
 from aiops.errors import (
-    ProtocolError,
     ServerUnavailable,
     StepsLost,
     job_exists,
     no_such_job,
     other_servers,
 )
-from aiops.protocol import STATE, modes
+from aiops.protocol import modes
 from aiops.protocol.crash import Crash
 from wire import Message
 from wire.frames import field, items
@@ -43,11 +42,6 @@ async def join(cluster: Cluster, rejoin: dict[str, Any] | None = None) -> Start:
     for job in filter(None, jobs):
         if (theirs := items(job, "servers", str)) != servers:
             raise other_servers(cluster.settings.job, len(theirs), len(servers))
-    for channel, greeted in zip(cluster.channels, greetings, strict=True):
-        if STATE not in items(greeted.fields, "features", str):
-            raise ProtocolError(
-                f"the server at {channel.address} is older than this client; upgrade it"
-            )
     _require_no_loss(cluster, jobs)
     if cluster.settings.readonly:
         return await _observe(cluster, servers, jobs[0])

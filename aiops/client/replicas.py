@@ -25,11 +25,14 @@ class Replica:
         self.replaceable = replaceable  # A load may give the parameter another shape.
         self.placement = placement
         self.destination = destination
+        # The array itself, if it is on the host and values can be copied straight into it.
+        is_plain = isinstance(destination, HostDestination) and destination.direct
+        self.flat = destination.landing(slice(None)) if is_plain else None
 
     def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
         placement = self.placement
         if message.op == "values":
-            span = placement.span(message.get("block", int))
+            span = placement.span_in(message)
             if isinstance(self.destination, HostDestination):
                 return (self.destination.landing(span),)
             return (self.destination.landing(span, message.shared),)
@@ -41,9 +44,7 @@ class Replica:
         if message.op != "values":
             self.destination.put_rows(*message.tensors)
         else:
-            self.destination.landed(
-                self.placement.span(message.fields["block"]), message.tensors[0]
-            )
+            self.destination.landed(self.placement.span_in(message), message.tensors[0])
 
 
 def landing_for_rows(placement: Placement, wanted: list[Descriptor]) -> Sequence[Array]:

@@ -5,6 +5,7 @@ Nothing here changes a message or how it is sent.
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from aiops.client.timeline import Timeline, now, timeline_for
 from aiops.errors import StorageError
 from aiops.protocol.placement import Placement
 from wire import Message
+from wire.frames import items
 from wire.outbox import SMALL_BYTES, payload_bytes
 
 VARIABLE = "AIOPS_TRACE"
@@ -52,9 +54,9 @@ class Tracer:
 
 @dataclass
 class _Push:
-    """One gradient's messages to one shard."""
+    """One gradient's messages to one shard, or one pack."""
 
-    placement: Placement
+    tag: Placement | tuple[Placement, ...]
     urgent: bool
     counted: bool
     unsent: int
@@ -63,6 +65,10 @@ class _Push:
     ready_at: int = 0  # When its first message was on the host.
     began_at: int = 0
     nbytes: int = 0
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return self.tag if isinstance(self.tag, tuple) else (self.tag,)
 
 
 class ChannelObserver:
@@ -79,22 +85,24 @@ class ChannelObserver:
 
     def queued(self, messages: Sequence[Message], urgent: bool, counted: bool) -> None:
         """Notes the messages of a gradient, before they are queued. Ignores all others."""
-        if messages and isinstance(placement := messages[0].tag, Placement):
-            push = _Push(placement, urgent, counted, len(messages), len(messages))
-            with self._lock:
-                self._queued.update((message.request, push) for message in messages)
+        for tag, group in itertools.groupby(messages, lambda message: message.tag):
+            if isinstance(tag, Placement | tuple):
+                own = list(group)
+                push = _Push(tag, urgent, counted, len(own), len(own))
+                with self._lock:
+                    self._queued.update((message.request, push) for message in own)
 
     def withdrawn(self, unwanted: Callable[[object], bool]) -> None:
         """Forgets the messages that were taken back."""
         with self._lock:
-            self._queued = {n: p for n, p in self._queued.items() if not unwanted(p.placement)}
+            self._queued = {n: p for n, p in self._queued.items() if not unwanted(p.tag)}
 
     def copied_from_gpu(self, message: Message) -> None:
         """Ends a "staging" span if this was its gradient's last message on the GPU."""
         if (push := self._queued.get(message.request)) is not None:
             push.on_gpu, push.ready_at = push.on_gpu - 1, push.ready_at or now()
-            if not push.on_gpu:
-                self._add("staging", push.placement.id, push.queued_at, device="gpu")
+            for placement in () if push.on_gpu else push.placements:
+                self._add("staging", placement.id, push.queued_at, device="gpu")
 
     def framed(self, message: Message) -> None:
         """Notes that a message is about to be written."""
@@ -114,20 +122,23 @@ class ChannelObserver:
 
     def arriving(self, message: Message, request: Message | None) -> None:
         """Ends a "waiting" span, since the tensors of `message` are about to be received."""
-        id = _subject(message, request)
-        if any(push.placement.id == id for push, _ in self._in_frame.copy()):
+        ids = _subjects(message, request)
+        if any(each.id in ids for push, _ in self._in_frame.copy() for each in push.placements):
             self.frame_sent()  # The answer may be quicker than the sending thread's report.
         self._arriving_since = now()
-        if (sent_at := self._sent_at.pop(id, None)) is not None:
-            self._add("waiting", id, sent_at)
+        for id in ids:
+            if (sent_at := self._sent_at.pop(id, None)) is not None:
+                self._add("waiting", id, sent_at)
 
     def arrived(self, message: Message, request: Message | None) -> None:
         """Ends a "return" span, or learns a name from the answer to a declaration or look-up."""
-        id = _subject(message, request)
+        ids = _subjects(message, request)
         if message.tensors:
-            self._add("return", id, self._arriving_since, bytes=payload_bytes(message))
-        elif id >= 0 and type(name := message.fields.get("name")) is str:
-            self._tracer.names[id] = name
+            sizes = message.fields.get("sizes", [1])
+            for id, nbytes in zip(ids, _shares(payload_bytes(message), sizes), strict=False):
+                self._add("return", id, self._arriving_since, bytes=nbytes)
+        elif ids and type(name := message.fields.get("name")) is str:
+            self._tracer.names[ids[0]] = name
 
     def _sent(self, push: _Push, nbytes: int) -> None:
         # Its turn came when the message before it had been written, unless it overtook that.
@@ -137,18 +148,28 @@ class ChannelObserver:
         if not push.urgent:
             self._link_free_at = now()
         if not push.unsent:
-            self._sent_at[id := push.placement.id] = now()
-            queued = push.began_at - push.queued_at
-            self._add("sending", id, push.began_at, bytes=push.nbytes, queued_us=queued)
+            queued, placements = push.began_at - push.queued_at, push.placements
+            sizes = [each.size for each in placements] if len(placements) > 1 else [1]
+            for placement, share in zip(placements, _shares(push.nbytes, sizes), strict=True):
+                self._sent_at[placement.id] = now()
+                self._add("sending", placement.id, push.began_at, bytes=share, queued_us=queued)
 
     def _add(self, phase: str, id: int, start: int, **details: Any) -> None:
         if (name := self._tracer.names.get(id)) is not None:
             self._tracer.add(phase, name, start, shard=self._address, **details)
 
 
-def _subject(message: Message, request: Message | None) -> int:
-    """Returns the id of the parameter or table that a message or its request is about, or -1."""
+def _subjects(message: Message, request: Message | None) -> list[int]:
+    """Returns the ids of the parameters or the table that a message or its request is about."""
+    if "sizes" in message.fields:
+        return items(message.fields, "params", int)
     for fields in (message.fields, request.fields if request else {}):
         if type(id := fields.get("param", fields.get("table"))) is int:
-            return id
-    return -1
+            return [id]
+    return []
+
+
+def _shares(nbytes: int, sizes: list[int]) -> list[int]:
+    """Divides a pack's bytes among its parameters."""
+    total = sum(sizes)
+    return [nbytes * size // total for size in sizes]

@@ -12,10 +12,13 @@ from aiops.protocol.placement import Placement
 
 def checked_changes(placements: list[Placement], values: dict[str, Any], name: object) -> Changes:
     """Returns the checked values for each group of parameters that share an optimizer."""
-    groups: dict[Optimizer, list[Placement]] = {}
+    identical: dict[int, list[Placement]] = {}  # Hashing an optimizer costs a call.
     for placement in placements:
-        if placement.optimizer is not None:
-            groups.setdefault(placement.optimizer, []).append(placement)
+        identical.setdefault(id(placement.optimizer), []).append(placement)
+    groups: dict[Optimizer, list[Placement]] = {}
+    for group in identical.values():
+        if (shared := group[0].optimizer) is not None:
+            groups.setdefault(shared, []).extend(group)
     known = dict.fromkeys(key for optimizer in groups for key in optimizers.settings(optimizer))
     for key in values.keys() - known.keys():
         whose = "the registered parameters" if name is None else repr(name)

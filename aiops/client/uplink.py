@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from aiops.client.channel import Channel
 from aiops.client.cluster import Cluster
 from aiops.client.gradients import Gradient
+from aiops.client.packs import Packs
 from aiops.protocol import PARAMETERS_MAX, modes
 from aiops.protocol.placement import Placement
-from wire.outbox import SMALL_BYTES
+from wire import Message
 
 if TYPE_CHECKING:
     from aiops.client.compressor import Compressor
@@ -34,40 +38,47 @@ class Uplink:
         self._pushed: set[Placement] = set()  # Those with a dense gradient in this round.
         mode = cluster.settings.mode
         self._has_rounds = modes.has_rounds(mode)
-        self._awaits_commit = isinstance(mode, modes.Sync) and not mode.eager
+        self._packs = Packs()
         self._pushes = self._merged = self._bytes_before = self._bytes_after = 0
 
-    def push(self, gradient: Gradient, merged: int = 1) -> int:
-        """Queues the sum of `merged` steps' gradients, and returns its size on the wire."""
-        self._bytes_before += gradient.nbytes
-        if self._compressor is not None:
-            gradient = self._compressor.encode(gradient)
-        self._bytes_after += (nbytes := gradient.nbytes)
-        self._pushes += 1
-        self._merged += merged
-        if self._cluster.settings.dry:
-            return nbytes
-        placement, dense = gradient.placement, gradient.rows is None
-        # Small gradients overtake, so that they share frames instead of lying between large ones.
-        small = dense and placement.nbytes <= SMALL_BYTES
-        lent = dense and self._cluster.settings.memory.offset_of(gradient.values) is not None
-        if lent:
-            self._lent.setdefault(placement, gradient.values)
-        # Only a round's first gradient gets slots in shared memory, which bounds their size.
-        wants_slot = self._has_rounds and dense and placement not in self._pushed
-        if wants_slot:
-            self._pushed.add(placement)
-        # The next forward pass needs the parameters in the order of their registration.
-        priority = placement.id if placement.id < PARAMETERS_MAX else -1
-        for channel, messages in gradient.messages(self._cluster.channels).items():
-            for message in messages:
-                message.priority, message.lendable = priority, self._has_rounds
-                message.wants_slot = wants_slot and gradient.layout is None
-                if merged > 1:
-                    message.fields["merged"] = merged
-            counted = small or not (lent and channel.shares_memory)
-            channel.send(messages, urgent=small, counted=counted, may_linger=self._awaits_commit)
-        return nbytes
+    def push(self, gradients: Iterable[Gradient], merged: int = 1) -> int:
+        """Queues gradients of different parameters, each the sum of `merged` steps', and returns
+        their size on the wire. Small ones wait in packs until those are flushed."""
+        total, small, others = 0, {}, []
+        for gradient in gradients:
+            nbytes = gradient.values.nbytes if gradient.rows is None else gradient.nbytes
+            self._bytes_before += nbytes
+            if self._compressor is not None:
+                gradient = self._compressor.encode(gradient)
+                nbytes = gradient.nbytes
+            total += nbytes
+            is_plain = gradient.rows is None and gradient.layout is None
+            if is_plain and gradient.placement.small and isinstance(gradient.values, np.ndarray):
+                small[gradient.placement] = gradient.values
+            else:
+                others.append(gradient)
+        self._bytes_after += total
+        self._pushes += (count := len(small) + len(others))
+        self._merged += merged * count
+        if not self._cluster.settings.dry:
+            if small:
+                self._packs.add(small, merged)
+            for gradient in others:
+                self._send(gradient, merged)
+        return total
+
+    def flush(self, min_bytes: int = 0, *, but: Channel | None = None) -> list[Message]:
+        """Sends the packs that have at least so many bytes. Those for `but` are returned instead,
+        to share a frame with an urgent request."""
+        by_channel: dict[Channel, list[Message]] = {}
+        for pack in self._packs.take(min_bytes):
+            channel, tag = self._cluster.channels[pack.kind.shard], tuple(pack.placements)
+            message = channel.message("push", pack.fields(), (pack.values(),), tag)
+            by_channel.setdefault(channel, []).append(message)
+        kept = [] if but is None else by_channel.pop(but, [])
+        for channel, messages in by_channel.items():
+            channel.send(messages, urgent=True)
+        return kept
 
     def end_round(self) -> None:
         """Frees the slots in shared memory that this round's gradients used."""
@@ -83,6 +94,7 @@ class Uplink:
             self._compressor.settle(scale)
 
     def discarded(self, placements: Collection[Placement]) -> None:
+        self._packs.discard(placements)
         for placement in placements:
             self._lent.pop(placement, None)
         if self._compressor is not None:
@@ -99,3 +111,25 @@ class Uplink:
             "bytes_before_compression": self._bytes_before,
             "bytes_after_compression": self._bytes_after,
         }
+
+    def _send(self, gradient: Gradient, merged: int) -> None:
+        placement, dense = gradient.placement, gradient.rows is None
+        # Small gradients overtake, so that they share frames instead of lying between large ones.
+        small = dense and placement.small
+        lent = dense and self._cluster.settings.memory.offset_of(gradient.values) is not None
+        if lent:
+            self._lent.setdefault(placement, gradient.values)
+        # Only a round's first gradient gets slots in shared memory, which bounds their size.
+        wants_slot = self._has_rounds and dense and placement not in self._pushed
+        if wants_slot:
+            self._pushed.add(placement)
+        # In the order of submission, which all trainers share, so each block is soon complete.
+        priority = 0 if placement.id < PARAMETERS_MAX else -1
+        for channel, messages in gradient.messages(self._cluster.channels).items():
+            for message in messages:
+                message.priority, message.lendable = priority, self._has_rounds
+                message.wants_slot = wants_slot and gradient.layout is None
+                if merged > 1:
+                    message.fields["merged"] = merged
+            counted = small or not (lent and channel.shares_memory)
+            channel.send(messages, urgent=small, counted=counted)

@@ -182,6 +182,7 @@ class Dialer:
     def _ask_to_resume(self, received: int, left: float) -> tuple[Stream, int]:
         request = {
             "session": self._session,
+            "versions": [protocol.VERSION],
             "incarnation": self.greeting.fields["incarnation"],
             "job": self._options.job,
             "attempt": next(self._attempts),

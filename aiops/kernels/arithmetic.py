@@ -11,20 +11,10 @@ from typing import Any
 import numpy as np
 
 from aiops.kernels.compiler import inlined, kernel
-from aiops.kernels.primitives import (
-    LINE_BYTES,
-    ROWS_AHEAD,
-    bits_of,
-    fence,
-    float_of,
-    prefetch,
-    prefetch_row,
-    stream_line,
-)
+from aiops.kernels.primitives import ROWS_AHEAD, bits_of, float_of, prefetch, prefetch_row
 from wire import Array
 
 SGD, MOMENTUM, ADAGRAD, RMSPROP, ADAM = range(5)
-_STRIP = 256
 _FLOAT32_MAX = np.finfo(np.float32).max
 
 u32, u64 = np.uint32, np.uint64
@@ -251,56 +241,6 @@ def gather_rows(source: Array, rows: Array, width: int, target: Array) -> None:
         at, src = u64(i * width), u64(rows[i] * width)
         for j in range(u64(width)):
             target[at + j] = source[src + j]
-
-
-@inlined
-def _stream(source: Array, target: Array, start: int, stop: int) -> int:
-    """Copies up to the last cache line that ends by `stop`, and returns where that is."""
-    while start < stop and (np.int64(target.ctypes.data) + start) % LINE_BYTES:
-        target[start] = source[start]
-        start += 1
-    while start + LINE_BYTES <= stop:
-        stream_line(target, source, start)
-        start += LINE_BYTES
-    return start
-
-
-@inlined
-def _stream_rest(source: Array, target: Array, start: int) -> None:
-    for i in range(_stream(source, target, start, len(source)), len(source)):
-        target[i] = source[i]
-    fence()
-
-
-@kernel("void(u1[::1], u1[::1])")
-def stream(source: Array, target: Array) -> None:
-    """Copies past the caches, for a target that is not in them."""
-    _stream_rest(source, target, 0)
-
-
-@kernel("b1(i8, " + "{real}[::1], " * 6 + "i8[::1], u1[::1], u1[::1])")
-def update_and_stream(
-    rule: int,
-    c: Array,
-    g: Array,
-    w: Array,
-    first: Array,
-    second: Array,
-    third: Array,
-    start: Array,
-    source: Array,
-    target: Array,
-) -> bool:
-    """Does `update()` of the block at `start[0]`, and `stream()` of its bytes, `source`.
-    Strip by strip, so that one's writes fill the other's waits for memory."""
-    fine, origin, copied = True, start[0], 0
-    for at in range(0, len(g), _STRIP):
-        start[0], width = origin + at, min(_STRIP, len(g) - at)
-        fine &= update(rule, c, g[at:], w, first, second, third, start, width)
-        copied = _stream(source, target, copied, (at + width) * g.itemsize)
-    start[0] = origin
-    _stream_rest(source, target, copied)
-    return fine
 
 
 @kernel("b1({real}[::1])")

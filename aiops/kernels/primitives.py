@@ -63,6 +63,27 @@ def _fence(typing_context: Any) -> Any:
     return types.void(), generate
 
 
+def _array_at(typing_context: Any, address: Any, size: Any, dtype: Any) -> Any:
+    """Returns the flat array at an address, or an empty one if that is 0. numba's own `carray()`
+    needs reference counts."""
+    kind = types.Array(dtype.dtype, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, element = (
+            context.make_array(kind)(context, builder),
+            context.get_data_type(kind.dtype),
+        )
+        itemsize = context.get_constant(types.intp, context.get_abi_sizeof(element))
+        length = builder.select(cgutils.is_null(builder, args[0]), args[0], args[1])
+        data = builder.inttoptr(args[0], element.as_pointer())
+        context.populate_array(
+            array, data=data, shape=[length], strides=[itemsize], itemsize=itemsize, meminfo=None
+        )
+        return array._getvalue()
+
+    return kind(types.int64, types.int64, dtype), generate
+
+
 def _bitcast(source: Any, target: Any) -> Any:
     def typer(typing_context: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -76,6 +97,7 @@ def _bitcast(source: Any, target: Any) -> Any:
 prefetch = intrinsic(_prefetch)
 stream_line = intrinsic(_stream_line)
 fence = intrinsic(_fence)
+array_at = intrinsic(_array_at)
 bits_of = _bitcast(types.float32, types.uint32)
 float_of = _bitcast(types.uint32, types.float32)
 

@@ -8,14 +8,14 @@ from typing import Any
 from aiops import checks
 from wire.frames import field, items
 
-VERSION = 1
+VERSION = 2
 RESUME = "resume"  # A feature that a server names only to clients that do.
-STATE = "state"  # Named by servers that have the requests on state, and choose a leader.
 DEFAULT_PORT = 7164
 READY_LINE = "aiops server listening on "
 
 # Messages that answer no request carry this number: fresh weights, and a session's last error.
 UNSOLICITED = 0
+UNTIL_THE_END = -1  # In `due`, for a parameter that is whole only when the round ends.
 
 PARAMETERS_MAX = 32768
 SERVERS_MAX = 1024

@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import hashlib
-import heapq
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,17 @@ import numpy as np
 from aiops.errors import InvalidArgument
 from aiops.optim import Optimizer
 from aiops.protocol.spec import Spec
-from wire import Array, WireError
+from wire import Array, Message, WireError
 from wire.frames import field
 
-BLOCK_BYTES = 1 << 20  # The least, unless the parameter is smaller.
-_BLOCK_BYTES_WANTED = 2 << 20  # Each block costs time.
+BLOCK_BYTES = 128 << 10  # The least, unless the parameter is smaller.
+_BLOCK_BYTES_WANTED = 2 << 20
 BLOCK_BYTES_MAX = 4 << 20
+_BLOCKS_WANTED = 16  # So that even one layer's gradient keeps the links of all shards busy.
+RUN_BYTES = 2 << 20  # The most that a message carries of one parameter, unless it is one block.
+SMALL_PARAMETER_BYTES = 32 << 10  # Those up to this size travel in packs.
+PACK_BYTES = 512 << 10
+PACK_PARAMETERS_MAX = 1024
 DISPATCHERS = ("balanced", "round_robin", "hash")
 _OWNER = np.dtype("<u2")
 
@@ -47,7 +52,8 @@ def count_blocks(spec: Spec) -> int:
     row_bytes = width * spec.dtype.itemsize
     most = max(1, height // -(-BLOCK_BYTES // row_bytes))
     fewest = -(-height // max(1, _BLOCK_BYTES_WANTED // row_bytes))
-    return min(most, fewest + -fewest % 4)  # Fours spread evenly over 2 or 4 shards.
+    # Fours spread evenly over 2 or 4 shards.
+    return min(most, max(_BLOCKS_WANTED, fewest + -fewest % 4))
 
 
 def _row_bounds(height: int, blocks: int) -> list[int]:
@@ -65,6 +71,7 @@ class Placement:
         self.shards: list[int] = owners.tolist()
         self.nbytes = spec.nbytes
         self.size = _size(spec)
+        self.small = len(owners) == 1 and self.nbytes <= SMALL_PARAMETER_BYTES
         self.height, self.width = grid(spec)
         self.row_bounds = _row_bounds(self.height, len(owners))
         self.bounds = [row * self.width for row in self.row_bounds]
@@ -76,11 +83,32 @@ class Placement:
         """Takes the hyperparameters that a later run has registered."""
         self.spec, self.optimizer = dataclasses.replace(self.spec, optimizer=optimizer), optimizer
 
-    def span(self, block: int) -> slice:
-        """Returns where the block lies in the flattened parameter."""
-        if not 0 <= block < len(self.owners):
-            raise WireError(f"{self.spec.name!r} has no block {block}")
-        return slice(self.bounds[block], self.bounds[block + 1])
+    def span(self, block: int, count: int = 1) -> slice:
+        """Returns where `count` blocks from this one on lie in the flattened parameter."""
+        if not 0 <= block < block + count <= len(self.owners):
+            raise WireError(f"{self.spec.name!r} has no block {block}, or no {count} from there")
+        return slice(self.bounds[block], self.bounds[block + count])
+
+    def span_in(self, message: Message) -> slice:
+        """Returns where the run that a message names lies in the flattened parameter."""
+        count = message.get("count", int) if "count" in message.fields else 1
+        return self.span(message.get("block", int), count)
+
+    def runs(self, blocks: Iterable[int]) -> list[tuple[int, int]]:
+        """Joins neighbours on one shard, as far as a message holds them. `blocks` must rise, and
+        each run is given by its first block and their number."""
+        bounds, shards, most = self.bounds, self.shards, RUN_BYTES // self.spec.dtype.itemsize
+        runs: list[tuple[int, int]] = []
+        first = stop = -1
+        for block in blocks:
+            fits = block == stop and bounds[block + 1] - bounds[first] <= most
+            if fits and shards[block] == shards[first]:
+                runs.pop()
+            else:
+                first = block
+            stop = block + 1
+            runs.append((first, stop - first))
+        return runs
 
     def block_at(self, element: int) -> int:
         return bisect.bisect(self.bounds, element) - 1
@@ -124,7 +152,8 @@ class Placement:
 
 
 class Dispatcher:
-    """Assigns the blocks of one job's parameters to its shards."""
+    """Deals the blocks of one job's parameters out to its shards, in *stripes* of neighbouring
+    blocks. A parameter that has enough blocks gets a stripe on every shard."""
 
     def __init__(self, shards: int) -> None:
         self._bytes = [0] * shards
@@ -133,10 +162,15 @@ class Dispatcher:
     def place(self, id: int, spec: Spec, policy: str) -> Placement:
         blocks, shards = count_blocks(spec), len(self._bytes)
         if policy == "balanced":
-            owners = self._least_loaded(spec, blocks)
+            order = sorted(range(shards), key=self._bytes.__getitem__)
         else:
             first = self._blocks_placed if policy == "round_robin" else stable_hash(spec.name)
-            owners = [(first + block) % shards for block in range(blocks)]
+            order = [(first + turn) % shards for turn in range(shards)]
+        owners: list[int] = []
+        widest = max(1, RUN_BYTES * blocks // max(spec.nbytes, 1))
+        while left := blocks - len(owners):
+            width = max(1, min(widest, left // shards))
+            owners += [shard for shard in order for _ in range(width)][:left]
         placement = Placement(id, spec, np.array(owners, _OWNER))
         self._count(placement, +1)
         return placement
@@ -146,15 +180,6 @@ class Dispatcher:
 
     def forget(self, placement: Placement) -> None:
         self._count(placement, -1)
-
-    def _least_loaded(self, spec: Spec, blocks: int) -> list[int]:
-        loads = sorted((nbytes, shard) for shard, nbytes in enumerate(self._bytes))
-        owners = []
-        for _ in range(blocks):
-            nbytes, shard = loads[0]
-            heapq.heapreplace(loads, (nbytes + spec.nbytes // blocks, shard))
-            owners.append(shard)
-        return owners
 
     def _count(self, placement: Placement, sign: int) -> None:
         self._blocks_placed += sign * len(placement.owners)

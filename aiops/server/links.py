@@ -251,7 +251,10 @@ class ResumableLink:
             member.replicas = None
         elif member.replicas is None or member.replicas.places != commit.fields["into"]:
             places = commit.get("into", list)
-            member.replicas = Replicas(segment, job.store.parameters, places, self.may_touch)
+            bound = {
+                id: each for id, each in job.store.parameters.items() if id in member.gradients
+            }
+            member.replicas = Replicas(segment, bound, places, self.may_touch)
 
     def _exchange_heartbeats(self, connection: Connection, seconds: float) -> None:
         self._since_heartbeat += seconds

@@ -14,6 +14,7 @@ from aiops.protocol import RESUME, UNSOLICITED
 from aiops.protocol.access import NONCE_BYTES, TOKEN_VARIABLE, Challenge
 from aiops.server.links import Links, ResumableLink
 from aiops.server.policy import GREETING_BYTES_MAX, GREETING_SECONDS, GREETINGS_MAX, Policy
+from aiops.server.requests.joining import require_version
 from wire import Array, Connection, Message, TlsConnection, WireError
 from wire.connection import TlsExpected
 from wire.frames import Descriptor
@@ -175,6 +176,7 @@ class Peer:
         self._enter(link, answer)
 
     def _resume(self, request: Message) -> None:
+        require_version(request)
         links = self._peers.links
         link, incarnation = (
             links.resumable.get(request.get("session", str)),

@@ -10,7 +10,7 @@ import pytest
 import aiops
 from tests.support import RawClient, eventually, python, raw_trainer, step_all
 
-SIZE = 1 << 20  # Four blocks of float32.
+SIZE = 1 << 20  # In float32, 16 blocks: on two shards, a run of eight on each.
 ZEROS, ONES = np.zeros(SIZE, "f4"), np.ones(SIZE, "f4")
 modes = pytest.mark.parametrize(
     "mode", [aiops.Sync(), aiops.Sync(1e9), aiops.Sync(eager=True)], ids=["plain", "clip", "eager"]
@@ -105,7 +105,7 @@ async def test_shards_agree_when_a_trainer_reaches_only_the_arbiter(
         await client.register("w", replica, aiops.SGD(lr=1))
         await client.send_grad("w", ONES * 3)
     with raw_trainer(servers[:2], job, 2, 3, "w") as ((arbiter, other), placement):
-        arbiter.send("push", [ONES[: SIZE // 4] * 3], param=placement["param"], block=0)
+        arbiter.send("push", [ONES[: SIZE // 4] * 3], param=placement["param"], block=0, count=4)
         arbiter.send("commit", step=0, skip=skip, scale=1.0, sent=[[placement["param"], 1, 0]])
         steps = step_all(clients)
         while (await asyncio.to_thread(arbiter.receive))[0] != ("verdict" if skip else "values"):
@@ -273,8 +273,8 @@ async def test_a_change_that_lost_does_not_linger_on_a_slow_shard(connect, serve
         other.send("tune", **tune)
         other.send("commit", **commit, verdict=verdict)
         await step
-        for block, link in enumerate([arbiter, other] * 2):
-            link.send("push", [ONES[: SIZE // 4]], param=0, block=block)
+        for block, link in (0, arbiter), (8, other):
+            link.send("push", [ONES[: SIZE // 2]], param=0, block=block, count=8)
         await client.send_grad("w", ONES)
         await eventually(weights.all)
     assert (weights == -2).all()

@@ -12,7 +12,7 @@ from tests.support import MIB, eventually, step_all
 
 pytestmark = pytest.mark.both_transports
 
-BIG = (4096, 256)  # Four blocks of float32.
+BIG = (4096, 256)  # In float32, 16 blocks of 256 rows.
 
 
 def zeros(shape=BIG):
@@ -286,7 +286,7 @@ async def test_a_non_finite_block_counts_as_not_sent(team, bad, sparse, mode):
     assert "fine" not in str(error)
     assert result.step == a.step_count == 1
     expected = full(-3)
-    expected[1024:2048] = -2
+    expected[1280:1536] = -2
     assert_all_hold(clients, "w", expected)
     assert (await step_all(clients))[0].step == 2
 
@@ -299,7 +299,7 @@ async def test_a_rejected_block_does_not_advance_its_optimizer(team, sparse):
     for grad in (spoiled, full(1)):
         await client.send_grad("w", SelectedRows(range(4096), grad) if sparse else grad)
         await asyncio.gather(client.step(), return_exceptions=True)
-    np.testing.assert_allclose(client.w["w"][[0, 1023, 1024], 0], [-1, -1, -2], rtol=1e-5)
+    np.testing.assert_allclose(client.w["w"][[0, 255, 256], 0], [-1, -1, -2], rtol=1e-5)
 
 
 @pytest.mark.parametrize(("dtype", "huge"), [("f4", 3e38), ("f2", 6e4)])

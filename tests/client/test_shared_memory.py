@@ -245,7 +245,7 @@ async def test_a_killed_client_leaves_nothing_behind(own_server):
 
 def greeted(address, offer):
     raw = RawClient(address)
-    hello = {"versions": [1], "features": ["resume"], "job": "-", "timeout": 5}
+    hello = {"versions": [2], "features": ["resume"], "job": "-", "timeout": 5}
     memory = {"area": 0, **offer}
     return raw, raw.ask("hello", **hello, session=os.urandom(8).hex(), memory=memory)["shared"]
 
@@ -273,7 +273,8 @@ def test_memory_that_could_crash_the_server_is_refused(servers, tmp_path):
         assert b"outside the shared memory" in b"".join(iter(lambda: raw.sock.recv(4096), b""))
 
 
-async def test_on_a_slow_link_the_first_layers_go_first(connect, servers):
+@pytest.mark.parametrize("early", [False, True])
+async def test_on_a_slow_link_gradients_keep_their_order_until_commit(connect, servers, early):
     sent = bytearray()
     with Proxy(servers[0], sent.extend) as proxy:
         client = await connect(at=proxy.address)
@@ -284,9 +285,10 @@ async def test_on_a_slow_link_the_first_layers_go_first(connect, servers):
         for layer in reversed(range(8)):
             await client.send_grad(f"layer {layer}", np.full(MIB // 8, layer + 0.123))
             await proxy.up.until_stalled()
+        pending = await client.commit() if early else None
         proxy.up.allow()
-        await client.step()
+        await (pending.wait() if early else client.step())
         order = sorted(range(8), key=lambda layer: sent.index(np.float64(layer + 0.123).tobytes()))
         assert order[0] == 7
-        assert order[-5:] == sorted(order[-5:])
+        assert order[-5:] == sorted(order[-5:], reverse=not early)
         await client.delete_job()

@@ -90,12 +90,12 @@ async def test_tables_are_recorded(connect, trace):
 async def test_tracing_does_not_change_how_messages_are_sent(connect, job, tmp_path, monkeypatch):
     sends, send = [], ThreadedConnection.send
 
-    def recording(self, messages, *, urgent=False, counted=True, may_linger=False):
+    def recording(self, messages, *, urgent=False, counted=True):
         for each in messages:
             if each.op == "push":  # A `release` makes the outbox ask for receipts, and copy.
                 marks = each.release is None, each.priority, each.lendable, each.wants_slot
-                sends.append((each.fields, urgent, counted, may_linger, *marks))
-        send(self, messages, urgent=urgent, counted=counted, may_linger=may_linger)
+                sends.append((each.fields, urgent, counted, *marks))
+        send(self, messages, urgent=urgent, counted=counted)
 
     async def one_step(job):
         client = await connect(1, job=job)

@@ -82,7 +82,7 @@ async def test_pinned_memory_is_bounded_reused_and_sent_uncopied(
     pinned = cp.pinned_blocks[first:]
     assert len(pinned) <= 2 * uploader.UPLOAD_BUFFERS + staging.RING_BUFFERS
     payloads = [message.tensors[0] for message in sent if message.op == "push"]
-    assert len(payloads) == 3 * 12
+    assert len(payloads) == 3 * 16
     assert all(any(np.shares_memory(payload, block) for block in pinned) for payload in payloads)
 
 

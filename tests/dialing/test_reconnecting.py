@@ -318,15 +318,15 @@ def test_the_documented_resumption(servers, job):
     with contextlib.ExitStack() as stack:
         first, second, stale = (stack.enter_context(RawClient(servers[0])) for _ in range(3))
         hello = first.ask(
-            "hello", versions=[1], features=["resume"], session=job, job=job, timeout=9
+            "hello", versions=[2], features=["resume"], session=job, job=job, timeout=9
         )
         assert "resume" in hello["features"]
         first.ask("observe", servers=[hello["server"]])
         stats = first.ask("stats")
         wish = {"session": job, "incarnation": hello["incarnation"], "received": 1}
-        assert second.ask("resume", **wish, attempt=2)["received"] == 2
+        assert second.ask("resume", versions=[2], **wish, attempt=2)["received"] == 2
         assert second.receive()[1] == stats
-        stale.send("resume", **wish, attempt=1)
+        stale.send("resume", versions=[2], **wish, attempt=1)
         assert "attempt 1" in stale.last_words()
         assert second.ask("names") == {}
         assert second.receipt == 3

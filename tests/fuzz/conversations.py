@@ -59,7 +59,7 @@ class Conversation:
 
     def join(self):
         for speaker in (*TRAINERS, READER):
-            self.say(speaker, "hello", versions=[1], session="s", job="job", timeout=10.0)
+            self.say(speaker, "hello", versions=[2], session="s", job="job", timeout=10.0)
         for rank in TRAINERS:
             wish = {"servers": self.servers, "rank": rank, "world_size": 2, "min_trainers": 1}
             if self.shard:

@@ -134,6 +134,20 @@ class Speaker(MemoryLink):
         self.session.end(now, "hung up")
 
 
+class Asker(Speaker):
+    """A speaker with shorthands, for tests that script a session."""
+
+    def tell(self, op, *tensors, **fields):
+        self.say(op, fields, [np.ascontiguousarray(each).ravel() for each in tensors], 0.0)
+
+    def ask(self, op, *tensors, **fields):
+        self.tell(op, *tensors, **fields)
+        return self.heard()[-1].fields
+
+    def heard(self):
+        return list(iter(self.take, None))
+
+
 def _set_field(lines, at, where, what):
     """Mostly to a value of the same type, which gets past the first check."""
     fields = lines[at].fields = msgpack.unpackb(msgpack.packb(lines[at].fields))

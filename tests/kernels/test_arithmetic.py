@@ -36,16 +36,6 @@ def test_a_non_finite_value_is_found_anywhere(bad):
         assert not arithmetic.all_finite(values)
 
 
-@pytest.mark.parametrize("nbytes", [0, 1, 63, 64, 65, 1000])
-def test_a_streamed_copy_is_exact_at_every_alignment(nbytes):
-    source = np.random.default_rng(0).integers(1, 256, nbytes + 3, np.uint8)[3:]
-    for start in range(64):
-        target, expected = np.zeros((2, 1200), np.uint8)
-        expected[start : start + nbytes] = source
-        arithmetic.stream(source, target[start : start + nbytes])
-        np.testing.assert_array_equal(target, expected)
-
-
 @pytest.mark.parametrize(("kind", "options"), CASES, ids=str)
 def test_an_update_matches_numpy_with_the_same_bits_however_it_is_cut(kind, options):
     optimizer, rng = getattr(aiops, kind)(**options), np.random.default_rng(0)
@@ -61,12 +51,5 @@ def test_an_update_matches_numpy_with_the_same_bits_however_it_is_cut(kind, opti
             rule = rules.rule(optimizer, start.dtype, step, 3, sparse=False)
             assert arithmetic.update(*rule, grad, weights, *state, starts, width)
         results.append(weights.tobytes())
-    weights, copy = np.append(np.float32(9), start), np.zeros(4004 + 5, np.uint8)[5:]
-    state = [np.full(1002 if slot else 0, initial, "f4") for slot in rules.slots(optimizer)]
-    for step, grad in enumerate(grads, 1):
-        rule = rules.rule(optimizer, start.dtype, step, 3, sparse=False)
-        block = np.array([1]), weights[1:].view(np.uint8)
-        assert arithmetic.update_and_stream(*rule, grad, weights, *state, *block, copy)
-    results += [weights[1:].tobytes(), copy.tobytes()]
-    np.testing.assert_allclose(weights[1:], reference.weights, atol=1e-5)
+    np.testing.assert_allclose(weights, reference.weights, atol=1e-5)
     assert len(set(results)) == 1

@@ -33,18 +33,18 @@ FIRST_VALUES = [
     (aiops.Uniform(-0.5, 0.25), 2**64 - 1, "be8e3a02 bea6aca1 be3cd7d0 be198ba4", 0xD85E253F),
     (aiops.Zeros(), 1, "00000000 00000000 00000000 00000000", 0x48A46E94),
 ]
-# The shard of each block, out of five.
+# The shard of each block, out of five. A stored job keeps the owners that it has.
 HASHED_BLOCKS = [
-    ("w", [], "f32", [0]),
-    ("empty", [0, 3], "f32", []),
-    ("bias", [1000], "f32", [1]),
-    ("a", [524287], "f32", [3]),
-    ("b", [524288], "f32", [3, 4]),
-    ("layers.0.weight", [1024, 1024], "f32", [0, 1, 2, 3]),
-    ("layers.1.weight", [1000, 3001], "f32", [2, 3, 4, 0, 1, 2, 3, 4]),
-    ("half", [4096, 1024], "f16", [3, 4, 0, 1]),
-    ("größe", [3, 1048576], "f32", [0, 1, 2]),
-    ("wide rows", [2, 1048577], "f64", [4, 0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 0]),
+    ("w", [], "f32", "0"),
+    ("empty", [0, 3], "f32", ""),
+    ("bias", [1000], "f32", "1"),
+    ("a", [524287], "f32", "333444000111222"),
+    ("b", [524288], "f32", "3334440001112223"),
+    ("layers.0.weight", [1024, 1024], "f32", "0001112223334440"),
+    ("layers.1.weight", [1000, 3001], "f32", "2233440011234012"),
+    ("half", [4096, 1024], "f16", "3334440001112223"),
+    ("größe", [3, 1048576], "f32", "012"),
+    ("wide rows", [2, 1048577], "f64", "4012340123401234"),
 ]
 
 
@@ -74,5 +74,5 @@ def test_the_cut_into_blocks_and_the_hash_dispatcher(servers, job):
         for name, shape, dtype, owners in HASHED_BLOCKS:
             spec = {"name": name, "shape": shape, "dtype": dtype, "optimizer": None}
             placement = arbiter.ask("declare", **spec, dispatcher="hash")
-            assert np.frombuffer(placement["owners"], "<u2").tolist() == owners, name
+            assert "".join(map(str, np.frombuffer(placement["owners"], "<u2"))) == owners, name
         arbiter.ask("delete_job")

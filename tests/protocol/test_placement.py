@@ -20,7 +20,7 @@ def test_blocks_tile_the_parameter_on_row_boundaries(shape, dtype, shards, polic
     assert Placement.from_fields(fields, shards).bounds == placement.bounds
     sizes = np.diff(placement.bounds) * spec.dtype.itemsize
     assert sizes.sum() == spec.nbytes
-    assert all(min(MIB, spec.nbytes) <= size <= 4 * MIB for size in sizes)
+    assert all(min(MIB // 8, spec.nbytes) <= size <= 4 * MIB for size in sizes)
     row = int(np.prod(shape[1:]))
     if spec.nbytes and row * spec.dtype.itemsize <= 4 * MIB:
         assert all(bound % row == 0 for bound in placement.bounds)
@@ -28,6 +28,25 @@ def test_blocks_tile_the_parameter_on_row_boundaries(shape, dtype, shards, polic
         edges, blocks = np.array(placement.row_bounds), np.arange(len(sizes))
         assert np.array_equal(placement.blocks_of_rows(edges[:-1]), blocks)
         assert np.array_equal(placement.blocks_of_rows(edges[1:] - 1), blocks)
+
+
+@pytest.mark.parametrize("policy", DISPATCHERS)
+@pytest.mark.parametrize("shards", [2, 3, 4, 8])
+@pytest.mark.parametrize("mib", [1, 9, 64, 147])
+def test_every_layer_is_spread_evenly_in_few_messages(policy, shards, mib):
+    dispatcher = Dispatcher(shards)
+    dispatcher.place(0, Spec("lopsided", (1, MIB), np.dtype("f4"), None), policy)
+    placement = dispatcher.place(1, Spec("w", (mib << 10, 256), np.dtype("f4"), None), policy)
+    counts = [len(placement.blocks_by_shard[shard]) for shard in range(shards)]
+    assert max(counts) - min(counts) <= 1
+    runs = placement.runs(range(sum(counts)))
+    assert [block for first, count in runs for block in range(first, first + count)] == [
+        *range(sum(counts))
+    ]
+    assert len(runs) <= mib + 2 * shards
+    for first, count in runs:
+        assert len(set(placement.shards[first : first + count])) == 1
+        assert placement.bounds[first + count] - placement.bounds[first] <= 2 * MIB // 4
 
 
 def owners(policy, names):

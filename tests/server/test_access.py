@@ -79,7 +79,7 @@ def test_a_proof_is_good_for_one_connection_one_role_and_one_session(special, jo
         links[0].send("resume", session="another", incarnation="", attempt=1, received=0)
         links[1].send("prove", proof=proof(special.token, b"client", nonces[0]))
         links[2].send("prove", proof=proof(special.token, b"server", nonces[2]))
-        links[3].send("hello", versions=[1], session="s", job=job, timeout=1)
+        links[3].send("hello", versions=[2], session="s", job=job, timeout=1)
         expected = ["another session", "not this server's", "not this server's", "asks for a token"]
         for raw, words in zip(links, expected, strict=True):
             assert words in raw.last_words()

@@ -21,7 +21,7 @@ COUNTING_SERVER = """
 async def test_ended_sessions_and_deleted_jobs_are_freed_on_an_idle_server(transport):
     def alive():
         print(
-            "Connection FrameDecoder ResumableLink Member Job PendingBlocks",
+            "Connection FrameDecoder ResumableLink Member Job DenseGradients",
             file=server.stdin,
             flush=True,
         )

@@ -104,7 +104,7 @@ async def test_any_name_of_any_shard_leads_to_all_of_them_once(server, job):
         await first.send_grad("w", np.arange(w.size, dtype="f4"))
         await first.step()
         shards = (await first.stats())["servers"]
-        assert [each["weight_bytes"] for each in shards.values()] == [MIB] * 3
+        assert [each["blocks"] for each in shards.values()] == [6, 5, 5]
         alias = server.address.replace("127.0.0.1", "localhost")
         for named in ([alias], [alias, server.address], [max(shards)], [alias, *shards]):
             async with aiops.connect(named, job=job, token=TOKEN, readonly=True) as reader:

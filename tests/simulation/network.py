@@ -160,5 +160,5 @@ class Client:
         return (yield from self.ask([0], op, fields, **how)).answers[0].fields
 
     def greet(self):
-        hello = {"versions": [1], "session": "s", "job": "job", "timeout": TIMEOUT}
+        hello = {"versions": [2], "session": "s", "job": "job", "timeout": TIMEOUT}
         yield from self.ask(range(len(self.wires)), "hello", hello)

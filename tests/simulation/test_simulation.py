@@ -1,6 +1,5 @@
 """Rounds and membership under faults. `python -m tests.simulation` runs 10,000 seeds."""
 
-import dataclasses
 import functools
 from collections import Counter
 
@@ -9,11 +8,12 @@ import pytest
 from aiops.client.commit import Commit
 from aiops.server.job.arbiter import Arbiter
 from aiops.server.job.clocks import Clocks
-from aiops.server.job.immediate import ImmediateUpdates
 from aiops.server.job.job import Job
+from aiops.server.job.members import Member
 from aiops.server.job.pauses import Pauses
 from aiops.server.job.rounds import Round
-from aiops.server.job.updates import Update
+from aiops.server.job.updates import DenseUpdate
+from aiops.server.store.changes import UpdateBlocks
 from tests.simulation.world import MODES, simulate
 
 RARE_ORDERS = (1147, 1805, 3922, 9132)
@@ -48,14 +48,24 @@ def test_a_seed_replays():
 
 
 def twice(original):
-    def apply(self, update, unit, *rest):
-        if sums := getattr(update, "_sums", None):
-            total = dataclasses.replace(sums[unit], values=sums[unit].values.copy())
-            original(self, update, unit, *rest)
-            sums[unit] = total
-        original(self, update, unit, *rest)
+    def write(self):
+        original(self)
+        return original(self)
 
-    return apply
+    return write
+
+
+def without_waiting(original):
+    def newly_complete(self, pushed=None):
+        pushes = [each.dense_pushes for each in self.contributions]
+        for each in self.contributions:
+            each.dense_pushes = 0
+        units = original(self)
+        for each, count in zip(self.contributions, pushes, strict=True):
+            each.dense_pushes = count
+        return units
+
+    return newly_complete
 
 
 def without_reconsidering(original):
@@ -80,14 +90,20 @@ def constant(value):
 @pytest.mark.parametrize(
     ("owner", "method", "spoil", "mode", "symptom"),
     [
-        (Round, "_apply", twice, "plain", "moved by"),
-        (Round, "forget", without_reconsidering, "plain", "a hang|did no wrong"),
-        (Job, "accept", only_on_the_arbiter, "clipped", "disagree|did no wrong"),
+        (UpdateBlocks, "write", twice, "plain", "moved by"),
+        (Round, "forget", without_reconsidering, "plain", "a hang|did no wrong|of no use"),
+        (Job, "accept", only_on_the_arbiter, "clipped", "disagree|did no wrong|without a fault"),
         (Arbiter, "expire", constant([]), "plain", "a hang"),
-        (Update, "_has_arrived", constant(True), "eager", "a lost update|is not of|moved by"),
+        (
+            DenseUpdate,
+            "newly_complete",
+            without_waiting,
+            "eager",
+            "a lost update|is not of|moved by",
+        ),
         (Pauses, "block", constant(False), "plain", "other weights"),
-        (ImmediateUpdates, "_record", constant(None), "async", "lacks an update"),
         (Commit, "may_send", constant(False), "plain", "for whole"),
+        (Member, "mark_stale", constant(None), "async", "lacks an update"),
         (Clocks, "_slowest", constant(1000), "stale", "outran"),
     ],
 )

@@ -167,7 +167,7 @@ async def test_weights_that_change_do_not_reach_a_trainer_that_has_yet_to_read_i
     fast = await connect(at=own_server.address, rank=0, world_size=2)
     await fast.register("w", np.zeros(40_000, "f4"), aiops.SGD(lr=1))
     with RawClient(own_server.address, receive_buffer=MIB) as slow:
-        hello = {"versions": [1], "features": ["resume"], "job": job, "timeout": 30}
+        hello = {"versions": [2], "features": ["resume"], "job": job, "timeout": 30}
         place = {"servers": [slow.ask("hello", **hello, session="slow")["server"]], "rank": 1}
         slow.ask("join", **place, world_size=2, mode=modes.to_fields(aiops.Sync()))
         slow.ask("bind", **slow.ask("lookup", name="w"), draft=False)

@@ -175,7 +175,8 @@ class Exchange:
             self.depth -= batch.entries
         self._cluster.monitor.notify()
         for merged in filter(None, batch.merged.values()):
-            self._uplink.push(merged.total(), merged.steps)
+            self._uplink.push([merged.total()], merged.steps)
+        self._uplink.flush()
         self._uplink.applied(1.0)
         if self._cluster.settings.dry:
             self._slowest = batch.clock

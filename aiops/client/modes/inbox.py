@@ -8,40 +8,50 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from aiops.client.packs import landing_for_pack, parts_of, require_whole
 from aiops.client.replicas import landing_for_rows
 from aiops.client.transfers import Piece
 from aiops.protocol.placement import Placement
 from wire import Array, Message, WireError
-from wire.frames import Descriptor
+from wire.frames import Descriptor, items
 
 
 class Inbox:
-    """Keeps fetched blocks and rows once they are complete. A newer block replaces an older one."""
+    """Keeps fetched runs and rows once they are complete. A newer run replaces those it covers."""
 
     def __init__(self) -> None:
         self.expected: dict[int, Placement] = {}
-        self._pieces: dict[Placement, dict[int, Piece]] = {}
+        self._pieces: dict[Placement, dict[object, Piece]] = {}
         self._missed: set[Placement] = set()
         self._row_keys = itertools.count(-1, -1)
         self._lock = threading.Lock()
 
     def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
+        if "params" in message.fields:
+            if not self.expected.keys() >= set(items(message.fields, "params", int)):
+                raise _not_asked_for()
+            return landing_for_pack(message, wanted)
         if (placement := self.expected.get(message.get("param", int))) is None:
-            raise WireError("values of a parameter that was not asked for")
+            raise _not_asked_for()
         if message.op != "values":
             return landing_for_rows(placement, wanted)
-        span = placement.span(message.get("block", int))
+        span = placement.span_in(message)
         return (np.empty(span.stop - span.start, placement.spec.dtype),)
 
     def landed(self, message: Message) -> None:
+        if "params" in message.fields:
+            for id, values in parts_of(message):
+                require_whole(self.expected[id], values)
+                self._keep(self.expected[id], 0, 1, values)
+            return
         placement = self.expected[message.fields["param"]]
+        if message.op == "values":
+            fields = message.fields
+            self._keep(placement, fields["block"], fields.get("count", 1), message.tensors[0])
+            return
         with self._lock:
-            pieces = self._pieces.setdefault(placement, {})
-            if message.op == "values":
-                pieces.pop(block := message.fields["block"], None)  # They stay in order of age.
-                pieces[block] = placement.span(block), message.tensors[0]
-            else:
-                pieces[next(self._row_keys)] = message.tensors[0], message.tensors[1]
+            rows = message.tensors[0], message.tensors[1]
+            self._pieces.setdefault(placement, {})[next(self._row_keys)] = rows
 
     def take(self) -> dict[Placement, list[Piece]]:
         with self._lock:
@@ -59,3 +69,15 @@ class Inbox:
         with self._lock:
             missed, self._missed = self._missed, set()
         return [placement for placement in missed if placement.id in self.expected]
+
+    def _keep(self, placement: Placement, first: int, count: int, values: Array) -> None:
+        with self._lock:
+            pieces = self._pieces.setdefault(placement, {})
+            for start in range(first, first + count) if pieces else ():
+                for stop in range(start + 1, first + count + 1):
+                    pieces.pop((start, stop), None)  # The rest stay in order of age.
+            pieces[first, first + count] = placement.span(first, count), values
+
+
+def _not_asked_for() -> WireError:
+    return WireError("values of a parameter that was not asked for")

@@ -38,17 +38,14 @@ class Merged:
             return self._add_rows(gradient.rows, widened(values), scale)
         if self._dense is None:
             self._dense = np.empty(self.placement.size, self._dtype)
-        fine = True
-        for block in gradient.block_numbers():
-            span = self.placement.span(block)
-            if not arithmetic.all_finite(part := widened(values[span])):
-                fine = False
-            elif block in self._blocks:
-                arithmetic.add_divided(self._dense[span], part, scale)
-            else:
-                with np.errstate(over="ignore"):  # The update refuses what overflows.
-                    np.divide(part, scale, out=self._dense[span])
-                self._blocks.add(block)
+        blocks, fine = gradient.block_numbers(), True
+        # A run at a time, while its blocks are alike.
+        for first, count in self.placement.runs(blocks):
+            run = range(first, first + count)
+            alike = self._blocks.isdisjoint(run) or self._blocks.issuperset(run)
+            if not (alike and self._add_blocks(run, values, scale)):
+                for block in run:
+                    fine &= self._add_blocks(range(block, block + 1), values, scale)
         return fine
 
     def total(self) -> Gradient:
@@ -74,6 +71,19 @@ class Merged:
         self._blocks.clear()
         if self._rows is not None:
             self._rows.clear()
+
+    def _add_blocks(self, blocks: range, values: Array, scale: float) -> bool:
+        assert self._dense is not None
+        span = self.placement.span(blocks.start, len(blocks))
+        if not arithmetic.all_finite(part := widened(values[span])):
+            return False
+        if blocks.start in self._blocks:
+            arithmetic.add_divided(self._dense[span], part, scale)
+        else:
+            with np.errstate(over="ignore"):  # The update refuses what overflows.
+                np.divide(part, scale, out=self._dense[span])
+            self._blocks.update(blocks)
+        return True
 
     def _add_rows(self, rows: Array, values: Array, scale: float) -> bool:
         placement = self.placement

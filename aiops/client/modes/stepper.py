@@ -64,6 +64,11 @@ class Stepper(ABC):
     async def send(self, gradient: Gradient) -> None:
         """Takes a checked gradient of the current step."""
 
+    async def send_all(self, gradients: list[Gradient]) -> None:
+        """Takes several, each of another parameter."""
+        for gradient in gradients:
+            await self.send(gradient)
+
     @abstractmethod
     def discard(self, placements: list[Placement] | None) -> None:
         """Drops this step's gradients of some parameters, or for None of all."""

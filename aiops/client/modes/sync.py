@@ -19,8 +19,10 @@ from aiops.device import Destination
 from aiops.errors import ClientClosed, Error, InvalidArgument
 from aiops.protocol.modes import Sync
 from aiops.protocol.placement import Placement
-from aiops.protocol.tables import TablePlacement
 from wire import Message
+from wire.outbox import payload_bytes
+
+_WAITING_BYTES_MAX = 64 << 10  # A smaller pack waits for more gradients, or for the commit.
 
 
 @dataclass(slots=True)
@@ -67,15 +69,24 @@ class SyncRounds(Stepper):
         return self._mode.eager and bool(self._sent)
 
     async def send(self, gradient: Gradient) -> None:
-        placement = gradient.placement
-        if self._mode.eager and placement in self._sent:
-            raise _not_when_eager(f"a second send_grad() of {placement.spec.name!r} in one step")
-        if self._mode.eager and not isinstance(placement, TablePlacement):
-            self._transfers.begin([self._parameters.replica(placement.spec.name).destination])
+        await self.send_all([gradient])
+
+    async def send_all(self, gradients: list[Gradient]) -> None:
+        sent, eager = self._sent, self._mode.eager
+        if eager:
+            names = []
+            for gradient in gradients:
+                names.append(name := gradient.placement.spec.name)
+                if gradient.placement in sent:
+                    raise _not_when_eager(f"a second send_grad() of {name!r} in one step")
+            if staged := self._parameters.staged:
+                self._transfers.begin([staged[name] for name in names if name in staged])
         try:
-            counts = self._sent.setdefault(placement, [placement.id, 0, 0])
-            counts[1 if gradient.rows is None else 2] += 1
-            self._step_bytes += self.uplink.push(gradient)
+            for gradient in gradients:
+                counts = sent.setdefault(gradient.placement, [gradient.placement.id, 0, 0])
+                counts[1 if gradient.rows is None else 2] += 1
+            self._step_bytes += self.uplink.push(gradients)
+            self.uplink.flush(0 if eager else _WAITING_BYTES_MAX)
         except BaseException as error:  # Ctrl-C: some shards would wait for the rest.
             self._cluster.abort(f"send_grad() was interrupted by {type(error).__name__}")
             raise
@@ -130,6 +141,7 @@ class SyncRounds(Stepper):
         for channel in self._cluster.channels:
             channel.announces_blocks, channel.answers_quickly = True, False
             channel.connection.resume_receiver()
+            channel.reorder(_forward_order)
 
     async def wait_for(self, replica: Replica) -> bool:
         """Waits until a replica has what the committed round brings it. Returns False if the round
@@ -196,8 +208,10 @@ class SyncRounds(Stepper):
         try:
             if skip:
                 self.discard(None)
+            packs = self.uplink.flush(but=cluster.channels[0])
             self.gradient_bytes += self._step_bytes
-            if (sent := self._step_bytes - cluster.queued_bytes()) > 0:
+            unsent = cluster.queued_bytes() + sum(map(payload_bytes, packs))
+            if (sent := self._step_bytes - unsent) > 0:
                 self.overlapped_bytes += sent
             self._step_bytes = 0
             if staged := self._parameters.staged:
@@ -206,7 +220,7 @@ class SyncRounds(Stepper):
             commit, call = Commit(self._by_shard(fields, early)), Call()
             self._open, call.listener = _OpenRound(commit, call, skip, scale, clock), self._relay
             if not cluster.settings.dry:
-                cluster.channels[0].request(call, "commit", commit.by_shard[0])
+                cluster.channels[0].request(call, "commit", commit.by_shard[0], behind=packs)
         except BaseException as error:
             cluster.abort(f"step() failed: {error!r}")
             raise
@@ -282,6 +296,11 @@ class SyncRounds(Stepper):
             if shared and channel.shares_memory:
                 commits[-1]["into"] = list(shared)
         return commits
+
+
+def _forward_order(message: Message) -> int:
+    """Once backward is over, what the next forward pass needs first should leave first."""
+    return int(message.fields.get("param", -1))
 
 
 def _not_when_eager(what: str) -> InvalidArgument:

@@ -6,7 +6,7 @@ from aiops.errors import Mismatch
 from aiops.optim import Optimizer
 from aiops.protocol.placement import Placement
 from aiops.server.job.members import Member, Roster
-from aiops.server.job.pending import PendingBlocks
+from aiops.server.job.pending import PendingRows
 from aiops.server.job.tuning import Proposals
 from aiops.server.store.parameter import bytes_needed
 from aiops.server.store.store import Store
@@ -39,8 +39,11 @@ class Bindings:
             store.add_parameter(placement)
             self.authors[param] = member
         parameter = store.parameters[param]
-        parameter.prepare(outer)
-        member.gradients[param] = PendingBlocks(parameter, store.memory) if gradient else None
+        store.prepare(parameter, outer)
+        member.gradients[param] = PendingRows(parameter) if gradient else None
+        member.replicas = None
+        if gradient:
+            member.dense.bind(parameter)
 
     def is_author(self, member: Member, param: int) -> bool:
         return self.authors.get(param) is member

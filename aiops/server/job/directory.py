@@ -43,7 +43,7 @@ class Directory:
         self.drafts: dict[int, Member | None] = {}  # Each with its author, while that is at it.
         self._job, self._store, self._may_start = job, store, may_start
         self._dispatcher = Dispatcher(store.shards)
-        self._placements: dict[int, Placement] = {}
+        self.placements: dict[int, Placement] = {}
         self._ids: dict[str, int] = {}
         # Who first declared each name in this run. Other hyperparameters than theirs are a mistake.
         self._declarers: dict[str, Member] = {}
@@ -56,23 +56,20 @@ class Directory:
 
     def listing(self) -> list[tuple[Placement, bool]]:
         """Returns the placements, each with whether it is a draft."""
-        return [(placement, id in self.drafts) for id, placement in self._placements.items()]
+        return [(placement, id in self.drafts) for id, placement in self.placements.items()]
 
     def reinstate(self, placement: Placement, is_draft: bool) -> None:
-        self._placements[placement.id] = placement
+        self.placements[placement.id] = placement
         self._dispatcher.reinstate(placement)
         self._ids[placement.spec.name] = placement.id
         if is_draft:
             self.drafts[placement.id] = None
 
-    def by_id(self, id: int) -> Placement | None:
-        return self._placements.get(id)
-
     def find(self, name: str) -> Placement:
         id = self._ids.get(name)
         if id is None or id in self.drafts:
             raise unknown_name(self._job, name)
-        return self._placements[id]
+        return self.placements[id]
 
     def describe(self, name: str) -> dict[str, Any]:
         if (table := self.tables.get(name)) is not None and table.id not in self.unloaded:
@@ -119,7 +116,7 @@ class Directory:
             raise _taken(name, "table")
         id = self._ids.get(name)
         if id is not None and id not in self.drafts:
-            self._answer(member, self._placements[id], asked)
+            self._answer(member, self.placements[id], asked)
         elif self._may_draft(member, id, asked.alone):
             placement = self._draft(id, asked)
             self.drafts[placement.id] = member
@@ -141,17 +138,17 @@ class Directory:
         if self.drafts.get(id) is not member:
             raise WireError(f"parameter {id} is not a draft of this trainer")
         del self.drafts[id]
-        self._wake([self._placements[id].spec.name])
+        self._wake([self.placements[id].spec.name])
 
     def retract(self, member: Member, id: int) -> None:
         if self.drafts.get(id) is member:
             self.drafts[id] = None
-            self._wake([self._placements[id].spec.name])
+            self._wake([self.placements[id].spec.name])
 
     def drop(self, id: int) -> None:
         """Frees the name of a published parameter or of a table."""
-        if (placement := self._placements.get(id)) is not None and id not in self.drafts:
-            del self._placements[id], self._ids[name := placement.spec.name]
+        if (placement := self.placements.get(id)) is not None and id not in self.drafts:
+            del self.placements[id], self._ids[name := placement.spec.name]
             self._dispatcher.forget(placement)
         elif id in self._store.tables:
             del self.tables[name := self._store.tables[id].name]
@@ -200,16 +197,16 @@ class Directory:
 
     def _draft(self, id: int | None, asked: Declaration) -> Placement:
         if id is not None:
-            self._dispatcher.forget(self._placements[id])
-        elif (id := self._free_id(range(PARAMETERS_MAX), self._placements)) is None:
+            self._dispatcher.forget(self.placements[id])
+        elif (id := self._free_id(range(PARAMETERS_MAX), self.placements)) is None:
             raise LimitExceeded(
                 f"cannot register {asked.spec.name!r}: a job holds at most {PARAMETERS_MAX} "
                 "parameters; join small ones into one array"
             )
         self._store.dropped.pop(id, None)
-        self._placements[id] = self._dispatcher.place(id, asked.spec, asked.dispatcher)
+        self.placements[id] = self._dispatcher.place(id, asked.spec, asked.dispatcher)
         self._ids[asked.spec.name] = id
-        return self._placements[id]
+        return self.placements[id]
 
     def _free_id(self, ids: range, used: Collection[int]) -> int | None:
         """Returns an id that was never used, or else the one that was dropped longest ago: a
@@ -238,7 +235,7 @@ class Directory:
             return
         if self._decides(member, spec.name, asked.alone):
             # A copy, since this shard's blocks may share the old one, and learn of it by `bind`.
-            placement = self._placements[placement.id] = copy.copy(placement)
+            placement = self.placements[placement.id] = copy.copy(placement)
             placement.redeclare(spec.optimizer)
         asked.reply.send({**placement.to_fields(), "draft": False})
 

@@ -11,9 +11,17 @@ from aiops.server.job.backlog import Backlog, Task
 from aiops.server.job.link import Reply
 from aiops.server.job.members import Member, Roster
 from aiops.server.job.pending import Pending
-from aiops.server.job.updates import ROWS, BlockUpdate, Contribution, Update, new_update
+from aiops.server.job.updates import (
+    BucketUpdate,
+    Contribution,
+    DenseUpdate,
+    RowUpdate,
+    SparseUpdate,
+    TableUpdate,
+)
 from aiops.server.store import slices
 from aiops.server.store.parameter import Parameter
+from aiops.server.store.plan import Bucket
 from aiops.server.store.store import Store
 from wire import Array, Message
 
@@ -28,48 +36,62 @@ class ImmediateUpdates:
         self._store, self._roster, self._backlog = store, roster, backlog
         self._merge = mode.merge if isinstance(mode, Async) else "sum"
 
-    def apply(self, member: Member, pending: Pending, unit: int, merged: int) -> None:
-        """Applies a push, which is the sum of `merged` steps. `unit` is a block's index or ROWS."""
-        rule, sparse = pending.target.rule, unit == ROWS
-        assert rule is not None
-        contribution = Contribution(member, pending, not sparse, sparse, 1.0)
-        divisor = merged if self._takes_the_mean(rule) else 1
-        update = new_update(self._store, pending.target, rule, [contribution], [member], divisor)
+    def apply_bucket(self, member: Member, bucket: Bucket, merged: int) -> None:
+        """Applies a dense push, which is the sum of `merged` steps."""
+        store = self._store
+        for rule, params in store.by_rule(bucket.params):
+            pending, chosen = member.gradients[params[0]], set(params)
+            assert pending is not None
+            sender = Contribution(member, pending, 1, 0, 1.0)
+            # It awaits no block, so it is given no parameters.
+            update = DenseUpdate(store, [], rule, [sender], [member], self._divisor(rule, merged))
+            for part in store.plan.part(bucket, [b for b in bucket.blocks if b.param in chosen]):
+                changed = BucketUpdate(update, part).apply(1.0)
+                for each in self._roster:
+                    each.mark_stale(changed)
+            self._conclude(sender, update.overflowed)
+
+    def apply_rows(self, member: Member, pending: Pending, merged: int) -> None:
+        """Applies a sparse push, which is the sum of `merged` steps."""
         target, backlog = pending.target, self._backlog
-        if sparse and (update.is_long() or (backlog.tasks and backlog.involves(target))):
+        rule, sender = target.rule, Contribution(member, pending, 0, 1, 1.0)
+        assert rule is not None
+        kind = RowUpdate if isinstance(target, Parameter) else TableUpdate
+        update = kind(
+            self._store, [target.id], rule, [sender], [member], self._divisor(rule, merged)
+        )
+        if update.is_long() or (backlog.tasks and backlog.involves(target)):
             pending.queued = True
             backlog.tasks.append(Task(self._applying(update), member, target))
         else:
-            self._apply(update, unit)
-            self._conclude(contribution, update.overflowed)
+            self._apply(update)
+            self._conclude(sender, update.overflowed)
 
     def refresh(self, member: Member, params: list[int], reply: Reply) -> None:
         """Sends what has changed in these parameters since the member last asked."""
-        changes: list[tuple[Parameter, list[int], Array | None]] = []
-        for param in params:
-            if param in member.stale or member.stale_rows.get(param):
-                parameter, blocks = self._store.parameters[param], member.stale.pop(param, set())
-                rows = _take_stale_rows(member, param)
-                whole = len(blocks) == len(parameter.blocks)
-                changes.append((parameter, sorted(blocks), None if whole else rows))
+        parameters, changed_rows = self._store.parameters, []
+        for param in filter(member.stale_rows.get, params):
+            rows = _take_stale_rows(member, param)
+            if len(member.stale.get(param, ())) < len(parameters[param].blocks):
+                changed_rows.append((parameters[param], rows))
+        buckets = self._store.plan.cut(member.take_stale(params, parameters))
 
         def messages() -> Iterator[Message]:
-            for parameter, blocks, rows in changes:
-                for index in blocks:
-                    yield parameter.block_message(reply.request, index)
-                if rows is not None:
-                    yield from parameter.row_messages(reply.request, rows)
+            for bucket in buckets:
+                yield bucket.message(reply.request)
+            for parameter, rows in changed_rows:
+                yield from parameter.row_messages(reply.request, rows)
 
         reply.link.stream(messages())
         reply.send()
 
-    def _apply(self, update: Update, unit: int) -> None:
-        if update.add_up(unit):
-            update.apply(unit, 1.0)
-            if isinstance(update, BlockUpdate):
-                self._record(update.parameter, unit, update.changed_rows if unit == ROWS else None)
+    def _apply(self, update: SparseUpdate) -> None:
+        if update.add_up():
+            update.apply(1.0)
+            if isinstance(update, RowUpdate):
+                self._record(update.parameter, update.changed_rows)
 
-    def _applying(self, update: Update) -> slices.Work[None]:
+    def _applying(self, update: SparseUpdate) -> slices.Work[None]:
         (contribution,) = update.contributions
         target = contribution.pending.target
         try:
@@ -80,45 +102,38 @@ class ImmediateUpdates:
         contribution.pending.queued = False
         self._conclude(contribution, update.overflowed)
 
-    def _applying_rows(self, update: Update) -> slices.Work[None]:
+    def _applying_rows(self, update: SparseUpdate) -> slices.Work[None]:
         if not update.is_long():
-            self._apply(update, ROWS)
-        elif (yield from update.adding_up(ROWS)):
-            yield from update.applying_rows(1.0)
-            if isinstance(update, BlockUpdate):
+            self._apply(update)
+        elif (yield from update.adding_up()):
+            yield from update.applying(1.0)
+            if isinstance(update, RowUpdate):
                 for part in slices.cut(len(update.changed_rows), slices.rows_per_slice(0)):
-                    self._record(update.parameter, ROWS, update.changed_rows[part])
+                    self._record(update.parameter, update.changed_rows[part])
                     yield
 
-    def _conclude(self, contribution: Contribution, overflowed: bool) -> None:
-        member, pending = contribution.member, contribution.pending
+    def _conclude(self, contribution: Contribution, overflowed: set[int]) -> None:
+        member = contribution.member
         if contribution.row_pushes:
-            pending.clear()
-        if contribution.rejected:
-            member.rejected.add(pending.target.id)
-        if overflowed:
-            member.overflowed.add(pending.target.id)
+            contribution.pending.clear()
+        member.rejected |= contribution.rejected
+        member.overflowed |= overflowed
         if contribution.refusal is not None:
             member.refusal = contribution.refusal
 
-    def _takes_the_mean(self, rule: Optimizer) -> bool:
+    def _divisor(self, rule: Optimizer, merged: int) -> int:
         plain = isinstance(rule, SGD) and not rule.momentum
-        return self._merge == "mean" or (self._merge == "auto" and not plain)
+        return merged if self._merge == "mean" or (self._merge == "auto" and not plain) else 1
 
-    def _record(self, parameter: Parameter, index: int, rows: Array | None) -> None:
+    def _record(self, parameter: Parameter, rows: Array) -> None:
         param = parameter.id
         for member in self._roster:
-            if param not in member.gradients:
-                continue
-            if rows is None:
-                member.stale.setdefault(param, set()).add(index)
-                continue
-            if param not in member.stale_rows:
-                member.stale_rows[param] = RowSet(parameter.height)
-            member.stale_rows[param].add(rows)
+            if param in member.gradients:
+                if param not in member.stale_rows:
+                    member.stale_rows[param] = RowSet(parameter.height)
+                member.stale_rows[param].add(rows)
 
 
-def _take_stale_rows(member: Member, param: int) -> Array | None:
-    if (stale := member.stale_rows.get(param)) is None:
-        return None
+def _take_stale_rows(member: Member, param: int) -> Array:
+    stale = member.stale_rows[param]
     return member.stale_rows.pop(param).rows if len(stale) > _COPIED_ROWS_MAX else stale.take()

@@ -16,12 +16,13 @@ from aiops.server.job.arbiter import RESTART_SHIFT, Arbiter
 from aiops.server.job.backlog import Backlog
 from aiops.server.job.bindings import Bindings
 from aiops.server.job.collectives import Reductions
+from aiops.server.job.commits import Commit
 from aiops.server.job.immediate import ImmediateUpdates
 from aiops.server.job.link import Link, Reply, name_ranks
 from aiops.server.job.members import Member, Roster
 from aiops.server.job.pauses import Pauses
 from aiops.server.job.prefetches import Prefetches
-from aiops.server.job.rounds import Commit, Round
+from aiops.server.job.rounds import Round
 from aiops.server.job.tuning import Proposals
 from aiops.server.store.changes import AssignBlock, Redeclare, Retune, SwapTable
 from aiops.server.store.memory import Memory
@@ -222,8 +223,7 @@ class Job:
 
     def mark_stale(self, parameter: Parameter, index: int) -> None:
         for member in self.roster:
-            if parameter.id in member.gradients:
-                member.stale.setdefault(parameter.id, set()).add(index)
+            member.mark_stale([parameter.blocks[index]])
 
     def lift(self, link: Link, now: float) -> bool:
         """Ends the link's pause, and says whether it had one that was never broken."""
@@ -287,14 +287,9 @@ class Job:
         if member.seniority and self._defers_to_seniors(member):
             return
         member.tunes = True
-        checked: dict[Optimizer, dict[str, Any]] = {}
-        for param in params:
-            if (optimizer := self._first_optimizer(param)) is None:
-                continue
-            if optimizer not in checked:
-                settings = optimizers.settings(optimizers.tuned(optimizer, values))
-                checked[optimizer] = {key: settings[key] for key in values}
-            self.proposals.add(member, param, checked[optimizer])
+        for optimizer, group in self._by_first_optimizer(params):
+            settings = optimizers.settings(optimizers.tuned(optimizer, values))
+            self.proposals.add(member, group, {key: settings[key] for key in values})
         if not self.has_rounds:
             self._retune(self.proposals.grouped())
 
@@ -432,6 +427,7 @@ class Job:
         member.unstage()
         for table in self.store.tables.values():
             table.unclaim(member)
+        member.dense.clear()
         for param in list(member.gradients):
             member.unbind(param)
 
@@ -483,12 +479,18 @@ class Job:
             reply, answer = self.joining.pop(member)
             reply.send(answer)
 
-    def _first_optimizer(self, param: int) -> Optimizer | None:
-        if param in self.store.tables:
-            return self.store.tables[param].spec.optimizer
-        if self.arbiter is not None:
-            placement = self.arbiter.directory.by_id(param)
-        else:
-            parameter = self.store.parameters.get(param)
-            placement = parameter.placement if parameter else None
-        return placement.spec.optimizer if placement else None
+    def _by_first_optimizer(self, params: list[int]) -> list[tuple[Optimizer, list[int]]]:
+        """Groups those that have an optimizer by the one that they were registered with."""
+        tables, parameters = self.store.tables, self.store.parameters
+        placements = self.arbiter.directory.placements if self.arbiter else {}
+        groups: dict[int, tuple[Optimizer, list[int]]] = {}
+        for param in params:
+            if param in tables:
+                optimizer = tables[param].spec.optimizer
+            elif self.arbiter is not None:
+                optimizer = placements[param].optimizer if param in placements else None
+            else:
+                optimizer = parameters[param].placement.optimizer if param in parameters else None
+            if optimizer is not None:
+                groups.setdefault(id(optimizer), (optimizer, []))[1].append(param)
+        return [*groups.values()]

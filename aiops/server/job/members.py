@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from aiops.protocol.rows import RowSet
+from aiops.server.job.dense_gradients import DenseGradients
 from aiops.server.job.link import Link
 from aiops.server.job.pending import Pending, PendingState
 from aiops.server.job.replicas import Replicas
+from aiops.server.store.parameter import Block, Parameter
 from aiops.server.store.tables import Table
 from wire import Array
 
@@ -58,6 +60,7 @@ class Member:
     first_step: int
     timeout: float
     link: Link
+    dense: DenseGradients
     present: bool = True
     last_push: float = 0.0
     reassured_at: float = 0.0
@@ -72,7 +75,7 @@ class Member:
     guest: bool = False  # It named no rank, and was given a free one.
     clock: int = 0  # On the arbiter: its steps, as far as the servers have them.
     replicas: Replicas | None = None  # As its last commit has named them.
-    # By id: the parameters and tables that it has. Plain state has no gradient.
+    # By id: the parameters and tables that it has, with their sparse gradients, if they take any.
     gradients: dict[int, Pending | None] = field(default_factory=dict)
     # By parameter id: indices of blocks that changed without being sent to it.
     stale: dict[int, set[int]] = field(default_factory=dict)
@@ -93,10 +96,26 @@ class Member:
 
     def unbind(self, param: int) -> None:
         """Forgets a parameter or table, and frees the room for its gradient."""
+        self.replicas = None
+        self.dense.unbind(param)
         self.stale.pop(param, None)
         self.stale_rows.pop(param, None)
         if (pending := self.gradients.pop(param, None)) is not None:
             pending.release()
+
+    def mark_stale(self, blocks: Iterable[Block]) -> None:
+        """Notes that these have changed, as far as it has bound them."""
+        for block in blocks:
+            if block.param in self.gradients:
+                self.stale.setdefault(block.param, set()).add(block.index)
+
+    def take_stale(self, params: list[int], parameters: Mapping[int, Parameter]) -> list[Block]:
+        """Returns the stale blocks of these parameters, which the caller is about to send."""
+        stale, blocks = self.stale, list[Block]()
+        for param in params:
+            if param in stale:
+                blocks += map(parameters[param].blocks.__getitem__, sorted(stale.pop(param)))
+        return blocks
 
     def take_faults(self) -> Faults:
         faults = Faults(sorted(self.rejected), sorted(self.overflowed), self.refusal)
@@ -114,7 +133,7 @@ class Member:
             self.leaving,
             self.guest,
             self.clock,
-            {id: pending.export() if pending else None for id, pending in self.gradients.items()},
+            {id: each.export(self.dense) if each else None for id, each in self.gradients.items()},
             {id: list(blocks) for id, blocks in self.stale.items()},
             {id: rows.take() for id, rows in self.stale_rows.items()},
             self.take_faults(),
@@ -133,7 +152,7 @@ class Member:
         self.process, self.watches, self.tunes = state.process, state.watches, state.tunes
         for id, saved in state.gradients.items():
             if (pending := self.gradients[id]) is not None and saved is not None:
-                pending.restore(saved)
+                pending.restore(saved, self.dense)
         self.stale = {id: set(blocks) for id, blocks in state.stale.items()}
         for id, rows in state.stale_rows.items():
             self.stale_rows[id] = RowSet(heights[id])

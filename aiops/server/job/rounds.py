@@ -3,58 +3,41 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from aiops.optim import optimizers
-from aiops.protocol import UNSOLICITED, Verdict
+from aiops.optim import Optimizer, optimizers
+from aiops.protocol import Verdict
 from aiops.protocol.modes import Mode, Sync
 from aiops.server.job.clipping import Clipping
+from aiops.server.job.commits import NOTHING, Commit, CommitState, Sent
+from aiops.server.job.delivery import Delivery
 from aiops.server.job.link import Reply
 from aiops.server.job.members import Member, Roster
 from aiops.server.job.pauses import Pauses
 from aiops.server.job.pending import Pending
 from aiops.server.job.tuning import Proposals
 from aiops.server.job.updates import (
-    ROWS,
-    BlockUpdate,
+    BucketUpdate,
     Contribution,
+    RowUpdate,
+    SparseUpdate,
+    Unit,
     Update,
     UpdateState,
     new_update,
 )
+from aiops.server.store.plan import Bucket
 from aiops.server.store.slices import SLICE_BYTES, Work
-from aiops.server.store.store import Store, Target
+from aiops.server.store.store import Store
 from wire import WireError
 
 _PLAIN = Sync()
-_CLOCK, _RANK = attrgetter("clock"), attrgetter("rank")
+_CLOCK, _RANK, _PRIORITY = attrgetter("clock"), attrgetter("rank"), attrgetter("priority")
+_ONE_DENSE, _ONE_SPARSE = (1, 0), (0, 1)
 # The other shards may spend one timeout on a silent trainer before their part of a norm exists.
 _NORM_TIMEOUTS = 3
-
-
-@dataclass(slots=True)
-class Commit:
-    """A trainer's word that its step is over, and which pushes belong to it."""
-
-    reply: Reply
-    scale: float
-    sent: dict[int, tuple[int, int]]  # By parameter id: how many dense and sparse pushes.
-    clock: int  # The steps that the trainer has taken, with those of this round.
-    outstanding: int = 0  # The pushes that are still on their way.
-
-
-class CommitState(NamedTuple):
-    """A `Commit` as plain values."""
-
-    member: int
-    request: int
-    scale: float
-    sent: dict[int, tuple[int, int]]
-    clock: int
-    outstanding: int
 
 
 class RoundState(NamedTuple):
@@ -65,8 +48,8 @@ class RoundState(NamedTuple):
     commits: list[CommitState]
     planned: bool
     updates: dict[int, UpdateState]
-    units_left: int
-    unclipped: list[tuple[int, int]]  # A parameter's or table's id, and a unit.
+    blocks_left: int
+    unclipped: list[tuple[int, int]]  # A parameter's or table's id, and an index or `ROWS`.
     squares: list[float]
     norm_asked: bool
     shrink: float | None
@@ -93,47 +76,63 @@ class Round:
         self._clipping = None if sync.max_grad_norm is None else Clipping(sync.max_grad_norm)
         self._store, self._roster, self._proposals, self._pauses = store, roster, proposals, pauses
         self._decided_at = 0.0
-        self._touched: set[Pending] = set()
+        self._delivery = Delivery(store, roster, self.eager)
+        self._sparse: set[Pending] = set()  # Those that have had rows.
+        self._pushed: dict[Member, Sent] = {}  # An eager push is its own commit.
         self._planned = False  # It has a verdict, and every commit.
-        self._updates: dict[int, Update] = {}
-        self._units_left = 0
-        self._ready: deque[tuple[Update, int]] = deque()
+        self._updates: dict[int, Update] = {}  # By parameter or table. Many may share one.
+        self._blocks_left = 0  # A sparse update counts as one.
+        self._ready: deque[Unit] = deque()
         self.long_work: Work[None] | None = None  # That of a unit which takes several turns.
 
-    def admit_push(self, member: Member, pending: Pending, index: int) -> None:
-        """Refuses a push that contradicts what the trainer has said. `index` may be ROWS."""
-        count = pending.row_pushes if index == ROWS else pending.dense_pushes[index]
+    def admit_bucket(self, member: Member, bucket: Bucket) -> None:
+        """Refuses a push that contradicts what the trainer has said."""
+        counts = member.dense.counts
         if (commit := self.commits.get(member)) is not None:
-            dense, sparse = commit.sent.get(pending.target.id, (0, 0))
-            if count >= (sparse if index == ROWS else dense):
-                raise WireError(f"a push to {pending.target.name!r} that the commit did not name")
-        if self.eager and (count or pending.row_pushes or (index == ROWS and pending.arrived)):
-            raise WireError(f"a second push to {pending.target.name!r} in an eager round")
-        self._touched.add(pending)
+            for block in bucket.blocks:
+                if counts.get(block, 0) >= commit.sent.get(block.param, NOTHING)[0]:
+                    raise self._unnamed(block.param)
+        if member in self._pushed:
+            pushed = self._pushed[member]
+            for block in bucket.blocks:
+                if block in counts or pushed.get(block.param) == _ONE_SPARSE:
+                    raise self._repeated(block.param)
 
-    def pushed(self, member: Member, pending: Pending, index: int) -> None:
-        """Notes that a push is whole, which may make a unit ready."""
+    def admit_rows(self, member: Member, pending: Pending) -> None:
+        """Does the same for a part of a sparse push."""
+        param, commit = pending.target.id, self.commits.get(member)
+        if commit is not None and pending.row_pushes >= commit.sent.get(param, NOTHING)[1]:
+            raise self._unnamed(param)
+        if param in self._pushed.get(member, ()):
+            raise self._repeated(param)
+        self._sparse.add(pending)
+
+    def pushed(self, member: Member, params: list[int], bucket: Bucket | None) -> None:
+        """Notes that a bucket has come, or else a whole sparse push, which may make units ready."""
+        if bucket is not None:
+            member.dense.count(bucket)
         if (commit := self.commits.get(member)) is not None:
-            commit.outstanding -= 1
-        if (update := self._updates.get(pending.target.id)) is not None:
-            self._queue(update, None if index == ROWS else index)
-        elif self.eager:
-            self._plan(pending.target, self._trainers())
+            commit.outstanding -= 1 if bucket is None else len(bucket.blocks)
+        if self.eager:
+            counts = _ONE_SPARSE if bucket is None else _ONE_DENSE
+            self._pushed.setdefault(member, {}).update(dict.fromkeys(params, counts))
+        for update in dict.fromkeys(map(self._updates.get, params)):
+            if update is not None:
+                self._ready += update.newly_complete(bucket)
+            elif self.eager:
+                self._plan(params, self._trainers())
 
     def discard(self, member: Member, pending: Pending) -> None:
         if member in self.commits or self.eager:
             raise WireError("a committed gradient cannot be discarded")
         pending.clear()
+        member.dense.discard(pending.target.id)
 
     def commit(self, member: Member, commit: Commit) -> None:
         if member in self.commits:
             raise WireError(f"a second commit of step {self.number}")
-        for param, (dense, sparse) in commit.sent.items():
-            pending = member.gradients.get(param)
-            if pending is None or not pending.may_amount_to(dense, sparse):
-                raise WireError(f"the commit does not match the pushes to parameter {param}")
-            commit.outstanding += dense * len(pending.dense_pushes) + sparse - pending.arrived
-        if self.eager and not self._names_all_pushes(member, commit):
+        commit.count_outstanding(member)
+        if self.eager and not commit.sent.keys() >= self._begun_by(member):
             raise WireError("an eager push cannot be taken back")
         self.commits[member] = commit
         self.reconsider()
@@ -144,8 +143,9 @@ class Round:
 
     def forget(self, member: Member) -> None:
         self.commits.pop(member, None)
-        for update in self._updates.values():
-            self._queue(update)
+        self._pushed.pop(member, None)
+        for update in dict.fromkeys(self._updates.values()):
+            self._ready += update.newly_complete()
         self.reconsider()
 
     def reconsider(self) -> None:
@@ -153,34 +153,33 @@ class Round:
         if self._planned or (self.verdict is None and not self.eager):
             return
         trainers = self._trainers()
-        if self.verdict is not None and all(map(self.commits.__contains__, trainers)):
-            self._planned = True
-            if self.verdict.skip:
-                return
-            params: dict[int, object] = {}
-            for member in trainers:
-                params |= self.commits[member].sent
-            for param in params:
-                self._plan(self._store.target(param), trainers)
-        else:
-            for parameter in self._pushed_to() if self.eager else ():
-                self._plan(parameter, trainers)
+        if self.verdict is None or not all(map(self.commits.__contains__, trainers)):
+            if self._pushed:
+                self._plan(set[int]().union(*self._pushed.values()), trainers)
+            return
+        self._planned = True
+        if not self.verdict.skip:
+            self._plan(set[int]().union(*[self.commits[each].sent for each in trainers]), trainers)
+        for member, commit in self.commits.items():
+            if commit.early:
+                self._delivery.announce(member, commit.reply, self._updates)
 
     def clip(self, squared_norm: float) -> None:
         """Takes the squared norm over all shards. The first trainer to bring it counts."""
         if (clipping := self._clipping) is not None and clipping.asked and clipping.shrink is None:
             self._ready.extend(ready := clipping.settle(squared_norm))
-            self._units_left = len(ready)
+            self._blocks_left = sum(unit.count for unit in ready)
 
     def counts_on(self, member: Member, param: int) -> bool:
         """Says whether it is too late for a member to take back its gradient of a parameter."""
-        pending = member.gradients.get(param)
-        return member in self.commits or (self.eager and pending in self._touched)
+        return member in self.commits or (self.eager and param in self._begun_by(member))
 
     def involves(self, param: int) -> bool:
-        pushed = any(target.id == param for target in self._pushed_to())
-        named = any(param in commit.sent for commit in self.commits.values())
-        return pushed or named or param in self._updates
+        for member in self._roster:
+            pending = member.gradients.get(param)
+            if pending is not None and (pending.row_pushes or member.dense.has(param)):
+                return True
+        return param in self._updates or any(param in c.sent for c in self.commits.values())
 
     @property
     def begun(self) -> bool:
@@ -202,25 +201,24 @@ class Round:
             for _ in self.long_work:
                 return SLICE_BYTES
             self.long_work = None
-            self._units_left -= 1
             return SLICE_BYTES
-        update, unit = self._ready.popleft()
-        if update.sparse and update.is_long():
-            self.long_work = self._working_on(update, unit)
+        unit = self._ready.popleft()
+        if unit.is_long():
+            self.long_work = self._working_on(unit)
             return 0
-        self._units_left -= 1
+        self._blocks_left -= unit.count
         if (clipping := self._clipping) is None:
-            if update.add_up(unit):
-                self._apply(update, unit, 1.0)
+            if unit.add_up():
+                self._apply(unit, 1.0)
         elif clipping.shrink is not None:
-            self._apply(update, unit, clipping.shrink)
-        elif update.add_up(unit):
-            clipping.add(update, unit, update.squared_norm(unit))
-        return update.unit_bytes
+            self._apply(unit, clipping.shrink)
+        elif unit.add_up():
+            clipping.add(unit, unit.squared_norms())
+        return unit.nbytes
 
     def try_to_finish(self) -> bool:
         """Answers the commits if all is applied, and says whether it did."""
-        if not self._planned or self._units_left or self.verdict is None:
+        if not self._planned or self._blocks_left or self.verdict is None:
             return False
         for commit in self.commits.values():
             if commit.outstanding:
@@ -228,7 +226,7 @@ class Round:
         clipping = self._clipping
         if clipping and clipping.shrink is None and not self.verdict.skip and self.commits:
             self._ask_for_norm(clipping)
-            if clipping.shrink is None or self._units_left:
+            if clipping.shrink is None or self._blocks_left:
                 return False
         self._finish(self.verdict)
         return True
@@ -255,19 +253,16 @@ class Round:
         return [] if self.verdict is None else list(self.commits)
 
     def export(self) -> RoundState:
-        ids = {update: id for id, update in self._updates.items()}
+        updates = {id: update.export(id) for id, update in self._updates.items()}
         clipping = self._clipping or Clipping(0.0)
         return RoundState(
             self.number,
             self.verdict.to_fields() if self.verdict else None,
-            [
-                CommitState(member.id, c.reply.request, c.scale, c.sent, c.clock, c.outstanding)
-                for member, c in self.commits.items()
-            ],
+            [commit.export(member) for member, commit in self.commits.items()],
             self._planned,
-            {id: update.export() for id, update in self._updates.items()},
-            self._units_left,
-            [(ids[update], unit) for update, unit in clipping.waiting],
+            updates,
+            self._blocks_left,
+            [place for unit in clipping.waiting for place in unit.export_sums(updates)],
             clipping.squares,
             clipping.asked,
             clipping.shrink,
@@ -282,28 +277,30 @@ class Round:
     ) -> None:
         """Continues a round whose members have their gradients again. `reply_to` takes a request's
         number."""
-        self._planned, self._units_left = state.planned, state.units_left
+        self._planned, self._blocks_left = state.planned, state.blocks_left
         if state.verdict is not None:
             self._take_verdict(Verdict.from_fields(state.verdict), now)
         for id, request, scale, sent, clock, outstanding in state.commits:
             reply = reply_to(members[id], request)
             self.commits[members[id]] = Commit(reply, scale, sent, clock, outstanding)
         for member in members.values():
-            for pending in member.gradients.values():
-                if pending is not None and (pending.arrived or not self.eager):
-                    self._touched.add(pending)
+            self._restore_pushes(member)
         for id, saved in state.updates.items():
             self._updates[id] = update = new_update(
                 self._store,
-                self._store.target(id),
+                [id],
                 optimizers.from_fields(saved.optimizer),
                 [Contribution.restored(c, members[c.member], id) for c in saved.contributions],
                 [members[each] for each in saved.trainers],
                 saved.divisor,
+                dense=_is_dense(saved),
             )
             update.restore(saved)
         if (clipping := self._clipping) is not None:
-            clipping.waiting = [(self._updates[id], unit) for id, unit in state.unclipped]
+            clipping.waiting = [
+                self._updates[id].summed_unit(index, state.updates[id])
+                for id, index in state.unclipped
+            ]
             clipping.squares, clipping.asked = state.squares, state.norm_asked
             clipping.shrink = state.shrink
 
@@ -316,99 +313,117 @@ class Round:
     def _trainers(self) -> list[Member]:
         return [member for member in self._roster if member.first_step <= self.number]
 
-    def _pushed_to(self) -> list[Target]:
-        targets = {pending.target for pending in self._touched if pending.arrived}
-        return sorted(targets, key=lambda target: target.id)
+    def _restore_pushes(self, member: Member) -> None:
+        for param, pending in member.gradients.items():
+            if pending is None:
+                continue
+            if pending.row_pushes or not self.eager:
+                self._sparse.add(pending)
+            if self.eager and (pending.row_pushes or member.dense.has(param)):
+                counts = _ONE_SPARSE if pending.row_pushes else _ONE_DENSE
+                self._pushed.setdefault(member, {})[param] = counts
 
     def _may_run_ahead(self) -> bool:
         """Says whether an eager update may come before the verdict."""
         return self._roster.complete and (self.begun or not self._pauses.block(self.number))
 
-    def _names_all_pushes(self, member: Member, commit: Commit) -> bool:
-        return all(
-            param in commit.sent
-            for param, pending in member.gradients.items()
-            if pending in self._touched
-        )
+    def _begun_by(self, member: Member) -> set[int]:
+        """Returns the parameters and tables of which an eager trainer has pushed anything."""
+        rows = [each for each in self._sparse if member.gradients.get(each.target.id) is each]
+        return {*self._pushed.get(member, ()), *[each.target.id for each in rows]}
 
-    def _plan(self, parameter: Target, trainers: list[Member]) -> None:
-        if parameter.id in self._updates or not (self.verdict or self._may_run_ahead()):
-            return
-        contributions = []
+    def _unnamed(self, param: int) -> WireError:
+        name = self._store.target(param).name
+        return WireError(f"a push to {name!r} that the commit did not name")
+
+    def _repeated(self, param: int) -> WireError:
+        return WireError(f"a second push to {self._store.target(param).name!r} in an eager round")
+
+    def _plan(self, wanted: Iterable[int], trainers: list[Member]) -> None:
+        """Plans those of the parameters and tables for which every trainer has said what it sends.
+        Those that have the same optimizer and the same senders share one update."""
+        params = [param for param in sorted(wanted) if param not in self._updates]
+        sents = []
         for member in trainers:
-            pending, commit = member.gradients.get(parameter.id), self.commits.get(member)
-            if commit is not None:
-                (dense, sparse), scale = commit.sent.get(parameter.id, (0, 0)), commit.scale
-            elif pending is not None and pending.arrived:  # An eager push is its own commit.
-                dense, sparse, scale = 1 - pending.row_pushes, pending.row_pushes, 1.0
+            if (commit := self.commits.get(member)) is not None:
+                sents.append(commit.sent)
             else:
-                return
-            if pending is not None and dense + sparse:
-                contributions.append(Contribution(member, pending, dense, sparse, scale))
-        optimizer = parameter.rule
-        if not contributions or optimizer is None:
+                sents.append(self._pushed.get(member, {}))
+                params = [*filter(sents[-1].__contains__, params)]
+        if not params or not (self.verdict or self._may_run_ahead()):
             return
-        if self.verdict is None and (changes := self._proposals.values(parameter.id)):
-            optimizer = optimizers.tuned(optimizer, changes)
-        divisor = len(self.verdict.members if self.verdict else trainers)
-        update = new_update(self._store, parameter, optimizer, contributions, trainers, divisor)
-        self._updates[parameter.id] = update
-        self._units_left += update.awaited_units
-        self._queue(update)
+        units: list[Unit] = []
+        for optimizer, group in self._by_optimizer(params):
+            alike: dict[tuple[Any, ...], list[int]] = {}
+            for entry in zip(group, *[map(sent.get, group) for sent in sents], strict=True):
+                alike.setdefault(entry[1:], []).append(entry[0])
+            for counts, same in alike.items():
+                units += self._add_updates(same, optimizer, trainers, counts)
+        if len(units) > 1:
+            units.sort(key=_PRIORITY)
+        self._ready += units
 
-    def _queue(self, update: Update, index: int | None = None) -> None:
-        for unit in update.newly_complete(index):
-            self._ready.append((update, unit))
+    def _by_optimizer(self, params: list[int]) -> list[tuple[Optimizer, list[int]]]:
+        """An eager update that comes before the verdict uses the changes that are proposed."""
+        if self.verdict is not None or not self._proposals:
+            return self._store.by_rule(params)
+        return [
+            (optimizers.tuned(optimizer, values) if values else optimizer, same)
+            for group, values in self._proposals.winners(params)
+            for optimizer, same in self._store.by_rule(group)
+        ]
 
-    def _working_on(self, update: Update, unit: int) -> Work[None]:
+    def _add_updates(
+        self,
+        params: list[int],
+        optimizer: Optimizer,
+        trainers: list[Member],
+        counts: tuple[tuple[int, int] | None, ...],
+    ) -> list[Unit]:
+        """Takes each trainer's number of pushes, and returns the units that are ready."""
+        senders, any_dense, any_rows = [], 0, 0
+        for member, count in zip(trainers, counts, strict=True):
+            if count is not None and count != NOTHING:
+                commit = self.commits.get(member)
+                senders.append((member, *count, 1.0 if commit is None else commit.scale))
+                any_dense, any_rows = any_dense | count[0], any_rows | count[1]
+        divisor, units = len(self.verdict.members if self.verdict else trainers), []
+        for group in ([[param] for param in params] if any_rows else [params]) if senders else ():
+            contributions = []
+            for member, dense, sparse, scale in senders:
+                pending = member.gradients[group[0]]
+                assert pending is not None
+                contributions.append(Contribution(member, pending, dense, sparse, scale))
+            update = new_update(
+                self._store, group, optimizer, contributions, trainers, divisor, dense=any_dense > 0
+            )
+            self._updates.update(dict.fromkeys(group, update))
+            self._blocks_left += update.awaited
+            units += update.newly_complete()
+        return units
+
+    def _working_on(self, unit: Unit) -> Work[None]:
         shrink = 1.0 if self._clipping is None else self._clipping.shrink
         summed = self._clipping is not None and shrink is not None
-        if not (summed or (yield from update.adding_up(unit))):
-            return
-        if shrink is None:
-            assert self._clipping is not None
-            self._clipping.add(update, unit, (yield from update.squaring(unit)))
-            return
-        if unit == ROWS:
-            yield from update.applying_rows(shrink)
-        if isinstance(update, BlockUpdate):
-            self._apply(update, unit, shrink, applied=unit == ROWS)
-
-    def _apply(self, update: Update, unit: int, shrink: float, applied: bool = False) -> None:
-        """Applies a unit, unless that has been done, and sends the members the new values."""
-        if not isinstance(update, BlockUpdate):  # Nobody has a replica of a table.
-            update.apply(unit, shrink)
-            return
-        parameter, param = update.parameter, update.parameter.id
-        if unit == ROWS and not applied:
-            update.apply(unit, shrink)
-        readers, copies = [], []
-        for member in self._roster:
-            if param not in member.gradients:
-                continue
-            if self.eager and member not in update.trainers:
-                # It joined in mid-round, so it may be reading its array right now.
-                changed = range(len(parameter.blocks)) if unit == ROWS else [unit]
-                member.stale.setdefault(param, set()).update(changed)
-            elif unit == ROWS:
-                rows = parameter.row_messages(UNSOLICITED, update.changed_rows)
-                member.link.stream(rows, source=parameter.values)
+        if summed or (yield from unit.adding_up()):
+            if shrink is None:
+                assert self._clipping is not None
+                self._clipping.add(unit, (yield from unit.squaring()))
+            elif isinstance(unit, SparseUpdate):
+                yield from unit.applying(shrink)
+                if isinstance(unit, RowUpdate):
+                    self._delivery.send_rows(unit)
             else:
-                if member.stale:
-                    member.stale.get(param, set()).discard(unit)
-                copy = member.replicas.block(parameter, unit) if member.replicas else None
-                if copy is None:
-                    readers.append(member)
-                else:
-                    copies.append(copy)
-        if unit != ROWS:
-            update.apply(unit, shrink, copies)
-        for member in readers:
-            message = parameter.block_message(UNSOLICITED, unit)
-            message.lendable = True  # Its next update awaits this trainer, and so its receipt.
-            if (pending := member.gradients[param]) is not None and pending.slots:
-                message.places = pending.slots.pop(unit, None)
-            member.link.send(message, counted=False)
+                self._apply(unit, shrink)
+        self._blocks_left -= unit.count
+
+    def _apply(self, unit: Unit, shrink: float) -> None:
+        if isinstance(unit, BucketUpdate):
+            self._delivery.apply(unit, shrink)
+            return
+        unit.apply(shrink)
+        if isinstance(unit, RowUpdate):  # Nobody has a replica of a table.
+            self._delivery.send_rows(unit)
 
     def _ask_for_norm(self, clipping: Clipping) -> None:
         if clipping.asked:
@@ -421,28 +436,25 @@ class Round:
             commit.reply.tell("norm", {"squared": squared})
 
     def _finish(self, verdict: Verdict) -> None:
-        if self._clipping is not None:  # The norm overflowed, or nobody stayed to bring it.
-            for update, unit in self._clipping.waiting:
-                update.abandon(unit)
-        for pending in self._touched:
+        if self._clipping is not None:  # Nobody may have stayed to bring the norm.
+            self._clipping.abandon(overflowed=False)
+        for pending in self._sparse:
             pending.clear()
+        for member in self._roster:
+            member.dense.clear()
         rejected: dict[Member, list[int]] = {}
-        overflowed, refusals = [], {}
-        for param, update in self._updates.items():
-            if update.overflowed:
-                overflowed.append(param)
+        overflowed: list[int] = []
+        refusals = {}
+        for update in dict.fromkeys(self._updates.values()):
+            overflowed += update.overflowed
             for contribution in update.contributions:
                 if contribution.rejected:
-                    rejected.setdefault(contribution.member, []).append(param)
+                    rejected.setdefault(contribution.member, []).extend(contribution.rejected)
                 if contribution.refusal is not None:
                     refusals[contribution.member] = contribution.refusal
         lowest_rank = min(map(_RANK, self.commits)) if self.commits else 0
         for member, commit in self.commits.items():
-            while member.stale:
-                param, indices = member.stale.popitem()
-                for index in indices:
-                    message = self._store.parameters[param].block_message(UNSOLICITED, index)
-                    member.link.send(message, counted=False)
+            self._delivery.finish(member)
             commit.reply.send(
                 {
                     "applied": not verdict.skip,
@@ -454,3 +466,9 @@ class Round:
                     "refusal": refusals.get(member),
                 }
             )
+
+
+def _is_dense(state: UpdateState) -> bool:
+    """Its dense senders may have left, and then only its blocks show what it was."""
+    indices = [*state.awaited, *(state.sums or ())]
+    return any(each.dense_pushes for each in state.contributions) or max(indices, default=-1) >= 0

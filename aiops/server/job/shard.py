@@ -19,6 +19,7 @@ from aiops.errors import (
 )
 from aiops.protocol import Verdict
 from aiops.protocol.modes import Mode
+from aiops.server.job.dense_gradients import DenseGradients
 from aiops.server.job.job import Job
 from aiops.server.job.link import Link, Reply
 from aiops.server.job.members import Member
@@ -98,7 +99,8 @@ class Shard:
             arbiter.generation_after_crash = roster.generation
         _require_same_settings(job, request, running=arbiter.step > arbiter.generation_began_at)
         rank = _rank_for(job, request)
-        member = Member(arbiter.next_member_id(), rank, arbiter.step, request.timeout, reply.link)
+        id, dense = arbiter.next_member_id(), DenseGradients(self.memory)
+        member = Member(id, rank, arbiter.step, request.timeout, reply.link, dense)
         member.guest, member.clock = request.rank is None, arbiter.clocks.start_for(rank)
         member.process, member.watches = request.process, request.watches
         if request.rejoin is not None:
@@ -162,7 +164,8 @@ class Shard:
             )
             if step > undecided:
                 job.skip_to(step, clock)
-        member = Member(id, rank, step, request.timeout, reply.link, clock=clock)
+        dense = DenseGradients(self.memory)
+        member = Member(id, rank, step, request.timeout, reply.link, dense, clock=clock)
         member.seniority = field(ticket, "seniority", int) if "seniority" in ticket else 0
         job.add(member, reply, {}, now)
         return job, member

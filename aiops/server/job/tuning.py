@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Collection
+from typing import Any, NamedTuple, TypeAlias
 
 from aiops.server.job.members import Member
+
+Values: TypeAlias = dict[str, Any]
 
 
 class Proposal(NamedTuple):
@@ -12,47 +16,68 @@ class Proposal(NamedTuple):
 
     member: int
     param: int
-    values: dict[str, Any]
+    values: Values
 
 
 class Proposals:
-    """Collects a round's changes. For each setting, the most senior member's last value wins."""
+    """Collects a round's changes. For each setting, the most senior member's last value wins.
+
+    A scheduler gives many parameters the same values, so those share one dictionary, which is
+    never changed, and are told apart by its identity.
+    """
 
     def __init__(self) -> None:
-        self._by_param: dict[int, dict[Member, dict[str, Any]]] = {}
+        self._by_member: dict[Member, dict[int, Values]] = {}
 
-    def add(self, member: Member, param: int, values: dict[str, Any]) -> None:
-        self._by_param.setdefault(param, {}).setdefault(member, {}).update(values)
+    def __bool__(self) -> bool:
+        return bool(self._by_member)
+
+    def add(self, member: Member, params: list[int], values: Values) -> None:
+        proposed = self._by_member.setdefault(member, {})
+        for group in _sharing(params, [proposed]):
+            proposed.update(dict.fromkeys(group, proposed.get(group[0], {}) | values))
 
     def forget(self, member: Member) -> None:
-        for proposed in self._by_param.values():
-            proposed.pop(member, None)
+        self._by_member.pop(member, None)
 
     def drop(self, param: int) -> None:
-        self._by_param.pop(param, None)
+        for proposed in self._by_member.values():
+            proposed.pop(param, None)
 
-    def values(self, param: int) -> dict[str, Any]:
-        proposed, values = self._by_param.get(param, {}), {}
-        for member in sorted(proposed, key=lambda member: member.precedence, reverse=True):
-            values.update(proposed[member])
-        return values
+    def winners(self, params: Collection[int]) -> list[tuple[list[int], Values]]:
+        """Groups the parameters by their winning values, which may be none."""
+        members = sorted(self._by_member, key=lambda member: member.precedence, reverse=True)
+        proposals = [self._by_member[member] for member in members]
+        groups: dict[tuple[tuple[str, Any], ...], list[int]] = {}
+        for group in _sharing(params, proposals):
+            values: Values = {}
+            for proposed in proposals:
+                values |= proposed.get(group[0], {})
+            groups.setdefault(tuple(values.items()), []).extend(group)
+        return [(group, dict(values)) for values, group in groups.items()]
 
     def grouped(self) -> list[dict[str, Any]]:
-        """Returns the winning values as a verdict carries them: grouped, since a scheduler gives
-        many parameters the same."""
-        if not self._by_param:
+        """Returns the winning values as a verdict carries them."""
+        if not self._by_member:
             return []
-        groups: dict[tuple[tuple[str, Any], ...], list[int]] = {}
-        for param in self._by_param:
-            groups.setdefault(tuple(self.values(param).items()), []).append(param)
-        return [{"params": params, "values": dict(values)} for values, params in groups.items()]
+        params = dict.fromkeys(itertools.chain(*self._by_member.values()))
+        return [{"params": group, "values": values} for group, values in self.winners(params)]
 
     def clear(self) -> None:
-        self._by_param.clear()
+        self._by_member.clear()
 
     def export(self) -> list[Proposal]:
         return [
             Proposal(member.id, param, values)
-            for param, proposed in self._by_param.items()
-            for member, values in proposed.items()
+            for member, proposed in self._by_member.items()
+            for param, values in proposed.items()
         ]
+
+
+def _sharing(params: Collection[int], proposals: list[dict[int, Values]]) -> list[list[int]]:
+    """Groups the parameters that have the same dictionary, or none, in each of `proposals`."""
+    groups: dict[tuple[int, ...], list[int]] = {}
+    identities = [map(id, map(proposed.get, params)) for proposed in proposals]
+    for entry in zip(params, *identities, strict=True):
+        groups.setdefault(entry[1:], []).append(entry[0])
+    return list(groups.values())

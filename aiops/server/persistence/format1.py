@@ -9,9 +9,10 @@ from __future__ import annotations
 from aiops.protocol.crash import Crash
 from aiops.server.job.arbiter import ArbiterState
 from aiops.server.job.clocks import ClocksState
+from aiops.server.job.commits import CommitState
 from aiops.server.job.members import Faults, MemberState
 from aiops.server.job.pending import BlocksState, Counts, IdsState, PendingState
-from aiops.server.job.rounds import CommitState, RoundState
+from aiops.server.job.rounds import RoundState
 from aiops.server.job.tuning import Proposal
 from aiops.server.job.updates.base import ContributionState, UpdateState
 from aiops.server.persistence import states
@@ -129,7 +130,7 @@ _ROUND = record(
     commits=Key("commits", list_of(_COMMIT)),
     planned="_planned",
     updates=Key("updates", map_of(_UPDATE)),
-    units_left="_units_left",
+    blocks_left="_units_left",
     unclipped=Key("unclipped", list_of(TUPLE)),
     squares="_squares",
     norm_asked="_norm_asked",

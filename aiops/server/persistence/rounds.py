@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from aiops.protocol import modes
+from aiops.server.job.dense_gradients import DenseGradients
 from aiops.server.job.job import Job
 from aiops.server.job.link import Link, Reply
 from aiops.server.job.members import Member, MemberState
@@ -50,7 +51,7 @@ def resume(
     job.roster.formed = state.formed
     job.roster.ranks_seen, job.roster.finished = set(state.ranks_seen), set(state.finished)
     for member, param, values in state.proposals:
-        job.proposals.add(members[member], param, values)
+        job.proposals.add(members[member], [param], values)
     job.bindings.authors = {param: members[id] for param, id in state.authors.items()}
     for id, request, answer in state.joining:
         job.joining[members[id]] = reply_to(members[id], request), answer
@@ -64,7 +65,8 @@ def resume(
 
 def _rejoin(job: Job, state: MemberState, link: Link) -> Member:
     """Adds a member, with the parameters and tables that it had bound."""
-    store, member = job.store, Member(state.id, state.rank, state.first_step, state.timeout, link)
+    store, dense = job.store, DenseGradients(job.store.memory)
+    member = Member(state.id, state.rank, state.first_step, state.timeout, link, dense)
     member.seniority = state.seniority
     job.roster.add(member)
     for id in state.gradients:

@@ -148,9 +148,9 @@ def _resume(link: StoredLink, state: ClientState, now: float) -> StoredLink:
 
 
 def _pack(job: Job | None, message: Message) -> MessageState:
-    """Leaves out a block of the live weights, which is in the job's snapshot already."""
+    """Leaves out a run of the live weights, which is in the job's snapshot already."""
     tensors: list[Array] | None = list(message.tensors)
-    if job is not None and message.op == "values":
+    if job is not None and message.op == "values" and "param" in message.fields:
         parameter = job.store.parameters.get(message.fields["param"])
         if parameter is not None and np.may_share_memory(message.tensors[0], parameter.values):
             tensors = None
@@ -162,4 +162,4 @@ def _unpack(job: Job | None, saved: MessageState) -> Message:
         return Message(saved.op, saved.request, saved.fields, saved.tensors)
     assert job is not None
     parameter = job.store.parameters[saved.fields["param"]]
-    return parameter.block_message(saved.request, parameter.index_of(saved.fields["block"]))
+    return parameter.run_message(saved.request, saved.fields["block"], saved.fields.get("count", 1))

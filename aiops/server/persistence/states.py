@@ -93,7 +93,7 @@ class LinkState(NamedTuple):
 
 
 class MessageState(NamedTuple):
-    """A message. Without tensors, it stands for a block of the live weights."""
+    """A message. Without tensors, it stands for a run of the live weights."""
 
     op: str
     request: int

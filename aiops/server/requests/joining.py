@@ -21,16 +21,21 @@ from wire.frames import field, items
 requests = Requests()
 
 
-@requests.serves("hello")
-def hello(session: Session, message: Message) -> None:
-    if session.greeted:
-        raise WireError("a second 'hello'")
-    versions = items(message.fields, "versions", int)
+def require_version(greeting: Message) -> None:
+    """Checks a `hello`, or a `resume`, which may come from before an upgrade."""
+    versions = items(greeting.fields, "versions", int) if "versions" in greeting.fields else [1]
     if protocol.VERSION not in versions:
         raise ProtocolError(
             f"the client speaks protocol versions {versions}, and this server (aiops "
             f"{__version__}) version {protocol.VERSION}; upgrade the older one"
         )
+
+
+@requests.serves("hello")
+def hello(session: Session, message: Message) -> None:
+    if session.greeted:
+        raise WireError("a second 'hello'")
+    require_version(message)
     message.get("session", str)
     session.job_name = checks.name("the job's name", message.get("job", str))
     session.timeout = checks.number(
@@ -45,7 +50,7 @@ def hello(session: Session, message: Message) -> None:
         {
             "version": protocol.VERSION,
             "software": __version__,
-            "features": [protocol.STATE],
+            "features": [],
             "server": session.shard.id,
             "incarnation": session.shard.incarnation,
             "group": session.shard_stats().get("group"),

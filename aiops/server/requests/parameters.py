@@ -136,8 +136,8 @@ def assign(session: Session, message: Message) -> None:
 @requests.serves("pull")
 def pull(session: Session, message: Message) -> None:
     parameter, request = session.parameter(message), message.request
-    indices = range(len(parameter.blocks))
-    session.link.stream(parameter.block_message(request, index) for index in indices)
+    runs = parameter.placement.runs(parameter.numbers)
+    session.link.stream(parameter.run_message(request, *run) for run in runs)
     session.reply(message).send()
 
 

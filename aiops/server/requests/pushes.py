@@ -12,29 +12,29 @@ from aiops.protocol.compression import CODE_BYTES, WORD, Layout
 from aiops.protocol.spec import INT64
 from aiops.server.job.job import Job
 from aiops.server.job.members import Member
-from aiops.server.job.pending import Pending, PendingBlocks
-from aiops.server.job.updates import ROWS
-from aiops.server.requests.registry import Requests, block_size, row_count, tensors
+from aiops.server.job.pending import Pending, PendingRows
+from aiops.server.requests.registry import Requests, row_count, tensors
 from aiops.server.requests.session import Session
 from aiops.server.store.memory import Buffer
+from aiops.server.store.plan import Bucket
 from wire import Array, Message, WireError
 from wire.frames import PASSING, SLOT, Descriptor
 
 requests = Requests()
 
 
-def _for_block(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-    parameter, dtype = _pending(session, message).parameter, wanted[-1][0]
-    if dtype != parameter.sum_dtype:
+def _for_bucket(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
+    session.bucket = bucket = _bucket(session, message)
+    dtype = wanted[-1][0]
+    if dtype != bucket.sum_dtype:
         if dtype == WORD:
-            span = parameter.placement.span(message.get("block", int))
-            words = layout_in(message, parameter.placement.size).words_of(span)
+            placement = _pending(session, message).parameter.placement
+            words = layout_in(message, placement.size).words_of(placement.span_in(message))
             return (np.empty(words.stop - words.start, WORD),)
-        dtype = parameter.dtype
-    size = block_size(parameter, message)
-    if message.shared and wanted == [(dtype, size)]:
+        dtype = bucket.dtype
+    if message.shared and wanted == [(dtype, bucket.size)]:
         return session.receive_in(Buffer(message.shared[0], session.link))
-    return session.receive_in(session.shard.memory.take(dtype, size))
+    return session.receive_in(session.shard.memory.take(dtype, bucket.size))
 
 
 def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
@@ -50,30 +50,36 @@ def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> S
     return np.empty(rows, INT64), np.empty(rows * width, dtype)
 
 
-@requests.serves("push", _for_block, answered=False)
+@requests.serves("push", _for_bucket, answered=False)
 def push(session: Session, message: Message) -> None:
-    (job, member), pending = session.trainer(), _pending(session, message)
-    (values,), parameter, block = tensors(message, 1), pending.parameter, message.get("block", int)
-    index = parameter.index_of(block)
+    (job, member), (values,) = session.trainer(), tensors(message, 1)
+    bucket, session.bucket = session.bucket, None
+    assert bucket is not None
+    if not member.dense.takes(bucket.params):  # A draft can be replaced while its push arrives.
+        raise _not_bound(bucket.params)
     if values.dtype == WORD:
-        placement = parameter.placement
-        buffer = job.store.memory.take(parameter.sum_dtype, block_size(parameter, message))
-        layout = layout_in(message, placement.size)
-        codecs.decode(layout, values, buffer.values, placement.bounds[block])
+        placement = _pending(session, message).parameter.placement
+        buffer = job.store.memory.take(bucket.sum_dtype, bucket.size)
+        start = placement.bounds[bucket.blocks[0].number]
+        codecs.decode(layout_in(message, placement.size), values, buffer.values, start)
     else:
         buffer = session.take_received(message)
-    if job.has_rounds:
-        job.round.admit_push(member, pending, index)
-    stay = message.places[0][1] if message.places else None
-    if message.places and stay == SLOT and job.has_rounds and "codec" not in message.fields:
-        pending.slots[index] = message.places
-    pending.add_block(index, buffer)
     member.last_push = session.now
-    pushed(job, member, pending, index, message)
+    if not job.has_rounds:
+        merged = _merged(job, message)
+        member.dense.add(bucket, buffer)
+        job.immediate.apply_bucket(member, bucket, merged)
+        return
+    job.round.admit_bucket(member, bucket)
+    stay = message.places[0][1] if message.places else None
+    if message.places and stay == SLOT and bucket.view is not None and values.dtype != WORD:
+        member.dense.slots[bucket.blocks[0], len(bucket.blocks)] = message.places
+    member.dense.add(bucket, buffer)
+    job.round.pushed(member, bucket.params, bucket)
     if stay == PASSING:  # The client is about to reuse that memory.
         if job.round.has_work and not job.midway:
             job.work()
-        pending.copy_block(index)
+        member.dense.keep(bucket)
 
 
 @requests.serves("push_rows", _for_rows, answered=False)
@@ -91,7 +97,7 @@ def push_rows(session: Session, message: Message) -> None:
     pending.add_rows(parameter.local_rows(rows), values, last)
     member.last_push = session.now
     if last:
-        pushed(job, member, pending, ROWS, message)
+        rows_pushed(job, member, pending, message)
 
 
 @requests.serves("discard", answered=False)
@@ -106,19 +112,17 @@ def discard(session: Session, message: Message) -> None:
 def admit_rows(job: Job, member: Member, pending: Pending) -> None:
     """Comes before a part of a sparse push is added to `pending`."""
     if job.has_rounds:
-        job.round.admit_push(member, pending, ROWS)
+        job.round.admit_rows(member, pending)
     else:
         _wait_for_backlog(job, pending)
 
 
-def pushed(job: Job, member: Member, pending: Pending, unit: int, message: Message) -> None:
-    """Hands a whole push to the round, or applies it at once where there are no rounds."""
+def rows_pushed(job: Job, member: Member, pending: Pending, message: Message) -> None:
+    """Hands a whole sparse push to the round, or applies it at once where there are no rounds."""
     if job.has_rounds:
-        job.round.pushed(member, pending, unit)
+        job.round.pushed(member, [pending.target.id], None)
     else:
-        merged = checks.integer("merged", message.fields.get("merged", 1), 1, 1 << 40)
-        job.changes += 1
-        job.immediate.apply(member, pending, unit, merged)
+        job.immediate.apply_rows(member, pending, _merged(job, message))
 
 
 def layout_in(message: Message, width: int) -> Layout:
@@ -127,15 +131,37 @@ def layout_in(message: Message, width: int) -> Layout:
     return Layout(codec, width)
 
 
+def _merged(job: Job, message: Message) -> int:
+    """Counts a push that is applied at once, and returns how many steps it is the sum of."""
+    merged = checks.integer("merged", message.fields.get("merged", 1), 1, 1 << 40)
+    job.changes += 1
+    return merged
+
+
 def _wait_for_backlog(job: Job, pending: Pending) -> None:
     """Applies the push before, for a client that has not awaited its `advance` as ours do."""
     while pending.queued and job.work():
         pass
 
 
-def _pending(session: Session, message: Message) -> PendingBlocks:
+def _bucket(session: Session, message: Message) -> Bucket:
+    job, member = session.trainer()
+    bucket = job.store.plan.named(message.fields)
+    if not member.dense.takes(bucket.params):
+        raise _not_bound(bucket.params)
+    if "params" in message.fields and "param" in message.fields:
+        raise WireError("a push names `param` or `params`, not both")
+    return bucket
+
+
+def _pending(session: Session, message: Message) -> PendingRows:
     param = message.get("param", int)
     pending = session.member.gradients.get(param) if session.member else None
-    if not isinstance(pending, PendingBlocks):
-        raise WireError(f"this session has not bound parameter {param} with an optimizer")
+    if not isinstance(pending, PendingRows):
+        raise _not_bound([param])
     return pending
+
+
+def _not_bound(params: list[int]) -> WireError:
+    which = f"parameter {params[0]}" if len(params) == 1 else "all parameters of a pack"
+    return WireError(f"this session has not bound {which} with an optimizer")

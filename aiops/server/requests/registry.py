@@ -58,4 +58,4 @@ def row_count(parameter: Parameter, wanted: list[Descriptor]) -> int:
 
 
 def block_size(parameter: Parameter, message: Message) -> int:
-    return parameter.block_values[parameter.index_of(message.get("block", int))].size
+    return parameter.blocks[parameter.index_of(message.get("block", int))].size

@@ -14,6 +14,7 @@ from aiops.server.job.members import Member
 from aiops.server.job.shard import Shard
 from aiops.server.store.memory import Buffer
 from aiops.server.store.parameter import Parameter
+from aiops.server.store.plan import Bucket
 from wire import Array, Message, WireError
 
 
@@ -43,13 +44,14 @@ class Session:
         self.member: Member | None = None
         self.now = 0.0
         self.unanswered: dict[int, Message] = {}
-        self.receiving: Buffer | None = None  # That of the block on its way in.
+        self.receiving: Buffer | None = None  # That of the message on its way in.
+        self.bucket: Bucket | None = None  # What that message names, if it is a push.
 
     def end(self, now: float, why: str, level: int = logging.WARNING) -> None:
         """Takes the client out of its job. `why` completes a line of the log."""
         if self.receiving is not None:
             self.shard.memory.give(self.receiving)
-        self.receiving = None
+        self.receiving = self.bucket = None
         if self.job is not None:
             self.job.links.discard(self.link)
             self.job.lift(self.link, now)

@@ -8,10 +8,10 @@ from aiops import checks
 from aiops.errors import InvalidArgument
 from aiops.protocol import Verdict, max_norm_in
 from aiops.server.job.backlog import Task
+from aiops.server.job.commits import Commit
 from aiops.server.job.job import Job
 from aiops.server.job.link import Reply
 from aiops.server.job.members import Member
-from aiops.server.job.rounds import Commit
 from aiops.server.requests.registry import Requests
 from aiops.server.requests.session import Session
 from aiops.server.store.slices import Work
@@ -37,7 +37,7 @@ def commit(session: Session, message: Message) -> None:
     sent = {}
     for entry in message.get("sent", list):
         param, dense, sparse = entry if type(entry) is list and len(entry) == 3 else _NO_ENTRY
-        if not type(param) is type(dense) is type(sparse) is int:
+        if not type(param) is type(dense) is type(sparse) is int or dense < 0:
             raise WireError("a commit lists [parameter, dense pushes, sparse pushes]")
         sent[param] = dense, sparse
     if step != job.round.number:
@@ -52,7 +52,11 @@ def commit(session: Session, message: Message) -> None:
         job.accept(verdict, session.now)
     member.leaving = message.fields.get("leaving") is True
     clock = _clock(message) if "clock" in message.fields else member.clock + 1
-    job.commit(member, Commit(session.reply(message), scale, sent, clock), skip, session.now)
+    early = message.fields.get("early") is True
+    if early and "into" in message.fields:
+        raise WireError("a commit has `early` or `into`, not both")
+    commit = Commit(session.reply(message), scale, sent, clock, early=early)
+    job.commit(member, commit, skip, session.now)
 
 
 @requests.serves("clip", answered=False)

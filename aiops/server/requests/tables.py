@@ -14,8 +14,7 @@ from aiops.protocol.placement import BLOCK_BYTES_MAX
 from aiops.protocol.spec import FLOAT32, INT64
 from aiops.protocol.tables import TABLE_IDS, TableSpec
 from aiops.server.job.pending import PendingIds
-from aiops.server.job.updates import ROWS
-from aiops.server.requests.pushes import admit_rows, layout_in, pushed
+from aiops.server.requests.pushes import admit_rows, layout_in, rows_pushed
 from aiops.server.requests.registry import Requests, tensors
 from aiops.server.requests.session import Session
 from aiops.server.store.changes import AssignIds, DeleteIds
@@ -109,7 +108,7 @@ def push_ids(session: Session, message: Message) -> None:
     pending.add(ids, counts, values, last)
     member.last_push = session.now
     if last:
-        pushed(job, member, pending, ROWS, message)
+        rows_pushed(job, member, pending, message)
 
 
 @requests.serves("claim_ids", _for_rows)

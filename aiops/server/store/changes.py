@@ -10,19 +10,27 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 
 from aiops.errors import BadCheckpoint, LimitExceeded
-from aiops.kernels import arithmetic, rules
+from aiops.kernels import arithmetic, blocks, rules
 from aiops.optim import Optimizer, optimizers
 from aiops.protocol import rows_per_chunk
 from aiops.protocol.pieces import SLOTS, Piece
+from aiops.protocol.spec import FLOAT16, FLOAT32, FLOAT64, INT64
 from aiops.server.store import contents
 from aiops.server.store.parameter import Parameter
+from aiops.server.store.plan import Bucket, StepPlan
 from aiops.server.store.slices import Work
 from aiops.server.store.tables import Chunk, Table
-from wire import Array
+from wire import BFLOAT16, Array
 
 T = TypeVar("T")
 
-_BYTE = np.dtype(np.uint8)
+KINDS = {
+    FLOAT32: blocks.WIDE,
+    FLOAT64: blocks.WIDE,
+    FLOAT16: blocks.FLOAT16,
+    BFLOAT16: blocks.BFLOAT16,
+}
+_NO_TARGETS = np.empty((0, 0), INT64)
 
 
 class Change(ABC, Generic[T]):
@@ -42,44 +50,41 @@ class Change(ABC, Generic[T]):
 
 
 @dataclass(slots=True)
-class UpdateBlock(Change[bool]):
-    """An optimizer's step on one block, with `grad / divisor`. The block's new bytes also go to
-    each of `copies`. Gives False if some elements would have overflowed, and were left alone."""
+class UpdateBlocks(Change[list[int]]):
+    """An optimizer's step on a bucket, with the sum of `sources`, each divided by its scale, over
+    `divisor`. The new bytes also go to each of `copies`. Gives each block's outcome.
+    `aiops.kernels.blocks` describes these, and `scratch`."""
 
-    parameter: Parameter
-    index: int
+    plan: StepPlan
+    bucket: Bucket
     optimizer: Optimizer
-    grad: Array
     divisor: float
-    copies: Sequence[Array]
+    sources: Array
+    scales: Array
+    copies: Sequence[list[int]]
+    scratch: Array
 
-    def overwrites(self) -> Array:
-        return self.parameter.block_values[self.index]
+    def overwrites(self) -> Array | None:
+        return self.bucket.view  # A small parameter is copied when its frame is made.
 
-    def write(self) -> bool:
-        parameter, index, grad, copies = self.parameter, self.index, self.grad, self.copies
-        state, steps = parameter.state.arrays(self.optimizer), parameter.state.steps
-        steps[index] = step = steps.item(index) + 1
-        rule = rules.rule(self.optimizer, parameter.dtype, step, self.divisor, sparse=False)
-        start, block = parameter.starts[index : index + 1], parameter.block_values[index]
-        master = parameter.master
-        if copies and master is parameter.values:
-            both = block.view(_BYTE), copies[0]
-            fine = arithmetic.update_and_stream(*rule, grad, master, *state, start, *both)
-            copies = copies[1:]
-        else:
-            fine = arithmetic.update(*rule, grad, master, *state, start, grad.size)
-        if master is not parameter.values:
-            rules.narrow(master[parameter.local_span(index)], block)
-        for copy in copies:
-            arithmetic.stream(block.view(_BYTE), copy)
-        return fine
+    def write(self) -> list[int]:
+        bucket, count = self.bucket, len(self.bucket.blocks)
+        table, outcomes = self.plan.table(bucket, self.optimizer), np.zeros(count + 1, INT64)
+        targets = np.array(self.copies, INT64) if self.copies else _NO_TARGETS
+        arrays = table, self.sources, targets, self.scales, self.scratch, outcomes
+        step = self.plan.next_step(bucket.blocks[0])
+        while step:  # Once, unless some blocks have missed steps that the others have had.
+            rule = rules.rule(self.optimizer, bucket.dtype, step, self.divisor, sparse=False)
+            step = blocks.update_blocks(*rule, step, KINDS[bucket.dtype], *arrays)
+        found: list[int] = outcomes.tolist()
+        return found[:count]
 
 
 @dataclass(slots=True)
 class UpdateRows(Change[bool]):
     """An optimizer's step on distinct local rows of a parameter. The step count advances in the
-    blocks marked in `sent`, rows or no rows. Gives False as `UpdateBlock` does."""
+    blocks marked in `sent`, rows or no rows. Gives False if some elements would have overflowed,
+    and were left alone."""
 
     parameter: Parameter
     rows: Array
@@ -141,7 +146,7 @@ class AssignBlock(Change[None]):
     values: Array
 
     def overwrites(self) -> Array:
-        return self.parameter.block_values[self.index]
+        return self.parameter.blocks[self.index].values
 
     def write(self) -> None:
         parameter, index = self.parameter, self.index
@@ -149,7 +154,7 @@ class AssignBlock(Change[None]):
             parameter.unfilled.remove(index)
             if parameter.rule is not None:
                 parameter.state.start(parameter.rule, parameter.local_span(index))
-        parameter.block_values[index][:] = self.values
+        parameter.blocks[index].values[:] = self.values
         if parameter.master is not parameter.values:
             rules.widen(self.values, parameter.master[parameter.local_span(index)])
 
@@ -166,7 +171,7 @@ class LoadBlock(Change[None]):
     piece: Piece
 
     def overwrites(self) -> Array:
-        return self.parameter.block_values[self.index]
+        return self.parameter.blocks[self.index].values
 
     def write(self) -> None:
         parameter, index, piece = self.parameter, self.index, self.piece
@@ -197,7 +202,7 @@ class LoadBlock(Change[None]):
         parameter, piece, local = self.parameter, self.piece, self.parameter.local_span(self.index)
         if not piece.rows:
             return local
-        block = parameter.placement.span(parameter.blocks[self.index])
+        block = parameter.placement.span(parameter.numbers[self.index])
         if not block.start <= piece.start <= block.stop - piece.length:
             raise BadCheckpoint(f"a part of {parameter.name!r} does not lie within its block")
         start = local.start + piece.start - block.start
@@ -207,7 +212,7 @@ class LoadBlock(Change[None]):
 @dataclass(slots=True)
 class UpdateTable(Change[bool]):
     """An optimizer's step on distinct ids of a table, which occurred `counts` times. Gives False
-    as `UpdateBlock` does."""
+    as `UpdateRows` does."""
 
     table: Table
     ids: Array
@@ -308,12 +313,12 @@ class Retune(Change[None]):
     values: dict[str, Any]
 
     def write(self) -> None:
-        tuned: dict[Optimizer, Optimizer] = {}
-        for target in self.targets:
-            if (optimizer := target.optimizer) is not None:
-                if optimizer not in tuned:
-                    tuned[optimizer] = optimizers.tuned(optimizer, self.values)
-                target.optimizer = tuned[optimizer]
+        before = [target.optimizer for target in self.targets]
+        # By identity, since hashing an optimizer costs a call.
+        distinct = {id(each): each for each in before if each is not None}
+        tuned = {key: optimizers.tuned(each, self.values) for key, each in distinct.items()}
+        for target, optimizer in zip(self.targets, before, strict=True):
+            target.optimizer = tuned.get(id(optimizer))
 
 
 @dataclass(slots=True)

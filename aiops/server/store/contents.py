@@ -14,7 +14,7 @@ from aiops.server.store.parameter import Parameter
 
 def piece_of(parameter: Parameter, index: int) -> Piece:
     """Returns one block with its optimizer state, as views of the live arrays."""
-    span, rows = parameter.local_span(index), {"values": parameter.block_values[index]}
+    span, rows = parameter.local_span(index), {"values": parameter.blocks[index].values}
     meta: dict[str, Any] = {}
     if parameter.master is not parameter.values:
         rows["master"] = parameter.master[span]
@@ -23,7 +23,7 @@ def piece_of(parameter: Parameter, index: int) -> Piece:
         meta[prefix + "step"] = state.steps.item(index)
     if parameter.optimizer is not None:
         meta["optimizer"] = optimizers.to_fields(parameter.optimizer)
-    return Piece(rows, parameter.placement.bounds[parameter.blocks[index]], meta)
+    return Piece(rows, parameter.placement.bounds[parameter.numbers[index]], meta)
 
 
 def bytes_with(parameter: Parameter, arrays: int) -> int:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict, deque
+from collections import deque
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 
@@ -12,9 +12,7 @@ from aiops.errors import LimitExceeded
 from aiops.server.store.slices import Work
 from wire import Array, DType
 
-_SPARES = 4  # Scratch blocks kept beyond the reservations, for sums and conversions.
-
-Sizes: TypeAlias = Counter[tuple[DType, int]]  # How many buffers of each dtype and length.
+_SPARE_BYTES = 16 << 20  # Kept beyond the reservations, for sums and conversions.
 
 
 class Owner(Protocol):
@@ -36,16 +34,15 @@ class Memory:
     """A shard's memory limit, and its pool of buffers.
 
     The buffer given back last is taken first. So while blocks are applied as they arrive, a few
-    buffers that are still in the cache do all the work, and the rest are never touched.
+    buffers that are still in the cache do all the work, and no others are made.
     """
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
         self.chores: deque[Work[None]] = deque()  # They free what has been refunded already.
         self._used_bytes = 0
-        self._reserved: Sizes = Counter()
-        self._free: defaultdict[tuple[DType, int], list[Buffer]] = defaultdict(list)
-        self._spares: deque[Buffer] = deque(maxlen=_SPARES)
+        self._reserved_bytes = self._idle_bytes = 0
+        self._idle: dict[tuple[DType, int], list[Buffer]] = {}  # By dtype and length.
 
     @property
     def used_bytes(self) -> int:
@@ -71,52 +68,51 @@ class Memory:
     def refund(self, nbytes: int) -> None:
         self._used_bytes -= nbytes
 
-    def reserve(self, sizes: Sizes) -> None:
-        """Adds buffers to the pool, and charges for them."""
-        self._reserved.update(sizes)
-        for (dtype, count), buffers in sizes.items():
-            self.charge(dtype.itemsize * count * buffers)
-            self._free[dtype, count][:0] = [self._new(dtype, count) for _ in range(buffers)]
+    def reserve(self, nbytes: int) -> None:
+        """Charges for buffers, which the pool then keeps once they have been needed."""
+        self._reserved_bytes += nbytes
+        self.charge(nbytes)
 
-    def release(self, sizes: Sizes) -> None:
+    def release(self, nbytes: int) -> None:
         """Undoes `reserve()`."""
-        self._reserved.subtract(sizes)
-        for key, buffers in sizes.items():
-            self.refund(key[0].itemsize * key[1] * buffers)
-            del self._free[key][self._reserved[key] :]
-            if not self._reserved[key]:
-                del self._free[key], self._reserved[key]
+        self._reserved_bytes -= nbytes
+        self.refund(nbytes)
+        self._shrink_to(self._reserved_bytes + _SPARE_BYTES)
 
     def take(self, dtype: DType, count: int) -> Buffer:
-        """Returns a buffer of the pool, or a new one if none is free."""
-        if free := self._free.get((dtype, count)):
-            return free.pop()
-        for index, spare in enumerate(self._spares):
-            if spare.values.size == count and spare.values.dtype == dtype:
-                del self._spares[index]
-                return spare
-        return self._new(dtype, count)
+        """Returns a buffer of the pool, or else a new one, for which idle ones make way."""
+        if (idle := self._idle.get(key := (dtype, count))) is None:
+            self._shrink_to(max(self._idle_bytes - count * dtype.itemsize, _SPARE_BYTES))
+            return Buffer(np.empty(count, dtype), self)
+        if len(idle) == 1:
+            del self._idle[key]
+        self._idle_bytes -= count * dtype.itemsize
+        return idle.pop()
+
+    def copy_of(self, values: Array) -> Buffer:
+        copy = self.take(values.dtype, values.size)
+        np.copyto(copy.values, values)
+        return copy
 
     def own(self, buffer: Buffer) -> Buffer:
         """Returns a buffer that may be written and kept: this one, or a copy of a client's."""
-        if buffer.owner is self:
-            return buffer
-        copy = self.take(buffer.values.dtype, buffer.values.size)
-        np.copyto(copy.values, buffer.values)
-        return copy
+        return buffer if buffer.owner is self else self.copy_of(buffer.values)
 
     def give(self, buffer: Buffer) -> None:
         """Puts a buffer back into the pool, unless it is a client's."""
-        if buffer.owner is not self:
-            return
-        key = buffer.values.dtype, buffer.values.size
-        if len(self._free.get(key, ())) < self._reserved[key]:
-            self._free[key].append(buffer)
-        else:
-            self._spares.appendleft(buffer)
+        if buffer.owner is self:
+            values = buffer.values
+            self._idle.setdefault((values.dtype, values.size), []).append(buffer)
+            self._idle_bytes += values.nbytes
+            if self._idle_bytes > self._reserved_bytes + _SPARE_BYTES:
+                self._shrink_to(self._reserved_bytes + _SPARE_BYTES)
 
     def may_touch(self) -> bool:
         return True
 
-    def _new(self, dtype: DType, count: int) -> Buffer:
-        return Buffer(np.empty(count, dtype), self)
+    def _shrink_to(self, idle_bytes: int) -> None:
+        while self._idle_bytes > idle_bytes:
+            idle = self._idle[key := next(iter(self._idle))]
+            self._idle_bytes -= idle.pop().values.nbytes
+            if not idle:
+                del self._idle[key]

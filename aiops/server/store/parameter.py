@@ -30,6 +30,30 @@ def bytes_needed(placement: Placement, shard: int, rule: Optimizer | None) -> tu
     return plain + arrays * elements * wide.itemsize, plain
 
 
+class Block:
+    """One of a shard's blocks. It is hashed by identity, and does not refer to its parameter, so
+    that weights are freed without the garbage collector."""
+
+    __slots__ = (
+        "index",
+        "mark",
+        "number",
+        "offset_bytes",
+        "param",
+        "row",
+        "size",
+        "small",
+        "values",
+    )
+
+    def __init__(self, placement: Placement, number: int, index: int, values: Array) -> None:
+        self.param, self.number, self.index = placement.id, number, index
+        self.values, self.size, self.small = values, values.size, placement.small
+        self.offset_bytes = placement.bounds[number] * values.itemsize  # In the whole parameter.
+        self.row = b""  # These two belong to the `StepPlan`.
+        self.mark: object = None
+
+
 class Parameter:
     """One shard's blocks of a parameter. Only `Store.apply()` may change their values.
 
@@ -47,21 +71,24 @@ class Parameter:
         self.optimizer = placement.spec.optimizer  # As registered, then tuned.
         self.outer: Optimizer | None = None  # In its place, while trainers train locally.
         self.width = placement.width
-        self.blocks = placement.blocks_by_shard[shard]
-        self.unfilled = set(range(len(self.blocks)))  # Indices that have had no value yet.
-        self._index_of = {block: index for index, block in enumerate(self.blocks)}
+        self.numbers = numbers = placement.blocks_by_shard[shard]
+        self.unfilled = set(range(len(numbers)))  # Indices that have had no value yet.
+        self._index_of = {block: index for index, block in enumerate(numbers)}
 
         edges = placement.row_bounds
-        heights = [edges[block + 1] - edges[block] for block in self.blocks]
+        heights = [edges[block + 1] - edges[block] for block in numbers]
         self.first_rows = np.array([0, *itertools.accumulate(heights)], np.int64)
         self.height = int(self.first_rows[-1])
-        self._row_shifts = np.array([edges[block] for block in self.blocks]) - self.first_rows[:-1]
+        self._row_shifts = np.array([edges[block] for block in numbers]) - self.first_rows[:-1]
         self._indices = np.full(len(placement.owners), -1, np.int64)
-        self._indices[self.blocks] = range(len(self.blocks))
+        self._indices[numbers] = range(len(numbers))
         self.starts = self.first_rows * self.width
 
         self.values = aligned_zeros(self.height * self.width, self.dtype)
-        self.block_values = np.split(self.values, self.starts[1:-1])
+        self.blocks = [
+            Block(placement, number, index, self.values[self.local_span(index)])
+            for index, number in enumerate(numbers)
+        ]
         self.master = self.values
         # Apart, so that a job that changes its mode loses neither.
         self.own_state, self.outer_state = (
@@ -111,8 +138,8 @@ class Parameter:
             raise WireError(f"block {block} of {self.name!r} is not on this server")
         return self._index_of[block]
 
-    def local_span(self, index: int) -> slice:
-        return slice(self.starts.item(index), self.starts.item(index + 1))
+    def local_span(self, index: int, count: int = 1) -> slice:
+        return slice(self.starts.item(index), self.starts.item(index + count))
 
     def local_rows(self, rows: Array) -> Array:
         """Converts row ids to local rows. Its checks keep the kernels inside their arrays."""
@@ -129,10 +156,11 @@ class Parameter:
     def indices_of_rows(self, local_rows: Array) -> Array:
         return np.searchsorted(self.first_rows, local_rows, side="right") - 1
 
-    def block_message(self, request: int, index: int) -> Message:
+    def run_message(self, request: int, block: int, count: int) -> Message:
         """Returns a message whose tensor is a view of the live weights."""
-        fields = {"param": self.id, "block": self.blocks[index]}
-        return Message("values", request, fields, (self.block_values[index],))
+        fields = {"param": self.id, "block": block} | ({"count": count} if count > 1 else {})
+        values = self.values[self.local_span(self.index_of(block), count)]
+        return Message("values", request, fields, (values,))
 
     def gather(self, local_rows: Array) -> Array:
         words, odd_bytes = divmod(self.width * self.dtype.itemsize, 4)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Protocol, TypeAlias, TypeVar
 
+from aiops.optim import Optimizer
 from aiops.protocol.pieces import Piece
 from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TableSpec
@@ -13,6 +14,7 @@ from aiops.server.store import contents
 from aiops.server.store.changes import Change, LoadBlock
 from aiops.server.store.memory import Memory
 from aiops.server.store.parameter import Parameter
+from aiops.server.store.plan import StepPlan
 from aiops.server.store.tables import Table
 from wire import Array
 
@@ -40,6 +42,7 @@ class Store:
         self.memory = memory
         self.parameters: dict[int, Parameter] = {}
         self.tables: dict[int, Table] = {}
+        self.plan = StepPlan(self.parameters)
         self.dropped: dict[int, None] = {}  # Ids that clients may still know, oldest first.
         self._readers = readers  # A live view, as clients come and go.
         self._charged_bytes: dict[int, int] = {}  # By parameter. A table charges for itself.
@@ -60,10 +63,26 @@ class Store:
         """Applies a saved piece, if there is room for the state that it brings."""
         nbytes = contents.bytes_with(parameter, len(piece.rows.keys() - {"values"}))
         self.charge(parameter.id, nbytes, parameter.name)
+        self.plan.outdate()
         self.apply(LoadBlock(parameter, index, piece))
+
+    def prepare(self, parameter: Parameter, outer: Optimizer | None) -> None:
+        """Gives a parameter the state that a mode needs, which may have its `outer` optimizer."""
+        self.plan.outdate()
+        parameter.prepare(outer)
 
     def target(self, id: int) -> Target:
         return self.tables.get(id) or self.parameters[id]
+
+    def by_rule(self, ids: list[int]) -> list[tuple[Optimizer, list[int]]]:
+        """Groups parameters and tables by the optimizer that pushes are applied with."""
+        groups: dict[int, tuple[Optimizer, list[int]]] = {}
+        for each in ids:
+            parameter = self.parameters.get(each)
+            rule = parameter.outer or parameter.optimizer if parameter else self.tables[each].rule
+            if rule is not None:  # By identity, since hashing an optimizer costs a call.
+                groups.setdefault(id(rule), (rule, []))[1].append(each)
+        return [*groups.values()]
 
     def add_parameter(self, placement: Placement) -> Parameter:
         """Makes this shard's blocks of a parameter, which are zeros until they are assigned."""

@@ -8,7 +8,7 @@ import pytest
 import aiops
 from tests.support import MIB, Proxy, eventually
 
-SHAPE = (100_000, 8)  # Three blocks.
+SHAPE = (100_000, 8)  # 16 blocks.
 
 
 def zeros(shape=SHAPE):
@@ -25,7 +25,7 @@ async def test_four_trainers_lose_nothing_and_see_no_torn_block(connect):
     reader = await connect(3, readonly=True)
 
     def assert_whole(w):
-        assert all(block.min() == block.max() for block in np.split(w, [33_333, 66_666]))
+        assert all(block.min() == block.max() for block in np.split(w, 16))
 
     async def train(seed):
         rng, delays = np.random.default_rng(seed), random.Random(seed)

@@ -16,7 +16,7 @@ MODES = [
     aiops.Geo(every=2),
     aiops.DiLoCo(every=2, outer=aiops.SGD(lr=1)),
 ]
-SHAPE = (70_000, 8)  # Two blocks of float32.
+SHAPE = (70_000, 8)  # In float32, 16 blocks of 4,375 rows.
 every_mode = pytest.mark.parametrize("mode", MODES, ids=lambda mode: type(mode).__name__)
 unlocked = pytest.mark.parametrize("mode", MODES[1:], ids=lambda mode: type(mode).__name__)
 
@@ -102,8 +102,8 @@ async def test_nan_stays_out_and_the_step_or_in_async_a_later_call_says_so(conne
         await (client.send_grad("w", grad) if later else client.step())
     assert client.step_count == 1
     await client.flush()
-    assert (w[:35_000] == 0).all()
-    assert (w[35_000:] == -1).all()
+    assert (w[:4375] == 0).all()
+    assert (w[4375:] == -1).all()
 
 
 @every_mode

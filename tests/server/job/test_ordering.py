@@ -41,7 +41,7 @@ def team(mode, shards=1):
     for rank, clients in enumerate(trainers):
         ticket = {}
         for client in clients:
-            client.ask("hello", versions=[1], session="s", job="job", timeout=10.0)
+            client.ask("hello", versions=[2], session="s", job="job", timeout=10.0)
             ticket |= client.ask(
                 "join", **wish, rank=rank, world_size=2, ticket=ticket.get("ticket")
             )
@@ -122,7 +122,7 @@ def test_a_hold_on_a_deserted_job_knows_that_a_joiner_can_get_past_it():
     shard = trainers[0].session.shard
     saver, joiner = Client(shard), Client(shard)
     for client in (saver, joiner):
-        client.ask("hello", versions=[1], session="s", job="job", timeout=10.0)
+        client.ask("hello", versions=[2], session="s", job="job", timeout=10.0)
     saver.ask("observe", servers=[shard.id])
     saver.tell("hold", round=1)  # As after an eager round has begun.
     for trainer in trainers:

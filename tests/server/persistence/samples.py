@@ -138,16 +138,15 @@ class Session(RawClient):
         return super().receive()
 
     def open(self, job, session):
-        fields = {"versions": [1], "features": ["resume"], "timeout": TIMEOUT}
+        fields = {"versions": [1, 2], "features": ["resume"], "timeout": TIMEOUT}
         self.id = self.ask("hello", session=session, job=job, **fields)["server"]
         self.received = 0
         return self
 
     def resume(self, job, session, attempt, received):
         self._numbers = itertools.count(100 * attempt)
-        self.ask(
-            "resume", job=job, session=session, incarnation="", attempt=attempt, received=received
-        )
+        fields = {"versions": [1, 2], "incarnation": "", "attempt": attempt, "received": received}
+        self.ask("resume", job=job, session=session, **fields)
         self.received = received
         return self
 

@@ -17,7 +17,7 @@ COMMIT = {"step": 0, "skip": False, "scale": 1.0}
 def test_a_whole_session_from_the_documented_messages(servers, job):
     with RawClient(servers[0]) as raw:
         hello = raw.ask("hello", versions=[1, 2], session="s", job=job, timeout=30, novelty=1)
-        assert (hello["version"], hello["features"], hello["job"]) == (1, ["state"], None)
+        assert (hello["version"], hello["features"], hello["job"]) == (2, [], None)
         assert hello["incarnation"]
         raw.join([hello["server"]], 0, 1)
         spec = {"name": "w", "shape": [3, 2], "dtype": "f32"}
@@ -73,7 +73,8 @@ def test_a_stranger_is_told_why_and_closed(servers, data, words):
         ("push_rows", [np.array([0]), ONES], {"param": 0, "last": True}, "takes tensors"),
         ("pull_rows", [np.zeros(600_000, "i8")], {"param": 0}, "the limit is"),
         ("commit", [], {**COMMIT, "step": 5, "sent": []}, "step 5"),
-        ("commit", [], {**COMMIT, "sent": [[0, -1, 0]]}, "does not match"),
+        ("commit", [], {**COMMIT, "sent": [[0, -1, 0]]}, "a commit lists"),
+        ("commit", [], {**COMMIT, "sent": [[0, 0, -1]]}, "does not match"),
         ("tune", [], {"params": [0], "values": {"lr": -1.0}}, "lr of SGD"),
         ("names", [ONES], {}, "cannot carry"),
     ],

@@ -14,7 +14,7 @@ from aiops.server.job.shard import Shard
 from aiops.server.store import contents, slices
 from aiops.server.store.memory import Memory
 from aiops.server.store.tables import Table
-from tests.fuzz.handlers import Speaker
+from tests.fuzz.handlers import Asker
 from tests.server.store import sharded
 
 DIM, SLICE_ROWS, BLOCK_ROWS, TABLE = 2, 50, 32, TABLE_IDS[0]
@@ -51,29 +51,17 @@ def small_slices(monkeypatch):
     cut_small(monkeypatch)
 
 
-class Trainer(Speaker):
-    def tell(self, op, *tensors, **fields):
-        self.say(op, fields, [np.ascontiguousarray(each).ravel() for each in tensors], 0.0)
-
-    def ask(self, op, *tensors, **fields):
-        self.tell(op, *tensors, **fields)
-        return self.heard()[-1].fields
-
-    def heard(self):
-        return list(iter(self.take, None))
-
-
 class Team:
     """Two trainers of a job with a table and a parameter. Nothing works unless it is told to."""
 
     def __init__(self, mode, optimizer=SGD(lr=1), height=len(IDS), limit=1 << 30, **options):  # noqa: B008
         self.shard, self.steps = Shard(Memory(limit)), 0
-        self.trainers = [Trainer(self.shard) for _ in range(2)]
+        self.trainers = [Asker(self.shard) for _ in range(2)]
         spec = TableSpec("t", DIM, optimizer, Zeros(), **options).to_fields()
         array = Spec("w", (height, DIM), FLOAT32, optimizer).to_fields()
         wish = {"servers": [self.shard.id], "mode": modes.to_fields(mode), "world_size": 2}
         for rank, trainer in enumerate(self.trainers):
-            trainer.ask("hello", versions=[1], session="s", job="job", timeout=10.0)
+            trainer.ask("hello", versions=[2], session="s", job="job", timeout=10.0)
             trainer.ask("join", **wish, rank=rank)
             trainer.ask("declare_table", **spec)
             trainer.ask("open_table", **spec, table=TABLE)
@@ -81,8 +69,8 @@ class Team:
             self.job = self.shard.jobs["job"]
             self.table, self.parameter = self.job.store.tables[TABLE], self.job.store.parameters[0]
             if rank == 0:
-                for block, values in enumerate(self.parameter.block_values):
-                    trainer.ask("assign", values, param=0, block=block, draft=True)
+                for block in self.parameter.blocks:
+                    trainer.ask("assign", block.values, param=0, block=block.number, draft=True)
                 trainer.ask("publish", param=0)
 
     def send(self, *gradients, to=TABLE, scale=1.0):
@@ -116,7 +104,7 @@ class Team:
         saved = list(sharded.chunks(self.table, 10**6, saving=True))
         order = np.argsort(saved[0]["ids"])
         saved[0] = {key: array[order] for key, array in saved[0].items()}
-        pieces = [contents.piece_of(self.parameter, at) for at in self.parameter.blocks]
+        pieces = [contents.piece_of(self.parameter, at) for at in self.parameter.numbers]
         arrays = [*saved, *(piece.rows for piece in pieces)]
         bits = [{key: array.tobytes() for key, array in each.items()} for each in arrays]
         return bits, [piece.meta for piece in pieces], self.table.progress()
@@ -168,10 +156,10 @@ def train(mode, optimizer, options):
     ids=str,
 )
 def test_slices_give_the_same_bits_and_answers(monkeypatch, mode, optimizer, options):
-    monkeypatch.setattr("aiops.server.job.updates.blocks._COLD_BLOCKS", 10**6)
+    monkeypatch.setattr("aiops.server.job.updates.rows._COLD_BLOCKS", 10**6)
     whole = train(mode, optimizer, options)
     assert sum(bool(answer["rejected"]) for answer in whole[1]) == 4
-    monkeypatch.setattr("aiops.server.job.updates.blocks._COLD_BLOCKS", 4)
+    monkeypatch.setattr("aiops.server.job.updates.rows._COLD_BLOCKS", 4)
     cut_small(monkeypatch)
     assert train(mode, optimizer, options) == whole
 
@@ -194,7 +182,7 @@ def test_no_turn_goes_through_more_than_a_few_slices_of_rows(monkeypatch, mode):
 
     for module, name, place in KERNELS:
         monkeypatch.setattr(module, name, counted(getattr(module, name), place))
-    monkeypatch.setattr(Trainer, "say", counted(Trainer.say))
+    monkeypatch.setattr(Asker, "say", counted(Asker.say))
     monkeypatch.setattr(team.job, "work", counted(team.job.work))
     values = np.ones((count, DIM), FLOAT32)
     values[-1] = np.inf
@@ -233,7 +221,7 @@ def test_rows_and_blocks_are_read_whole_and_all_else_waits_for_the_whole_update(
     for team in at_each_turn(mode, (shuffled, ONES), (IDS[:0], ONES[:0]), to=to):
         rows, snapshots, saver = team.rows(to), [], team.trainers[1]
         mixed += len(np.unique(rows)) > 1
-        pieces = rows if to == TABLE else team.parameter.block_values
+        pieces = rows if to == TABLE else [block.values for block in team.parameter.blocks]
         assert all(len(np.unique(piece)) == 1 for piece in pieces)
         team.job.at_boundary(lambda _: snapshots.append(team.rows(to)))  # noqa: B023
         saver.heard()

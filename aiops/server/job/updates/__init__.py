@@ -1,26 +1,48 @@
-"""Combines the trainers' gradients of a parameter or a table, and applies them to the store."""
+"""Combines the trainers' gradients of parameters or of a table, and applies them to the store."""
 
 from __future__ import annotations
 
 from aiops.optim import Optimizer
 from aiops.server.job.members import Member
-from aiops.server.job.updates.base import ROWS, Contribution, Update, UpdateState
-from aiops.server.job.updates.blocks import BlockUpdate
+from aiops.server.job.updates.base import (
+    ROWS,
+    Contribution,
+    SparseUpdate,
+    Unit,
+    Update,
+    UpdateState,
+)
+from aiops.server.job.updates.dense import BucketUpdate, DenseUpdate
+from aiops.server.job.updates.rows import RowUpdate
 from aiops.server.job.updates.tables import TableUpdate
-from aiops.server.store.parameter import Parameter
-from aiops.server.store.store import Store, Target
+from aiops.server.store.store import Store
 
-__all__ = ["ROWS", "BlockUpdate", "Contribution", "Update", "UpdateState", "new_update"]
+__all__ = [
+    "ROWS",
+    "BucketUpdate",
+    "Contribution",
+    "DenseUpdate",
+    "RowUpdate",
+    "SparseUpdate",
+    "TableUpdate",
+    "Unit",
+    "Update",
+    "UpdateState",
+    "new_update",
+]
 
 
 def new_update(
     store: Store,
-    target: Target,
+    params: list[int],
     optimizer: Optimizer,
     contributions: list[Contribution],
     trainers: list[Member],
     divisor: float,
+    *,
+    dense: bool,
 ) -> Update:
-    if isinstance(target, Parameter):
-        return BlockUpdate(store, target, optimizer, contributions, trainers, divisor)
-    return TableUpdate(store, target, optimizer, contributions, trainers, divisor)
+    """`dense` says that some trainer has sent a dense gradient. Where any has sent rows, `params`
+    has one entry."""
+    kind = DenseUpdate if dense else TableUpdate if params[0] in store.tables else RowUpdate
+    return kind(store, params, optimizer, contributions, trainers, divisor)

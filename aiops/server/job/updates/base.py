@@ -1,24 +1,25 @@
-"""What the updates of parameters and of tables share: which gradients they still wait for."""
+"""What all updates share: whose gradients they combine, and the units that they are done in."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from aiops.kernels import arithmetic
 from aiops.optim import Optimizer, optimizers
 from aiops.server.job.members import Member
 from aiops.server.job.pending import Pending
+from aiops.server.store.plan import Bucket
 from aiops.server.store.slices import Work, cut_flat
 from aiops.server.store.store import Store
 from wire import Array
 
-ROWS = -1  # In the place of a block's index: the whole of a sparse update.
+ROWS = -1  # In a stored round, in the place of a block's index: the whole of a sparse update.
 
 
 class ContributionState(NamedTuple):
-    """A `Contribution` as plain values."""
+    """A `Contribution` to one parameter or table, as plain values."""
 
     member: int
     dense_pushes: int
@@ -35,16 +36,16 @@ class Contribution:
     """One trainer's part in an update: the pushes that it has committed, and their fate."""
 
     member: Member
-    pending: Pending
+    pending: Pending  # Its sparse pushes, if it has any.
     dense_pushes: int
     row_pushes: int
     scale: float
     rows_screened: bool = False  # Whether its rows have been checked for NaN and infinity.
     spoiled_by_rows: frozenset[int] = frozenset()  # Indices of the blocks where they had some.
-    rejected: bool = False
+    rejected: set[int] = field(default_factory=set)  # The parameters that had some.
     refusal: str | None = None  # Why there was no room for it.
 
-    def export(self) -> ContributionState:
+    def export(self, param: int) -> ContributionState:
         return ContributionState(
             self.member.id,
             self.dense_pushes,
@@ -52,7 +53,7 @@ class Contribution:
             self.scale,
             self.rows_screened,
             list(self.spoiled_by_rows),
-            self.rejected,
+            param in self.rejected,
             self.refusal,
         )
 
@@ -68,135 +69,193 @@ class Contribution:
             state.scale,
             state.rows_screened,
             frozenset(state.spoiled_by_rows),
-            state.rejected,
+            {param} if state.rejected else set(),
             state.refusal,
         )
 
 
 class UpdateState(NamedTuple):
-    """An `Update` as plain values. The sums are there only while they wait for a norm."""
+    """An `Update` of one parameter or table, as plain values. The sums are there only while they
+    wait for a norm."""
 
     optimizer: dict[str, Any]
     divisor: float
-    awaited: list[int]
+    awaited: list[int]  # Indices of blocks, or `ROWS`.
     trainers: list[int]
     contributions: list[ContributionState]
     overflowed: bool
-    sums: dict[int, Array] | None = None  # A parameter's, by unit.
+    sums: dict[int, Array] | None = None  # A parameter's, by index.
     rows: Array | None = None
     blocks_sent: Array | None = None
     table_sum: list[Array] | None = None  # Ids, values and counts.
 
 
 class Update(ABC):
-    """Combines the trainers' gradients of one parameter or table, and applies them.
+    """Combines the trainers' gradients of `params`, and applies them with one optimizer.
 
-    Its *units* are blocks, or `ROWS` if nobody sent a dense gradient. Contributions are in rank
-    order, so each element is summed in the same order however the parameter is spread.
-
-    Where sparse gradients make it `is_long()`, the methods that give `Work` take the place of
-    their namesakes. A trainer that leaves meanwhile counts wholly or not at all.
+    Contributions are in rank order, so each element is summed in the same order however the
+    parameters are spread. Where a trainer's gradient of a block has NaN or infinity, it counts as
+    not sent.
     """
 
     def __init__(
         self,
         store: Store,
+        params: list[int],
         optimizer: Optimizer,
         contributions: list[Contribution],
         trainers: list[Member],
         divisor: float,
-        blocks: int,
     ) -> None:
+        self.store = store
+        self.params = params
+        self.optimizer = optimizer
         self.contributions = contributions
         self.trainers = trainers
-        self.overflowed = False
-        self.sparse = False  # Whether any contribution has rows.
-        self._store = store
-        self._optimizer = optimizer
-        self._divisor = divisor
-        self._awaited = {ROWS}
-        for contribution in contributions:
-            if contribution.row_pushes:
-                self.sparse = True
-            if contribution.dense_pushes and ROWS in self._awaited:
-                self._awaited = set(range(blocks))
-
-    def newly_complete(self, index: int | None = None) -> list[int]:
-        """Returns the units that now have all their gradients, each only once. With `index`, it
-        looks at that block alone."""
-        awaited, complete = self._awaited, []
-        for unit in sorted(awaited) if index is None else (index,):
-            if unit in awaited and self._has_arrived(unit):
-                awaited.remove(unit)
-                complete.append(unit)
-        return complete
-
-    @property
-    def awaited_units(self) -> int:
-        return len(self._awaited)
+        self.divisor = divisor
+        self.overflowed: set[int] = set()
 
     @property
     @abstractmethod
-    def unit_bytes(self) -> int:
-        """About how much memory one unit's work touches."""
+    def awaited(self) -> int:
+        """How many blocks lack gradients. A sparse update counts as one."""
 
     @abstractmethod
-    def add_up(self, unit: int) -> bool:
-        """Sums the unit's gradients, and says whether there is anything to apply."""
+    def newly_complete(self, pushed: Bucket | None = None) -> list[Unit]:
+        """Returns the units that now have all their gradients, each only once. With `pushed`, it
+        looks at those blocks alone."""
 
     @abstractmethod
-    def squared_norm(self, unit: int) -> float: ...
+    def summed_unit(self, index: int, state: UpdateState) -> Unit:
+        """Returns a unit that was waiting for a norm when the update was stored."""
 
-    @abstractmethod
-    def apply(self, unit: int, shrink: float) -> None:
-        """Updates the weights with the unit's mean gradient, divided by `shrink`."""
-
-    @abstractmethod
-    def is_long(self) -> bool:
-        """Says whether a complete unit would take more than one turn."""
-
-    @abstractmethod
-    def adding_up(self, unit: int) -> Work[bool]: ...
-
-    @abstractmethod
-    def squaring(self, unit: int) -> Work[float]: ...
-
-    @abstractmethod
-    def applying_rows(self, shrink: float) -> Work[None]: ...
-
-    @abstractmethod
-    def abandon(self, unit: int) -> None:
-        """Drops a sum that will not be applied."""
-
-    def export(self) -> UpdateState:
+    def export(self, param: int) -> UpdateState:
         return UpdateState(
-            optimizers.to_fields(self._optimizer),
-            self._divisor,
-            list(self._awaited),
+            optimizers.to_fields(self.optimizer),
+            self.divisor,
+            [],
             [member.id for member in self.trainers if member.present],
-            [each.export() for each in self.contributions if each.member.present],
-            self.overflowed,
+            [each.export(param) for each in self.contributions if each.member.present],
+            param in self.overflowed,
         )
 
     def restore(self, state: UpdateState) -> None:
         """Takes what the constructor was not given."""
-        self._awaited, self.overflowed = set(state.awaited), state.overflowed
+        if state.overflowed:
+            self.overflowed.update(self.params)
 
-    def _squaring(self, values: Array) -> Work[float]:
+    def _has_all_rows(self) -> bool:
+        for each in self.contributions:
+            if each.pending.row_pushes < each.row_pushes and each.member.present:
+                return False
+        return True
+
+
+class Unit(ABC):
+    """What a round applies at once: a bucket, or all the rows of a sparse update.
+
+    Where sparse gradients make it `is_long()`, the methods that give `Work` take the place of
+    their namesakes. A trainer that leaves meanwhile counts wholly or not at all.
+    """
+
+    __slots__ = ()
+
+    @property
+    @abstractmethod
+    def count(self) -> int:
+        """Its share of its update's `awaited`."""
+
+    @property
+    @abstractmethod
+    def priority(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """About how much memory its work touches."""
+
+    @abstractmethod
+    def add_up(self) -> bool:
+        """Gets the gradients ready to be applied, and says whether there may be any."""
+
+    @abstractmethod
+    def squared_norms(self) -> list[float]:
+        """Returns the mean gradient's squared norm, in parts that do not depend on the unit's
+        bounds. The sum is then kept until it is applied or abandoned."""
+
+    @abstractmethod
+    def apply(self, shrink: float) -> object:
+        """Updates the weights with the mean gradient, divided by `shrink`."""
+
+    @abstractmethod
+    def is_long(self) -> bool:
+        """Says whether it would take more than one turn."""
+
+    @abstractmethod
+    def adding_up(self) -> Work[bool]: ...
+
+    @abstractmethod
+    def squaring(self) -> Work[list[float]]: ...
+
+    @abstractmethod
+    def abandon(self, *, overflowed: bool) -> None:
+        """Drops a sum that will not be applied."""
+
+    @abstractmethod
+    def export_sums(self, updates: dict[int, UpdateState]) -> list[tuple[int, int]]:
+        """Adds its sums to its update's states, and returns the id and the index of each."""
+
+
+class SparseUpdate(Update, Unit):
+    """An update of one parameter or table for which nobody has sent a dense gradient."""
+
+    _is_awaited = True
+
+    @property
+    def awaited(self) -> int:
+        return self._is_awaited
+
+    @property
+    def count(self) -> int:
+        return 1
+
+    @property
+    def priority(self) -> int:
+        return self.params[0]
+
+    def newly_complete(self, pushed: Bucket | None = None) -> list[Unit]:
+        if not (self._is_awaited and self._has_all_rows()):
+            return []
+        self._is_awaited = False
+        return [self]
+
+    @abstractmethod
+    def applying(self, shrink: float) -> Work[None]: ...
+
+    def abandon(self, *, overflowed: bool) -> None:
+        if overflowed:
+            self.overflowed.update(self.params)
+
+    def summed_unit(self, index: int, state: UpdateState) -> Unit:
+        return self
+
+    def export_sums(self, updates: dict[int, UpdateState]) -> list[tuple[int, int]]:
+        return [(self.params[0], ROWS)]
+
+    def export(self, param: int) -> UpdateState:
+        return super().export(param)._replace(awaited=[ROWS] * self._is_awaited)
+
+    def restore(self, state: UpdateState) -> None:
+        super().restore(state)
+        self._is_awaited = bool(state.awaited)
+
+    def _note(self, fine: bool) -> None:
+        if not fine:
+            self.overflowed.update(self.params)
+
+    def _squaring(self, values: Array) -> Work[list[float]]:
         total = 0.0
         for part in cut_flat(values.size, values.itemsize):
             total += arithmetic.sum_of_squares(values[part])
             yield
-        return total / self._divisor**2
-
-    def _has_arrived(self, unit: int) -> bool:
-        for contribution in self.contributions:
-            if contribution.member.present and (
-                contribution.pending.row_pushes < contribution.row_pushes
-                or (
-                    unit != ROWS
-                    and contribution.pending.dense_pushes[unit] < contribution.dense_pushes
-                )
-            ):
-                return False
-        return True
+        return [total / self.divisor**2]

@@ -9,49 +9,49 @@ from aiops.kernels import arithmetic
 from aiops.optim import Optimizer
 from aiops.server.job.members import Member
 from aiops.server.job.pending import PendingIds
-from aiops.server.job.updates.base import Contribution, Update, UpdateState
+from aiops.server.job.updates.base import Contribution, SparseUpdate, UpdateState
 from aiops.server.store.changes import UpdateTable, UpdateTableInSlices
 from aiops.server.store.slices import LOOKUP_BYTES, Work, finish
 from aiops.server.store.store import Store
-from aiops.server.store.tables import IdSums, Table
+from aiops.server.store.tables import IdSums
 
 _NO_IDS, _NO_VALUES = np.empty(0, np.int64), np.empty(0, np.float32)
 
 
-class TableUpdate(Update):
-    """Its one unit is `ROWS`. The table takes a step even without rows, as all shards must."""
+class TableUpdate(SparseUpdate):
+    """The table takes a step even without rows, as all shards must."""
 
     def __init__(
         self,
         store: Store,
-        table: Table,
+        params: list[int],
         optimizer: Optimizer,
         contributions: list[Contribution],
         trainers: list[Member],
         divisor: float,
     ) -> None:
-        super().__init__(store, optimizer, contributions, trainers, divisor, 0)
-        self._table = table
+        super().__init__(store, params, optimizer, contributions, trainers, divisor)
+        self._table = store.tables[params[0]]
         self._total = _NO_IDS, _NO_VALUES, _NO_IDS
         self._summed: IdSums | None = None  # It keeps the memory of `_total` mapped.
 
     @property
-    def unit_bytes(self) -> int:
+    def nbytes(self) -> int:
         return self._total[1].nbytes + LOOKUP_BYTES * len(self._total[0])
 
     def is_long(self) -> bool:
         ids = 0
         for contribution in self.contributions:
             ids += len(_pending(contribution).sums)
-        return self._table.is_long_update(max(ids, len(self._total[0])), self._optimizer)
+        return self._table.is_long_update(max(ids, len(self._total[0])), self.optimizer)
 
-    def add_up(self, unit: int) -> bool:
+    def add_up(self) -> bool:
         total: IdSums | None = None
         for contribution in self.contributions:
             if (sums := _sums_of(contribution)) is None:
                 continue
-            if not sums.all_finite():
-                contribution.rejected = not finish(sums.screening())
+            if not (sums.all_finite() or finish(sums.screening())):
+                contribution.rejected.add(self._table.id)
             if total is None:
                 total = sums
                 total.divide(contribution.scale)
@@ -59,12 +59,13 @@ class TableUpdate(Update):
                 total.add(sums.ids, sums.values, sums.counts, contribution.scale)
         return self._keep(total)
 
-    def adding_up(self, unit: int) -> Work[bool]:
+    def adding_up(self) -> Work[bool]:
         total: IdSums | None = None
         for contribution in self.contributions:
             if (sums := _sums_of(contribution)) is None:
                 continue
-            contribution.rejected = not (yield from sums.screening())
+            if not (yield from sums.screening()):
+                contribution.rejected.add(self._table.id)
             if total is None:
                 total = sums
                 for part in sums.cut() if contribution.scale != 1 else ():
@@ -76,30 +77,27 @@ class TableUpdate(Update):
                     yield
         return self._keep(total)
 
-    def squared_norm(self, unit: int) -> float:
-        return arithmetic.sum_of_squares(self._total[1]) / self._divisor**2
+    def squared_norms(self) -> list[float]:
+        return [arithmetic.sum_of_squares(self._total[1]) / self.divisor**2]
 
-    def squaring(self, unit: int) -> Work[float]:
+    def squaring(self) -> Work[list[float]]:
         return self._squaring(self._total[1])
 
-    def apply(self, unit: int, shrink: float) -> None:
+    def apply(self, shrink: float) -> None:
         try:
-            self.overflowed = not self._store.apply(self._change(shrink))
+            self._note(self.store.apply(self._change(shrink)))
         except LimitExceeded as error:
             self._refuse(error)
 
-    def applying_rows(self, shrink: float) -> Work[None]:
+    def applying(self, shrink: float) -> Work[None]:
         try:
             change = UpdateTableInSlices(self._change(shrink))
-            self.overflowed = not (yield from self._store.apply(change))
+            self._note((yield from self.store.apply(change)))
         except LimitExceeded as error:
             self._refuse(error)
 
-    def abandon(self, unit: int) -> None:
-        return
-
-    def export(self) -> UpdateState:
-        return super().export()._replace(table_sum=list(self._total))
+    def export(self, param: int) -> UpdateState:
+        return super().export(param)._replace(table_sum=list(self._total))
 
     def restore(self, state: UpdateState) -> None:
         super().restore(state)
@@ -113,8 +111,8 @@ class TableUpdate(Update):
         return True
 
     def _change(self, shrink: float) -> UpdateTable:
-        (ids, grad, counts), divisor = self._total, self._divisor * shrink
-        return UpdateTable(self._table, ids, self._optimizer, grad, divisor, counts)
+        (ids, grad, counts), divisor = self._total, self.divisor * shrink
+        return UpdateTable(self._table, ids, self.optimizer, grad, divisor, counts)
 
     def _refuse(self, error: LimitExceeded) -> None:
         for contribution in self.contributions:

@@ -1,0 +1,233 @@
+"""One step's update of parameters that have dense gradients, bucket by bucket."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from aiops.kernels import arithmetic
+from aiops.kernels import blocks as kernel
+from aiops.optim import Optimizer
+from aiops.protocol.spec import FLOAT64, INT64
+from aiops.server.job.members import Member
+from aiops.server.job.pending import PendingRows
+from aiops.server.job.updates.base import Contribution, Unit, Update, UpdateState
+from aiops.server.store.changes import KINDS, UpdateBlocks
+from aiops.server.store.memory import Buffer
+from aiops.server.store.parameter import Block
+from aiops.server.store.plan import Bucket
+from aiops.server.store.row_sums import PushedRows
+from aiops.server.store.slices import Work
+from aiops.server.store.store import Store
+from wire import Array
+
+
+class DenseUpdate(Update):
+    """Covers any number of parameters that the same trainers have sent equally often. Rows that a
+    trainer has sent for such a parameter join its dense gradient."""
+
+    def __init__(
+        self,
+        store: Store,
+        params: list[int],
+        optimizer: Optimizer,
+        contributions: list[Contribution],
+        trainers: list[Member],
+        divisor: float,
+    ) -> None:
+        super().__init__(store, params, optimizer, contributions, trainers, divisor)
+        self.with_rows = [each for each in contributions if each.row_pushes]
+        parameters = store.parameters
+        self._awaited = {block: None for param in params for block in parameters[param].blocks}
+
+    @property
+    def awaited(self) -> int:
+        return len(self._awaited)
+
+    def newly_complete(self, pushed: Bucket | None = None) -> list[Unit]:
+        if self.with_rows and not self._has_all_rows():
+            return []
+        awaited = self._awaited
+        blocks = [*(awaited if pushed is None else filter(awaited.__contains__, pushed.blocks))]
+        for each in self.contributions:
+            if blocks and each.member.present:
+                counts, needed = each.member.dense.counts, each.dense_pushes
+                blocks = [block for block in blocks if counts.get(block, 0) >= needed]
+        if not blocks:
+            return []
+        for block in blocks:
+            del awaited[block]
+        plan = self.store.plan
+        buckets = plan.cut(blocks) if pushed is None else plan.part(pushed, blocks)
+        return [BucketUpdate(self, bucket) for bucket in buckets]
+
+    def summed_unit(self, index: int, state: UpdateState) -> Unit:
+        assert state.sums is not None
+        (bucket,) = self.store.plan.cut([self.store.parameters[self.params[0]].blocks[index]])
+        return BucketUpdate(self, bucket, self.store.memory.copy_of(state.sums[index]))
+
+    def export(self, param: int) -> UpdateState:
+        blocks = self.store.parameters[param].blocks
+        awaited = [block.index for block in blocks if block in self._awaited]
+        return super().export(param)._replace(awaited=awaited, sums={})
+
+    def restore(self, state: UpdateState) -> None:
+        super().restore(state)
+        blocks = self.store.parameters[self.params[0]].blocks
+        self._awaited = {blocks[index]: None for index in sorted(state.awaited)}
+
+
+class BucketUpdate(Unit):
+    """A bucket that has all its gradients. One kernel call checks, sums and applies them, unless
+    their sum has to wait for a norm."""
+
+    __slots__ = ("_summed", "_total", "bucket", "update")
+
+    def __init__(self, update: DenseUpdate, bucket: Bucket, total: Buffer | None = None) -> None:
+        self.update, self.bucket = update, bucket
+        self._total = total  # The sum, while it waits.
+        # The address of each block's sum in it, or 0 where there was no gradient.
+        self._summed: list[int] = [] if total is None else [total.values.ctypes.data]
+
+    @property
+    def count(self) -> int:
+        return len(self.bucket.blocks)
+
+    @property
+    def priority(self) -> int:
+        return self.bucket.priority
+
+    @property
+    def nbytes(self) -> int:
+        return self.bucket.size * self.bucket.dtype.itemsize * len(self.update.contributions)
+
+    def is_long(self) -> bool:
+        for each in self.update.with_rows:
+            if (rows := _rows_of(each)) is not None and rows.waiting:
+                return True
+        return False
+
+    def adding_up(self) -> Work[bool]:
+        for each in self.update.with_rows:
+            if (rows := _rows_of(each)) is not None:
+                yield from rows.catching_up()
+        return self.add_up()
+
+    def add_up(self) -> bool:
+        for each in self.update.with_rows:
+            if (rows := _rows_of(each)) is not None:
+                each.member.dense.add(self.bucket, self._spread(rows, each.spoiled_by_rows))
+        return True
+
+    def squared_norms(self) -> list[float]:
+        bucket, memory, squares = self.bucket, self.update.store.memory, []
+        senders, spent = self._senders(), list[Buffer]()
+        sources, scales = self._take(senders, spent)
+        self._total = total = memory.take(bucket.sum_dtype, bucket.size)
+        spent.append(spare := memory.take(bucket.sum_dtype, max(bucket.sizes)))
+        kind, squared_divisor = KINDS[bucket.dtype], self.update.divisor**2
+        for at, (start, size) in enumerate(zip(bucket.offsets(), bucket.sizes, strict=False)):
+            values = total.values[start : start + size]
+            address = kernel.sum_block(kind, sources, at, scales, values, spare.values, True)
+            self._summed.append(address)
+            if address:
+                squares.append(arithmetic.sum_of_squares(values) / squared_divisor)
+        self._conclude(senders, sources, spent)
+        return squares
+
+    def squaring(self) -> Work[list[float]]:
+        yield from ()
+        return self.squared_norms()
+
+    def apply(self, shrink: float, copies: Sequence[list[int]] = ()) -> list[Block]:
+        """Updates the weights, and returns the blocks that had a gradient. Their new bytes also go
+        to the addresses in each of `copies`."""
+        update, bucket, store = self.update, self.bucket, self.update.store
+        if self._total is None:
+            senders, spent = self._senders(), list[Buffer]()
+            sources, scales = self._take(senders, spent)
+        else:
+            senders, spent, self._total = [], [self._total], None
+            sources, scales = np.array([self._summed], INT64), np.ones(1)
+        size = max(bucket.sizes) * (1 if bucket.dtype == bucket.sum_dtype else 2)
+        spent.append(scratch := store.memory.take(bucket.sum_dtype, size))
+        outcomes = store.apply(
+            UpdateBlocks(
+                store.plan,
+                bucket,
+                update.optimizer,
+                update.divisor * shrink,
+                sources,
+                scales,
+                copies,
+                scratch.values,
+            )
+        )
+        self._conclude(senders, sources, spent)
+        if outcomes.count(kernel.APPLIED) == len(outcomes):
+            return bucket.blocks
+        pairs = [*zip(bucket.blocks, outcomes, strict=True)]
+        update.overflowed |= {block.param for block, each in pairs if each == kernel.OVERFLOWED}
+        return [block for block, each in pairs if each != kernel.NOT_SENT]
+
+    def abandon(self, *, overflowed: bool) -> None:
+        if overflowed:
+            self.update.overflowed |= {block.param for block, _ in self._sums()}
+        if self._total is not None:
+            self.update.store.memory.give(self._total)
+            self._total = None
+
+    def export_sums(self, updates: dict[int, UpdateState]) -> list[tuple[int, int]]:
+        found = []
+        for block, values in self._sums():
+            sums = updates[block.param].sums
+            assert sums is not None
+            sums[block.index] = values
+            found.append((block.param, block.index))
+        return found
+
+    def _sums(self) -> list[tuple[Block, Array]]:
+        assert self._total is not None
+        found = zip(self.bucket.blocks, self.bucket.offsets(), self._summed, strict=False)
+        values = self._total.values
+        return [(block, values[at : at + block.size]) for block, at, address in found if address]
+
+    def _senders(self) -> list[Contribution]:
+        return [each for each in self.update.contributions if each.member.present]
+
+    def _take(self, senders: list[Contribution], spent: list[Buffer]) -> tuple[Array, Array]:
+        """Returns the kernels' `sources` and `scales`."""
+        blocks, addresses, scales = self.bucket.blocks, [], []
+        for each in senders:
+            addresses += each.member.dense.take(blocks, spent)
+            scales.append(each.scale)
+        sources = np.array(addresses, INT64).reshape(len(senders), len(blocks))
+        return sources, np.array(scales, FLOAT64)
+
+    def _conclude(self, senders: list[Contribution], sources: Array, spent: list[Buffer]) -> None:
+        for each, addresses in zip(senders, sources.tolist(), strict=False):
+            if kernel.SPOILED in addresses:
+                pairs = zip(self.bucket.blocks, addresses, strict=True)
+                each.rejected |= {block.param for block, at in pairs if at == kernel.SPOILED}
+        for buffer in spent:
+            self.update.store.memory.give(buffer)
+
+    def _spread(self, rows: PushedRows, spoiled: frozenset[int]) -> Buffer:
+        """Returns the rows that fall inside the bucket as a dense gradient."""
+        bucket, store = self.bucket, self.update.store
+        parameter, first = store.parameters[bucket.params[0]], bucket.blocks[0].index
+        dense = store.memory.take(bucket.sum_dtype, bucket.size)
+        dense.values.fill(0)
+        first_row, width = parameter.first_rows.item(first), parameter.width
+        arithmetic.add_rows_within(dense.values, first_row, rows.rows, rows.values, width, 1.0)
+        # A stored round may have had the rows with NaN removed already.
+        for block, start in zip(bucket.blocks, bucket.offsets(), strict=False):
+            if block.index in spoiled:
+                dense.values[start] = np.nan
+        return dense
+
+
+def _rows_of(contribution: Contribution) -> PushedRows | None:
+    assert isinstance(contribution.pending, PendingRows)
+    return contribution.pending.row_sums
