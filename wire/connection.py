@@ -11,6 +11,7 @@ from typing import Protocol, cast
 
 from wire.decoder import FrameDecoder, Receiver
 from wire.dtypes import Array
+from wire.flow import FlowControl
 from wire.frames import MAGIC
 from wire.loans import Loans
 from wire.outbox import QUEUED_BYTES_MAX, Frame, Outbox, release
@@ -61,6 +62,7 @@ class Connection(asyncio.BufferedProtocol):
         self._socket: socket.socket | None = None
         self._stream: Stream | None = None
         self._wake_mark: WakeMark | None = None
+        self._flow: FlowControl | None = None
         self._frame: Frame | None = None
         self._loans: Loans | None = None
         self._awaiting_room = False
@@ -77,6 +79,7 @@ class Connection(asyncio.BufferedProtocol):
             self._stream = self._socket
             if not tune(self._socket):
                 self._wake_mark = WakeMark(self._socket)
+                self._flow = FlowControl(self._socket)
             self.peer = "{}:{}".format(*self._socket.getpeername())
         except OSError:  # Out of descriptors, or the peer has already gone.
             self.abort()
@@ -196,6 +199,8 @@ class Connection(asyncio.BufferedProtocol):
                 return
             written += nbytes
             self.bytes_sent += nbytes
+            if self._flow is not None:
+                self._flow.adjust()
             if not self._frame.advance(nbytes):
                 if self._frame.lendable:  # It takes several calls, even where there is room.
                     continue

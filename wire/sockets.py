@@ -10,7 +10,7 @@ from wire.decoder import FrameDecoder
 
 # What waits in the kernel cannot be overtaken. On loopback it also leaves the cache before it is
 # read; on a network, too little lets the link run dry while the sender waits for a core.
-_UNSENT_BYTES_MAX, _UNSENT_BYTES_MAX_ON_LOOPBACK = 1 << 20, 64 << 10
+UNSENT_BYTES_MAX, _UNSENT_BYTES_MAX_ON_LOOPBACK = 1 << 20, 64 << 10
 _WAKE_BYTES_MAX = 1 << 20
 
 
@@ -20,11 +20,17 @@ def tune(sock: socket.socket) -> bool:
     loopback = False
     with contextlib.suppress(OSError, AttributeError):  # Not every system has these.
         loopback = ipaddress.ip_address(sock.getpeername()[0]).is_loopback
-        unsent = _UNSENT_BYTES_MAX_ON_LOOPBACK if loopback else _UNSENT_BYTES_MAX
+        unsent = _UNSENT_BYTES_MAX_ON_LOOPBACK if loopback else UNSENT_BYTES_MAX
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, unsent)
         if loopback:  # It has no congestion, and BBR's pacing timers slow it by a third.
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+            use_reno(sock)
     return loopback
+
+
+def use_reno(sock: socket.socket) -> None:
+    """Linux lets every user choose Reno, unless the route is locked to another algorithm."""
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 class WakeMark:

@@ -20,7 +20,6 @@ from wire.frames import Message
 from wire.ledger import SILENCE_SECONDS, Ledger
 from wire.outbox import release
 from wire.sharing import Sharing
-from wire.sockets import tune
 from wire.tls import Stream, socket_of
 from wire.writer import DONT_WAIT, FrameWriter, hang_up
 
@@ -224,7 +223,9 @@ class ThreadedConnection(FrameWriter):
                 if not self._closed:
                     spent = self._outbox.rewind(handled)
                     spent += self._begun.spent if self._begun else ()
-                    stream, self._stream = self._stream, _prepared(stream)
+                    broken = self._stream
+                    self._use(_prepared(stream))
+                    stream = broken
                     self._begun, self._write_failed, self._writer_busy = None, False, True
                     self.reconnecting, self.last_progress = False, time.monotonic()
                     self._work.notify()
@@ -241,7 +242,6 @@ class ThreadedConnection(FrameWriter):
 def _prepared(stream: Stream) -> Stream:
     sock = socket_of(stream)
     sock.setblocking(True)
-    tune(sock)
     timeval = struct.pack("ll", 0, int(_READ_SECONDS * 1e6))
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
     return stream

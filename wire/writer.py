@@ -9,11 +9,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
+from wire.flow import FlowControl
 from wire.frames import Message
 from wire.ledger import HEARTBEAT_SECONDS, Ledger
 from wire.loans import Loans
 from wire.outbox import SMALL_BYTES, Frame, Outbox, release
 from wire.sharing import Sharing
+from wire.sockets import tune
 from wire.tls import Stream, socket_of
 
 DONT_WAIT = int(socket.MSG_DONTWAIT)
@@ -27,7 +29,7 @@ class FrameWriter(ABC):
     def __init__(self, stream: Stream, ledger: Ledger | None, sharing: Sharing | None) -> None:
         self.bytes_sent = 0
         self.last_progress = time.monotonic()  # Heartbeats do not count as progress.
-        self._stream = stream
+        self._use(stream)
         self._ledger = ledger or Ledger()
         self._outbox = Outbox(ledger)
         self._outbox.sharing = sharing
@@ -94,6 +96,10 @@ class FrameWriter(ABC):
         """Sorts the queued messages by new priorities, as `Outbox.reorder()` does."""
         with self._lock:
             self._outbox.reorder(priority)
+
+    def _use(self, stream: Stream) -> None:
+        sock = socket_of(stream)
+        self._stream, self._flow = stream, None if tune(sock) else FlowControl(sock)
 
     def _shut_down(self) -> None:
         self._closed = True
@@ -169,6 +175,8 @@ class FrameWriter(ABC):
                         nbytes = stream.sendmsg(frame.views)
                     self.bytes_sent += nbytes
                     frame.advance(nbytes)
+                    if self._flow is not None:
+                        self._flow.adjust()
             if not frame.bare:
                 self.last_progress = time.monotonic()
         except OSError:  # The receiver acts on it, once it has read the peer's last messages.
