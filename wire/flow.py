@@ -55,6 +55,7 @@ class BoundFinder:
     """Turns a connection's progress into its bound, without doing any I/O."""
 
     def __init__(self) -> None:
+        self.bytes_per_second: float | None = None
         self._last = Progress(0, 0.0, 0.0)
         self._rates: deque[float] = deque(maxlen=_SAMPLES_KEPT)
 
@@ -68,6 +69,7 @@ class BoundFinder:
         self._last = now
         self._rates.append(nbytes / seconds)
         rate = max(self._rates)  # A stall or a spell of small messages says nothing of the link.
+        self.bytes_per_second = rate
         unsent = _SPARE_BYTES + int(rate * _SLACK_SECONDS)
         in_flight = int(rate * (_QUEUE_SECONDS + _ROUND_TRIPS * now.round_trip_seconds))
         return Bound(min(unsent, UNSENT_BYTES_MAX), unsent + in_flight)
@@ -82,6 +84,10 @@ class FlowControl:
         self._due = 0.0
         self._near = False
         self.adjust()
+
+    @property
+    def bytes_per_second(self) -> float | None:
+        return self._finder.bytes_per_second
 
     def adjust(self) -> None:
         """Moves the bound if it is time to. Call it after each write."""

@@ -49,6 +49,11 @@ class FrameWriter(ABC):
     def queued_bytes(self) -> int:
         return self._outbox.queued_bytes
 
+    @property
+    def bytes_per_second(self) -> float | None:
+        """The rate at which the socket has lately sent, or None if it has not been measured."""
+        return None if self._flow is None else self._flow.bytes_per_second
+
     def send(
         self,
         messages: Sequence[Message],
