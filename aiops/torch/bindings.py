@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -42,6 +43,7 @@ class Bindings:
 
     def add(self, owner: Owner, name: str | None) -> None:
         client, model = self._client, owner.model
+        self.registry.edits.arrivals.end_step()
         buffers.lay_out(structure := Structure(model))
         owner.wishes(structure, self._known)
         if is_eager(client) and self.owners:
@@ -78,6 +80,7 @@ class Bindings:
         self._is_outdated |= any(changes)
         if not self._is_outdated:
             return []
+        self.registry.edits.arrivals.end_step()
         is_sync = isinstance(self._client.mode, aiops.Sync)
         for owner in self.owners.values():
             bound = self.models[owner.model]
@@ -99,6 +102,20 @@ class Bindings:
     def before_step(self, model: nn.Module) -> None:
         for each, bound in self.models.items():
             bound.before_step(has_trained=each is model)
+
+    def step_ahead(self, **options: Any) -> aiops.StepResult:
+        """Does the client's `step()`, but returns while weights are on their way if it can."""
+        client, edits = self._client, self.registry.edits
+        if client.joined_late or edits.awaits_leader:
+            return client.step(**options)
+        pending, models = client.commit(**options), self.models.values()
+        result = pending.wait_for_verdict()
+        # Only the step's end tells who leads, once a trainer has left.
+        is_plain = result.applied and not (edits.has_stepped and result.trainers < edits.trainers)
+        if is_plain and all(bound.wait_for_buffers(pending) for bound in models):
+            modules = {module for bound in models for module in bound.structure.modules.values()}
+            edits.arrivals.begin(pending, self.registry.slots.values(), modules)
+        return result if edits.arrivals.is_open else pending.wait()
 
     def describe_changes(self) -> None:
         for bound in self.models.values():
@@ -243,6 +260,7 @@ class Bindings:
 
     def _loaded(self) -> None:
         """The client has written the parameters, over any edit, and has dropped its gradients."""
+        self.registry.edits.arrivals.lift()
         for slot in self.registry.slots.values():
             slot.sent = False
             if slot.moved and slot.fits:

@@ -120,6 +120,13 @@ class BoundModel:
                 self._adopt()
             self._taken.copy_(self._agreed)
 
+    def wait_for_buffers(self, pending: aiops.BlockingPendingStep) -> bool:
+        """Waits for what `end_step()` reads. Returns False if that has to follow a new layout."""
+        pending.wait(prefixed(self.name, VERSION))
+        pending.wait(self._current().packed)
+        number, meeting = self._version.tolist()
+        return bool(number <= self._number and meeting != self._client.step_count)
+
     def end_step(self, has_trained: bool) -> None:
         is_sync = isinstance(self._client.mode, aiops.Sync)
         if is_sync and self._version.tolist()[1] == self._client.step_count:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import aiops
+from aiops.torch.arrivals import Arrivals
 from aiops.torch.client import is_local
 from aiops.torch.fingerprints import Fingerprints
 from aiops.torch.slots import Slot, named
@@ -29,8 +30,10 @@ class Edits:
         self._client, self._slots = client, slots
         self.has_stepped = False
         self.weights_are_arriving = False  # In an eager step, so their values tell nothing.
-        self._trainers = 1
+        self.arrivals = Arrivals(self._remember_values)
+        self.trainers = 1  # Of the last step.
         self._watched: list[Slot] = []
+        self._positions: dict[Slot, int] = {}  # In `_watched`.
         self._watching: object = None
         self._fingerprints = Fingerprints([], exact=False)
         self._taken_at = client.step_count
@@ -47,6 +50,11 @@ class Edits:
             return not client.joined_late
         return self.has_stepped and not isinstance(client.mode, aiops.Sync)
 
+    @property
+    def awaits_leader(self) -> bool:
+        """Whether this trainer has edits whose fate only the step's end can tell."""
+        return bool(self._left_to_leader)
+
     def watch_loads(self, module: nn.Module) -> None:
         if not isinstance(self._client.mode, aiops.Sync):
             hooks: dict[Any, Any] = module._load_state_dict_pre_hooks
@@ -61,7 +69,12 @@ class Edits:
         ) != self._watching:
             self._watching, self._watched = watching, slots
             self._fingerprints = Fingerprints([slot.memory for slot in slots], exact)
-        self._fingerprints.take()
+            self._positions = {slot: index for index, slot in enumerate(slots)}
+        if not self.arrivals.is_open:
+            self._fingerprints.take()
+        for slot in slots if self.arrivals.is_open else ():
+            if slot not in self.arrivals:  # The others' values are taken as they arrive.
+                self._remember_values(slot)
         self._taken_at = self._client.step_count
         self._loaded.clear()
         for slot in slots:
@@ -74,6 +87,7 @@ class Edits:
 
     def find(self) -> dict[Slot, bool]:
         """The edited parameters, and for each whether nearly all of its elements have changed."""
+        self.arrivals.end_step()
         slots = [slot for slot in self._watched if slot.fits]
         if self.weights_are_arriving:
             return {slot: False for slot in slots if slot.edited and not slot.sent}
@@ -111,7 +125,7 @@ class Edits:
             elif self._is_load(slot, rewritten):
                 self.assign(slot)
             elif isinstance(client.mode, aiops.Async):
-                if slot.owner is not None and self._trainers > 1:
+                if slot.owner is not None and self.trainers > 1:
                     refused.append(slot)
                     slot.register(client)
                 elif client.rank == client.leader:
@@ -154,13 +168,16 @@ class Edits:
         self.has_stepped, self.weights_are_arriving = True, False
         self._rewritten_before, self._rewritten = self._rewritten, set()
         if result is not None:
-            self._trainers = result.trainers
+            self.trainers = result.trainers
         left = {slot: edit for slot, edit in left.items() if self._slots.get(slot.param) is slot}
         if client.rank == client.leader:  # The leader left in this step, without assigning them.
             for slot, edit in left.items():
                 slot.memory.copy_(edit)
                 self.assign(slot)
         self.remember()
+
+    def _remember_values(self, slot: Slot) -> None:
+        self._fingerprints.take_one(self._positions[slot])
 
     def _is_load(self, slot: Slot, rewritten: bool) -> bool:
         once = rewritten and slot not in self._rewritten_before

@@ -5,6 +5,7 @@ No version counter sees a write through `.data` or through a NumPy view, so the 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ class Fingerprints:
     """
 
     def __init__(self, tensors: Sequence[Tensor], exact: bool) -> None:
-        self._sums: list[tuple[Tensor, Tensor]] = []
+        self._sums: dict[int, tuple[Tensor, Tensor]] = {}
         groups: dict[tuple[torch.device, torch.dtype], list[_Part]] = {}
         for index, tensor in enumerate(tensors):
             if tensor.numel():
@@ -41,14 +42,29 @@ class Fingerprints:
                 parts = groups.setdefault((flat.device, flat.dtype), [])
                 parts.append(_Part(index, sample(flat), is_sample=True))
                 if exact:
-                    parts += [_Part(index, values) for values in self._covering(flat)]
+                    parts += [_Part(index, values) for values in self._covering(index, flat)]
         self._groups = list(groups.values())
         self._values = [[part.values for part in parts] for parts in self._groups]
-        self._taken: list[Tensor] = []
+        self._taken = [torch.cat(values) for values in self._values]
+        self._by_tensor: dict[int, tuple[list[Tensor], Tensor]] = {}  # And its part of `_taken`.
+        for parts, taken in zip(self._groups, self._taken, strict=True):
+            for index, own in itertools.groupby(parts, lambda part: part.tensor):
+                size = sum(map(len, values := [part.values for part in own]))
+                self._by_tensor[index], taken = (values, taken[:size]), taken[size:]
 
     def take(self) -> None:
         """Remembers the present values. It does not wait for a GPU."""
-        self._taken = self._read()
+        with torch.inference_mode():
+            for taken, values in zip(self._taken, self._read(), strict=True):
+                taken.copy_(values)
+
+    def take_one(self, index: int) -> None:
+        """Does `take()` for the tensor at this position alone."""
+        if (own := self._by_tensor.get(index)) is not None:
+            with torch.inference_mode():
+                if index in self._sums:
+                    _add_up(*self._sums[index])
+                torch.cat(own[0], out=own[1])
 
     def changes(self) -> dict[int, bool]:
         """The positions of the tensors that have changed since `take()`, and for each whether
@@ -65,7 +81,7 @@ class Fingerprints:
                     changes[part.tensor] = changes.get(part.tensor, False) or rewritten
         return changes
 
-    def _covering(self, flat: Tensor) -> list[Tensor]:
+    def _covering(self, index: int, flat: Tensor) -> list[Tensor]:
         """The column sums, and the elements at either end that fill no row."""
         if flat.nbytes < _SUMMED_BYTES_MIN:
             return [flat]
@@ -73,16 +89,14 @@ class Fingerprints:
         start = -int(flat.storage_offset()) % per_word
         stop = len(flat) - (len(flat) - start) % (per_word * _COLUMNS)
         matrix = flat[start:stop].view(torch.int64).view(-1, _COLUMNS)
-        self._sums.append((matrix, sums := matrix.new_empty(_COLUMNS)))
+        sums = matrix.new_empty(_COLUMNS)
+        self._sums[index] = matrix, sums
         return [part for part in (flat[:start], sums.view(flat.dtype), flat[stop:]) if len(part)]
 
     def _read(self) -> list[Tensor]:
         with torch.inference_mode():  # It may write to `sums` in whichever mode they were made.
-            for matrix, sums in self._sums:
-                if matrix.is_cpu:  # NumPy takes little more than half as long.
-                    np.add.reduce(matrix.numpy(), 0, out=sums.numpy())
-                else:
-                    torch.sum(matrix, 0, out=sums)
+            for matrix, sums in self._sums.values():
+                _add_up(matrix, sums)
             return [torch.cat(values) for values in self._values]
 
 
@@ -96,6 +110,13 @@ def bits(tensor: Tensor) -> Tensor:
 def sample(flat: Tensor) -> Tensor:
     """A view of a few elements that are spread over a vector."""
     return flat[:: len(flat) // _SAMPLES | 1]
+
+
+def _add_up(matrix: Tensor, sums: Tensor) -> None:
+    if matrix.is_cpu:  # NumPy takes little more than half as long.
+        np.add.reduce(matrix.numpy(), 0, out=sums.numpy())
+    else:
+        torch.sum(matrix, 0, out=sums)
 
 
 def _memory_of(tensor: Tensor) -> Tensor:

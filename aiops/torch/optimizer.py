@@ -6,6 +6,7 @@ import contextlib
 import math
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +34,8 @@ class ServerOptimizer(torch.optim.Optimizer):
 
     In Sync, gradients leave during backward, yet what is applied is what `.grad` holds at `step()`.
     `name` is the prefix of its names on the servers: by default none for a client's first, and
-    then "2", "3" and so on.
+    then "2", "3" and so on. With `overlap_forward`, `step()` returns while the new weights are on
+    their way, and whatever then reaches for one waits for it.
     """
 
     # GradScaler then calls step() even on overflow, so the other trainers learn of it.
@@ -50,6 +52,7 @@ class ServerOptimizer(torch.optim.Optimizer):
         *,
         client: aiops.BlockingClient | None = None,
         name: str | None = None,
+        overlap_forward: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise aiops.InvalidType(f"model must be an nn.Module, got {type(model).__name__}")
@@ -58,11 +61,11 @@ class ServerOptimizer(torch.optim.Optimizer):
             raise aiops.InvalidType(f"optimizer must be one of torch.optim, got {got}")
         if isinstance(optimizer, ServerOptimizer):
             optimizer = optimizer._training.optimizer
-        client = trainer(client)
+        client, overlap = trainer(client), checks.flag("overlap_forward", overlap_forward)
         self._inner: Any = types.SimpleNamespace()
         self._wrapped: Training | LocalTraining | None = None
         super().__init__(optimizer.param_groups, optimizer.defaults)
-        kind = LocalTraining if is_local(client) else Training
+        kind = LocalTraining if is_local(client) else partial(Training, overlap_forward=overlap)
         self._inner, self._wrapped = optimizer, kind(model, optimizer, client, name)
         for hooks in [key for key in vars(optimizer) if key.endswith("_hooks") and "dict" in key]:
             setattr(self, hooks, getattr(optimizer, hooks))

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -100,8 +100,11 @@ class TableGradients:
         own_scale: float = 1.0,
         others: Collection[str] = (),
         max_grad_norm: float | None = None,
+        step: Callable[..., aiops.StepResult] | None = None,
     ) -> aiops.StepResult:
-        """Sends the gradients and steps the client. `own_scale` divides the tables' alone."""
+        """Sends the gradients and steps the client, or calls `step` in its place. `own_scale`
+        divides the tables' alone."""
+        step = step or client.step
         for name in () if skip else self._tables.keys() - set(others):
             self._tables[name].require_not_replaced()
         sent, before = [], client.step_count
@@ -111,7 +114,7 @@ class TableGradients:
                 values = values if own_scale == 1 else values / own_scale
                 client.send_grad(name, aiops.SelectedRows(ids, values.numpy()))
                 sent.append(name)
-            return client.step(skip=skip, grad_scale=grad_scale, max_grad_norm=max_grad_norm)
+            return step(skip=skip, grad_scale=grad_scale, max_grad_norm=max_grad_norm)
         finally:
             if client.step_count != before:  # Also after NonFinite, which ends the step.
                 self.drop_all(others)

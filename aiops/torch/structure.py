@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from aiops.torch.anchors import is_anchor
+from aiops.torch.guards import unguarded
 from aiops.torch.table_state import without_tables
 
 
@@ -56,7 +57,7 @@ class Structure:
             self._add(f"{path}." if path else "", module)
 
     def _add(self, prefix: str, module: nn.Module) -> None:
-        for attribute, param in module._parameters.items():
+        for attribute, param in unguarded(module).items():
             if param is None or is_anchor(param):
                 continue
             if is_lazy(param):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 import aiops
 from aiops.torch import bindings, clipping, early, pending, translate
 from aiops.torch.anchors import with_anchors
+from aiops.torch.arrivals import has_compiled
 from aiops.torch.client import is_eager
 from aiops.torch.clipping import Clipping
 from aiops.torch.early import EarlySender, too_late_for_eager
@@ -21,6 +23,8 @@ from aiops.torch.optimizer_state import ServerState, copied
 from aiops.torch.renorm import share_renormed_rows
 from aiops.torch.slots import Slot, named
 from aiops.torch.wrapped import WrappedOptimizer
+
+log = logging.getLogger("aiops.torch")
 
 
 class Scales(NamedTuple):
@@ -39,7 +43,10 @@ class Training(WrappedOptimizer):
         optimizer: torch.optim.Optimizer,
         client: aiops.BlockingClient,
         name: str | None,
+        overlap_forward: bool,
     ) -> None:
+        self._overlaps = overlap_forward and isinstance(client.mode, aiops.Sync)
+        self._said_it_waits = False
         self._kind = translate.kind_of(optimizer)
         state = _initial_state(optimizer)
         registered = functools.partial(translate.registered, self._kind, optimizer.defaults)
@@ -66,10 +73,14 @@ class Training(WrappedOptimizer):
         return overwritten
 
     def flush(self) -> None:
+        late_error = self._edits.arrivals.take_late_error()
         super().flush()
         self._send_state()
+        if late_error is not None:
+            raise late_error
 
     def state_dict(self) -> dict[str, Any]:
+        self._edits.arrivals.end_step()
         self._notice_new_state()
         self.optimizer.state = self._state.on_host()  # type: ignore[assignment]
         try:
@@ -113,7 +124,7 @@ class Training(WrappedOptimizer):
         self.clipping.clip(max_norm)
 
     def step(self, skip: bool, scales: Scales) -> aiops.StepResult:
-        client = self.client
+        client, late_error = self.client, self._edits.arrivals.take_late_error()
         if not self._edits.weights_are_arriving:
             self._share_renormed_rows()
         fault = self.begin_step()
@@ -133,7 +144,7 @@ class Training(WrappedOptimizer):
         self._tune()
         for slot in slots:
             if not (slot.sent or skip or fault) and slot.param.grad is not None:
-                client.send_grad(slot.name, slot.param.grad)
+                client.send_grad(slot.name, slot.param.grad, copy=self._overlaps)
         # A step that one trainer refuses is skipped, so that the others do not apply half of it.
         skip = skip or bool(fault and not is_eager(client))
         result = self.commit(lambda: self._commit(skip, scales))
@@ -141,6 +152,8 @@ class Training(WrappedOptimizer):
             raise too_late_for_eager(too_late)
         if fault:
             raise aiops.InvalidArgument(fault)
+        if late_error is not None:
+            raise late_error
         return result
 
     def zero_grad(self) -> None:
@@ -158,6 +171,7 @@ class Training(WrappedOptimizer):
                 return
             self._reached.add(slot)
             if slot.sent or self._sends_early():
+                self._edits.arrivals.end_step()  # It has borrowed the snapshots.
                 if is_eager(self.client) and not self._edits.weights_are_arriving:
                     self._begin_eager_step()
                 self._sender.offer(slot)
@@ -203,7 +217,19 @@ class Training(WrappedOptimizer):
             squared = self.gradient_norm() ** 2
             squared += self._tables.squared_norm(others) / scales.unscaled**2
             scale, max_norm = scale * clipping.shrinkage(squared**0.5 / scale, max_norm), None
-        return self._tables.commit(client, skip, scale, scales.unscaled, others, max_norm)
+        step = self._bindings.step_ahead if self._may_overlap() else None
+        return self._tables.commit(client, skip, scale, scales.unscaled, others, max_norm, step)
+
+    def _may_overlap(self) -> bool:
+        if not (self._overlaps and has_compiled()):
+            return self._overlaps
+        if not self._said_it_waits:
+            self._said_it_waits = True
+            log.warning(
+                "code from torch.compile cannot wait for single weights, so step() waits for all "
+                "in spite of overlap_forward=True"
+            )
+        return False
 
     def _share_renormed_rows(self) -> None:
         if isinstance(self.client.mode, aiops.Sync) and not self.client.joined_late:

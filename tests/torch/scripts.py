@@ -11,6 +11,7 @@ from aiops.torch import DataParallel, ServerOptimizer
 from tests.torch import models
 
 WRAPPERS = ["DataParallel", "ServerOptimizer"]
+OVERLAP = "overlap_forward"
 
 
 def adam(params):
@@ -39,8 +40,9 @@ class Session:
         self.optimizer = optimizer or make(self.model.parameters())
         if self.wrapper == "DataParallel":
             self.forward = DataParallel(self.model, client=self.client)
-        elif self.wrapper == "ServerOptimizer":
-            self.optimizer = ServerOptimizer(self.model, self.optimizer, client=self.client)
+        elif self.wrapper in ("ServerOptimizer", OVERLAP):
+            options = {"client": self.client, "overlap_forward": self.wrapper == OVERLAP}
+            self.optimizer = ServerOptimizer(self.model, self.optimizer, **options)
         return self.model
 
     def backward(self, scale=lambda loss: loss):
