@@ -72,7 +72,7 @@ class GuardedParameters(UserDict[str, Any]):
 def unguarded(module: nn.Module) -> Mapping[str, Any]:
     """A module's own parameters, for a caller that does not read their values."""
     parameters: Any = module._parameters
-    return parameters.data if type(parameters) is GuardedParameters else parameters  # type: ignore[no-any-return]
+    return parameters.data if type(parameters) is GuardedParameters else parameters
 
 
 def _is_zeroing_gradients() -> bool:
