@@ -18,6 +18,7 @@ _COMMANDS = {
     "status": ("aiops.status.command", "show the jobs on running servers"),
     "run": ("aiops.launch.command", "run a training script as several local trainers"),
     "demo": ("aiops.demo.command", "train a small language model through local servers"),
+    "compile": ("aiops.kernels.command", "compile the kernels ahead, as for a container image"),
     "export": ("aiops.checkpoint.command", "write a checkpoint's weights to a safetensors file"),
 }
 

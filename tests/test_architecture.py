@@ -30,7 +30,7 @@ MAY_IMPORT = {
     "__main__": {"cli"},
     "optim": set(),
     "protocol": {"optim"},
-    "kernels": {"optim", "protocol"},
+    "kernels": {"optim", "protocol", "arguments"},
     "dialing": {"protocol"},
     "device": {"protocol"},
     "checkpoint": {"protocol", "arguments"},

@@ -1,5 +1,4 @@
-"""What kernels in several files share. numba's cache watches only a kernel's own file and, through
-`compiler`, this one: a kernel must take no function or constant from anywhere else."""
+"""What kernels in several files share."""
 
 from __future__ import annotations
 

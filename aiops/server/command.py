@@ -48,6 +48,8 @@ def main(argv: Sequence[str], prog: str) -> int:
     args = _parser(prog).parse_args(argv)
     logging.basicConfig(format=_LOG_FORMAT)
     logging.getLogger("aiops").setLevel(args.log_level.upper())
+    if args.log_level == "warning":  # The level of a launcher's servers, whose start it waits for.
+        logging.getLogger("aiops.kernels").setLevel(logging.INFO)
     for stop in not_ignored(STOP_SIGNALS):
         # While the kernels compile there is nothing to save, and LLVM would swallow an exception.
         signal.signal(stop, lambda *_: os._exit(0))
