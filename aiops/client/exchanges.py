@@ -20,6 +20,7 @@ from aiops.protocol.collectives import (
     COLLECTIVES_MAX,
     chunk_cost,
     chunk_spans,
+    fitting_chunk_bytes,
     window_bytes,
 )
 from wire import Array, Message
@@ -72,7 +73,6 @@ class Exchange(Call):
         self.window_bytes = 0
         self.is_complete = False  # No more operations will start.
         self.started = self.finished = 0  # Operations.
-        self.bytes_cut = 0
         self.uncut: deque[tuple[int, Operation]] = deque()  # They wait for the meeting.
         self.lanes: defaultdict[tuple[Channel, bool], _Lane] = defaultdict(_Lane)
         self.sent: dict[tuple[Channel, int], tuple[_Lane, _Chunk]] = {}  # By request.
@@ -147,7 +147,10 @@ class Exchanges:
             exchange.has_asked = True
             self._running[is_series] += 1
             fields = {"name": exchange.name, "call": exchange.call, "root": exchange.root}
-            self._cluster.arbiter.request(exchange, "meet", fields)
+            channels = (each for each in self._cluster.channels if not each.shares_memory)
+            rates = (channel.connection.bytes_per_second for channel in channels)
+            chunk_bytes = fitting_chunk_bytes(min(filter(None, rates), default=None))
+            self._cluster.arbiter.request(exchange, "meet", {**fields, "chunk_bytes": chunk_bytes})
 
     def _answered(self, exchange: Exchange, channel: Channel, answer: Message) -> None:
         with self._lock:
@@ -170,12 +173,12 @@ class Exchanges:
     def _cut(self, exchange: Exchange, meeting: Message) -> None:
         """Stripes the operations that have been started over the shards, and begins to send."""
         channels, ticket = self._cluster.channels, meeting.get("ticket", int)
+        chunk_bytes = meeting.get("chunk_bytes", int)
         used: dict[Channel, None] = {}
         while exchange.uncut:
             index, operation = exchange.uncut.popleft()
             values, itemsize = operation.values, operation.values.dtype.itemsize
-            spans = chunk_spans(values.size, itemsize, len(channels), exchange.bytes_cut)
-            exchange.bytes_cut += values.nbytes
+            spans = chunk_spans(values.size, itemsize, len(channels), chunk_bytes)
             operation.chunks_left = len(spans)
             if operation.root is None:
                 operation.root = meeting.get("root", int)

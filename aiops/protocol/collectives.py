@@ -9,24 +9,27 @@ from aiops.protocol import CHUNK_BYTES
 BROADCAST = "broadcast"
 COLLECTIVES_MAX = 16  # In progress at once, per trainer. As many series may be open besides.
 WINDOW_BYTES_MAX = 8 << 20
+CHUNK_BYTES_MIN = 128 << 10  # The least that a meeting may set as the limit.
 
 _WINDOW_BYTES_MIN = 2 << 20
 _SHARD_BYTES = 32 << 20  # The windows of all trainers on one shard.
-_STRIPE_BYTES_MIN = 64 << 10  # A smaller piece does not pay for a message of its own.
-_CHUNKS_PER_SHARD = 32
+_STRIPE_BYTES_MIN = CHUNK_BYTES_MIN // 2  # A smaller piece does not pay for a message of its own.
+_CHUNK_SECONDS = 0.004
 _COST_BYTES_MIN = 16 << 10
 
 
-def chunk_spans(size: int, itemsize: int, shards: int, bytes_before: int) -> list[slice]:
-    """Cuts `size` elements into equal chunks, as many for each shard as for any other. A small
-    array has fewer chunks than there are shards, and an empty one has one.
+def fitting_chunk_bytes(bytes_per_second: float | None) -> int:
+    """Returns the size of chunk for a connection of this rate, if that has been measured. Each
+    chunk costs a message, and results trail the data by one chunk."""
+    if bytes_per_second is None:
+        return CHUNK_BYTES
+    return max(CHUNK_BYTES_MIN, min(int(bytes_per_second * _CHUNK_SECONDS), CHUNK_BYTES))
 
-    Results trail the data by a chunk on each shard. So chunks stay a small part of all that is
-    sent, which in a series includes the `bytes_before` this array.
-    """
+
+def chunk_spans(size: int, itemsize: int, shards: int, chunk_bytes: int) -> list[slice]:
+    """Cuts `size` elements into equal chunks, as many for each shard as for any other. A small
+    array has fewer chunks than there are shards, and an empty one has one."""
     nbytes = size * itemsize
-    chunk_bytes = (bytes_before + nbytes) // (shards * _CHUNKS_PER_SHARD)
-    chunk_bytes = max(2 * _STRIPE_BYTES_MIN, min(chunk_bytes, CHUNK_BYTES))
     each = -(-nbytes // (shards * chunk_bytes))
     count = max(1, min(each * shards, nbytes // _STRIPE_BYTES_MIN))
     borders = (size * chunk // count for chunk in range(count + 1))

@@ -4,9 +4,16 @@ import numpy as np
 import pytest
 
 import aiops
+from aiops.client.channel import Channel
 from aiops.protocol import CHUNK_BYTES
-from aiops.protocol.collectives import COLLECTIVES_MAX, WINDOW_BYTES_MAX, chunk_spans
+from aiops.protocol.collectives import (
+    CHUNK_BYTES_MIN,
+    COLLECTIVES_MAX,
+    WINDOW_BYTES_MAX,
+    chunk_spans,
+)
 from tests.support import Proxy
+from wire import ThreadedConnection
 
 pytestmark = pytest.mark.both_transports
 
@@ -96,6 +103,23 @@ async def test_full_windows_hold_up_no_other_collective(team):
     assert (arrays == 2).all()
 
 
+@pytest.mark.parametrize(("rate", "chunks"), [(None, 2), (1e9, 2), (1e6, 8)])
+async def test_all_trainers_cut_for_the_slowest_connection(team, monkeypatch, rate, chunks):
+    clients, arrays = await team(2, transport="tcp"), np.ones((2, 1 << 17))
+    ops, request = [], Channel.request
+    rates = {clients[1]._state.cluster.channels[1].connection: rate}
+
+    def counted(self, call, op, *args, **kwargs):
+        ops.append(op)
+        return request(self, call, op, *args, **kwargs)
+
+    monkeypatch.setattr(ThreadedConnection, "bytes_per_second", property(lambda c: rates.get(c)))
+    monkeypatch.setattr(Channel, "request", counted)
+    await asyncio.gather(*(c.all_reduce("x", arrays[c.rank], "sum") for c in clients))
+    assert ops.count("reduce") == 2 * chunks
+    assert (arrays == 2).all()
+
+
 async def test_a_series_about_something_else_changes_nothing(team):
     clients, array = await team(2), np.ones(3)
     both = [client.open_series("x", f"{client.rank} layers") for client in clients]
@@ -180,9 +204,9 @@ async def test_a_cancelled_wait_closes_the_client(team):
 
 @pytest.mark.parametrize("shards", [1, 3, 16])
 @pytest.mark.parametrize("size", [0, 1, 40_000, 262_145, 100_000_007])
-@pytest.mark.parametrize("before", [0, 1 << 40])
-def test_chunks_cover_the_array_and_load_the_shards_alike(shards, size, before):
-    spans = chunk_spans(size, 4, shards, before)
+@pytest.mark.parametrize("limit", [CHUNK_BYTES_MIN, 200_001, CHUNK_BYTES])
+def test_chunks_cover_the_array_and_load_the_shards_alike(shards, size, limit):
+    spans = chunk_spans(size, 4, shards, limit)
     assert [span.start for span in spans] + [size] == [0] + [span.stop for span in spans]
-    assert max(span.stop - span.start for span in spans) * 4 <= CHUNK_BYTES
+    assert max(span.stop - span.start for span in spans) * 4 <= min(limit + 3, CHUNK_BYTES)
     assert len(spans) < shards or len(spans) % shards == 0

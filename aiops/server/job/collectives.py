@@ -32,6 +32,7 @@ _HELD_BYTES_MAX = WINDOW_BYTES_MAX + 3 * COLLECTIVES_MAX * CHUNK_BYTES
 class _Meeting:
     call: str  # In words, with shape and dtype: all trainers must make the same one.
     root: int | None
+    chunk_bytes: int = CHUNK_BYTES  # The least that any of them has asked for.
     replies: dict[Member, Reply] = field(default_factory=dict)
 
 
@@ -44,12 +45,15 @@ class Meetings:
         self._open: dict[str, _Meeting] = {}
         self.tickets = 0  # How many meetings have taken place, which numbers them.
 
-    def arrive(self, member: Member, name: str, call: str, root: int | None, reply: Reply) -> None:
+    def arrive(
+        self, member: Member, name: str, call: str, root: int | None, chunk_bytes: int, reply: Reply
+    ) -> None:
         attended = [key for key, meeting in self._open.items() if member in meeting.replies]
         if name in attended or len(attended) >= _MEETINGS_MAX:
             raise WireError("too many collectives at once, or two of one name")
         meeting = self._open.setdefault(name, _Meeting(call, root))
         meeting.replies[member] = reply
+        meeting.chunk_bytes = min(meeting.chunk_bytes, chunk_bytes)
         if (call, root) != (meeting.call, meeting.root):
             first = next(iter(meeting.replies))
             self._fail(name, _mismatch(first, meeting.call, member, call))
@@ -87,6 +91,7 @@ class Meetings:
                 "ticket": self.tickets,
                 "members": [member.id for member in present],
                 "root": leader.rank if meeting.root is None else meeting.root,
+                "chunk_bytes": meeting.chunk_bytes,
             }
             for reply in self._open.pop(name).replies.values():
                 reply.send(fields)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from aiops import protocol
+from aiops.protocol import CHUNK_BYTES
+from aiops.protocol.collectives import CHUNK_BYTES_MIN
 from aiops.server.job.collectives import Part
 from aiops.server.requests.registry import Requests
 from aiops.server.requests.session import Session
@@ -21,8 +22,8 @@ _CALL_CHARACTERS_MAX = 8192
 def _for_chunk(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
     session.trainer()
     dtype, count = wanted[-1]
-    if dtype.itemsize * count > protocol.CHUNK_BYTES:
-        raise WireError(f"a chunk of a collective holds at most {protocol.CHUNK_BYTES} bytes")
+    if dtype.itemsize * count > CHUNK_BYTES:
+        raise WireError(f"a chunk of a collective holds at most {CHUNK_BYTES} bytes")
     return (np.empty(count, dtype),)
 
 
@@ -32,7 +33,9 @@ def meet(session: Session, message: Message) -> None:
     root = None if message.fields.get("root") is None else message.get("root", int)
     if len(name) + len(call) > _CALL_CHARACTERS_MAX:
         raise WireError("the description of a collective is too long")
-    session.arbiter().meetings.arrive(member, name, call, root, session.reply(message))
+    asked = message.get("chunk_bytes", int) if "chunk_bytes" in message.fields else CHUNK_BYTES
+    meetings, chunk_bytes = session.arbiter().meetings, max(asked, CHUNK_BYTES_MIN)
+    meetings.arrive(member, name, call, root, chunk_bytes, session.reply(message))
 
 
 @requests.serves("reduce", _for_chunk)
