@@ -187,6 +187,8 @@ class Connection(asyncio.BufferedProtocol):
                     written += self._frame.shared_bytes
                     self.bytes_sent += self._frame.shared_bytes
                     self._frame.copy_to_segment()
+                if self._flow is not None and self._flow.is_too_slow_to_lend:
+                    self._frame.lendable = 0
             try:
                 if self._frame.lendable and self._loans is not None:
                     nbytes = self._loans.send(self._socket, self._frame)

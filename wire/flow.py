@@ -28,6 +28,8 @@ _SPARE_BYTES = 64 << 10  # The same for every connection, which evens out their 
 _BUFFER_BYTES_MAX = 4 << 20  # Linux's own limit, unless it was raised for a reason.
 _SAMPLE_SECONDS, _SAMPLE_BYTES, _SAMPLE_ROUND_TRIPS = 0.05, 256 << 10, 4
 _SAMPLES_KEPT = 4
+# A slower connection takes so little at a time that copying it costs less than lending its pages.
+_LENDING_BYTES_PER_SECOND_MIN = 200e6
 
 # BBR paces each burst by the rate of the last one, and CUBIC leaves slow start early after each
 # pause. But on a long path, which may lose packets by chance, both recover sooner than Reno.
@@ -88,6 +90,11 @@ class FlowControl:
     @property
     def bytes_per_second(self) -> float | None:
         return self._finder.bytes_per_second
+
+    @property
+    def is_too_slow_to_lend(self) -> bool:
+        rate = self._finder.bytes_per_second
+        return rate is not None and rate < _LENDING_BYTES_PER_SECOND_MIN
 
     def adjust(self) -> None:
         """Moves the bound if it is time to. Call it after each write."""

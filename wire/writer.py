@@ -19,8 +19,6 @@ from wire.sockets import tune
 from wire.tls import Stream, socket_of
 
 DONT_WAIT = int(socket.MSG_DONTWAIT)
-_LINGERING_BYTES_MAX = SMALL_BYTES // 2
-_LINGER_SECONDS = 0.005
 
 
 class FrameWriter(ABC):
@@ -42,7 +40,6 @@ class FrameWriter(ABC):
         self._begun: Frame | None = None
         self._writer_busy = False
         self._writer_polls = False
-        self._sweeps_left = 0  # Timed checks for lingering messages, cheaper than a wake-up each.
         self._closed = False
 
     @property
@@ -55,16 +52,10 @@ class FrameWriter(ABC):
         return None if self._flow is None else self._flow.bytes_per_second
 
     def send(
-        self,
-        messages: Sequence[Message],
-        *,
-        urgent: bool = False,
-        counted: bool = True,
-        may_linger: bool = False,
+        self, messages: Sequence[Message], *, urgent: bool = False, counted: bool = True
     ) -> None:
         """Queues messages, and never blocks. A little data on an idle link is written at once by
-        the calling thread. With `may_linger` it waits a few milliseconds instead, to share a frame
-        with what comes next."""
+        the calling thread."""
         sent: Sequence[Message] = ()
         with self._lock:
             if self._closed:
@@ -72,11 +63,6 @@ class FrameWriter(ABC):
             for message in messages:
                 self._outbox.put(message, urgent=urgent, counted=counted)
             if self._writer_busy:
-                return
-            if may_linger and self._outbox.queued_bytes <= _LINGERING_BYTES_MAX:
-                if not self._sweeps_left:
-                    self._work.notify()
-                self._sweeps_left = 2
                 return
             try:
                 if self._outbox.queued_bytes <= SMALL_BYTES:
@@ -145,10 +131,7 @@ class FrameWriter(ABC):
                         self._stop_polling()
                     if frame is not None:
                         return frame, self._stream
-                if self._sweeps_left:
-                    self._work.wait(_LINGER_SECONDS)
-                    self._sweeps_left -= 1
-                elif not self._work.wait(HEARTBEAT_SECONDS):
+                if not self._work.wait(HEARTBEAT_SECONDS):
                     self._ledger.owes_receipt = True
         return None
 
@@ -173,6 +156,8 @@ class FrameWriter(ABC):
                     raise ConnectionAbortedError
                 frame.copy_to_segment()
                 self.bytes_sent += frame.shared_bytes
+                if self._flow is not None and self._flow.is_too_slow_to_lend:
+                    frame.lendable = 0
                 while frame.views:
                     if frame.lendable and isinstance(stream, socket.socket):
                         nbytes = self._loans.send(stream, frame)

@@ -126,6 +126,16 @@ def test_a_bound_too_large_to_set_is_left_to_the_kernel(
 
 
 @linux_only
+@pytest.mark.parametrize(("rate", "copies"), [(10**7, True), (10**9, False)])
+def test_only_a_connection_that_proves_slow_stops_lending(
+    pair: tuple[socket.socket, socket.socket], rate: int, copies: bool
+) -> None:
+    control = FlowControl(pair[0])
+    assert not control.is_too_slow_to_lend
+    control.follow(Progress(rate, 1.0, 0.001))
+    assert control.is_too_slow_to_lend == copies
+
+
 def test_reno_takes_over_only_once_the_peer_proves_near(
     pair: tuple[socket.socket, socket.socket], monkeypatch: pytest.MonkeyPatch
 ) -> None:
