@@ -194,6 +194,7 @@ async def test_misuse_is_refused(connect):
 async def test_a_cancelled_wait_closes_the_client(team):
     a, b = await team(2)
     idle, waiting = b.open_series("x"), asyncio.create_task(start(a, [np.ones(1)]).wait())
+    await asyncio.sleep(0)  # Lets the task begin its wait, which the next line need not do.
     await idle.wait()
     waiting.cancel()
     await errors_of(waiting)
