@@ -141,6 +141,12 @@ class Cluster:
             total += channel.queued_bytes
         return total
 
+    def slowest_bytes_per_second(self) -> float | None:
+        """Returns the lowest rate that has been measured on a connection over a network."""
+        channels = (channel for channel in self.channels if not channel.shares_memory)
+        rates = (channel.connection.bytes_per_second for channel in channels)
+        return min(filter(None, rates), default=None)
+
     def abandon(self, call: Call) -> None:
         call.abandoned = True
         for channel in self.channels:

@@ -147,9 +147,7 @@ class Exchanges:
             exchange.has_asked = True
             self._running[is_series] += 1
             fields = {"name": exchange.name, "call": exchange.call, "root": exchange.root}
-            channels = (each for each in self._cluster.channels if not each.shares_memory)
-            rates = (channel.connection.bytes_per_second for channel in channels)
-            chunk_bytes = fitting_chunk_bytes(min(filter(None, rates), default=None))
+            chunk_bytes = fitting_chunk_bytes(self._cluster.slowest_bytes_per_second())
             self._cluster.arbiter.request(exchange, "meet", {**fields, "chunk_bytes": chunk_bytes})
 
     def _answered(self, exchange: Exchange, channel: Channel, answer: Message) -> None:

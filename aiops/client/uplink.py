@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from aiops.client.channel import Channel
 from aiops.client.cluster import Cluster
+from aiops.client.deferring import Push, to_defer
 from aiops.client.gradients import Gradient
 from aiops.client.packs import Packs
 from aiops.protocol import PARAMETERS_MAX, modes
@@ -39,6 +41,8 @@ class Uplink:
         mode = cluster.settings.mode
         self._has_rounds = modes.has_rounds(mode)
         self._packs = Packs()
+        self._timeline: list[Push] = []  # This round's large dense gradients.
+        self._deferred: Collection[int] = ()
         self._pushes = self._merged = self._bytes_before = self._bytes_after = 0
 
     def push(self, gradients: Iterable[Gradient], merged: int = 1) -> int:
@@ -80,9 +84,19 @@ class Uplink:
             channel.send(messages, urgent=True)
         return kept
 
-    def end_round(self) -> None:
+    def propose_deferred(self) -> list[int]:
+        """At the commit, returns the parameters whose gradients the next round should send last."""
+        cluster = self._cluster
+        # A GPU's gradients are queued long before they exist, so their times tell nothing.
+        if cluster.staging.in_use or (rate := cluster.slowest_bytes_per_second()) is None:
+            return []
+        return to_defer(self._timeline, time.monotonic(), rate * len(cluster.channels))
+
+    def end_round(self, deferred: Collection[int]) -> None:
         """Frees the slots in shared memory that this round's gradients used."""
         self._pushed.clear()
+        self._timeline.clear()
+        self._deferred = frozenset(deferred)
         for channel in self._cluster.channels:
             if channel.slots is not None:
                 channel.slots.give_all_back()
@@ -123,8 +137,9 @@ class Uplink:
         wants_slot = self._has_rounds and dense and placement not in self._pushed
         if wants_slot:
             self._pushed.add(placement)
+            self._timeline.append(Push(time.monotonic(), placement.id, gradient.values.nbytes))
         # In the order of submission, which all trainers share, so each block is soon complete.
-        priority = 0 if placement.id < PARAMETERS_MAX else -1
+        priority = int(placement.id in self._deferred) if placement.id < PARAMETERS_MAX else -1
         for channel, messages in gradient.messages(self._cluster.channels).items():
             for message in messages:
                 message.priority, message.lendable = priority, self._has_rounds

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from aiops.client.channel import Call, Channel
@@ -20,6 +21,7 @@ from aiops.errors import ClientClosed, Error, InvalidArgument
 from aiops.protocol.modes import Sync
 from aiops.protocol.placement import Placement
 from wire import Message
+from wire.frames import items
 from wire.outbox import payload_bytes
 
 _WAITING_BYTES_MAX = 64 << 10  # A smaller pack waits for more gradients, or for the commit.
@@ -31,6 +33,7 @@ class Outcome:
 
     applied: bool
     trainers: int
+    deferred: Sequence[int] = ()  # The parameters whose gradients the next round sends last.
     faults: Faults = field(default_factory=Faults)
 
 
@@ -256,7 +259,7 @@ class SyncRounds(Stepper):
             self.uplink.applied(round.scale)
         else:
             self.uplink.discarded(self._sent)
-        self.uplink.end_round()
+        self.uplink.end_round(outcome.deferred)
         for channel in cluster.channels:
             channel.blocks_landed.clear()
             channel.announces_blocks = False
@@ -274,6 +277,8 @@ class SyncRounds(Stepper):
         verdict = call.answers[self._cluster.arbiter]
         self.lowest_rank, self.leader = verdict.get("lowest_rank", int), verdict.get("leader", int)
         outcome = Outcome(verdict.get("applied", bool), verdict.get("trainers", int))
+        if "deferred" in verdict.fields:
+            outcome.deferred = items(verdict.fields, "deferred", int)
         for answer in call.answers.values():
             outcome.faults.read(answer)
         return outcome
@@ -295,6 +300,8 @@ class SyncRounds(Stepper):
             commits.append({**common, "sent": sent})
             if shared and channel.shares_memory:
                 commits[-1]["into"] = list(shared)
+        if early and (deferred := self.uplink.propose_deferred()):
+            commits[0]["deferred"] = deferred
         return commits
 
 

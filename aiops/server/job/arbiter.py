@@ -13,6 +13,7 @@ from aiops.errors import Timeout
 from aiops.protocol import Verdict
 from aiops.server.job.clocks import Clocks, ClocksState
 from aiops.server.job.collectives import Meetings
+from aiops.server.job.commits import Commit
 from aiops.server.job.directory import Directory
 from aiops.server.job.link import Reply, name_ranks
 from aiops.server.job.members import Member, Roster
@@ -52,6 +53,7 @@ class Arbiter:
         self._roster = roster
         self._members_admitted = 0
         self._votes: dict[Member, tuple[Reply, bool]] = {}
+        self._early_voters: set[Member] = set()  # They go on at the verdict, with one shard too.
 
     @property
     def has_trained(self) -> bool:
@@ -72,9 +74,11 @@ class Arbiter:
         self.step = self._members_admitted = self._roster.generation = restarts << RESTART_SHIFT
         self.clocks.latest = clock
 
-    def vote(self, member: Member, reply: Reply, skip: bool, clock: int) -> None:
-        member.clock = clock
-        self._votes[member] = reply, skip
+    def vote(self, member: Member, commit: Commit, skip: bool) -> None:
+        member.clock = commit.clock
+        self._votes[member] = commit.reply, skip
+        if commit.early:
+            self._early_voters.add(member)
         member.voted = True
         self.meetings.reconsider()
 
@@ -95,10 +99,11 @@ class Arbiter:
         )
         self.step += 1
         self.clocks.latest = latest
-        if self._shards > 1:
-            for reply, _ in self._votes.values():
+        for member, (reply, _) in self._votes.items():
+            if self._shards > 1 or member in self._early_voters:
                 reply.tell("verdict", verdict.to_fields())
         self._votes.clear()
+        self._early_voters.clear()
         return verdict
 
     def forget(self, member: Member) -> None:

@@ -297,7 +297,7 @@ class Job:
         self.round.commit(member, commit)
         member.clock = commit.clock
         if self.arbiter is not None:
-            self.arbiter.vote(member, commit.reply, skip, commit.clock)
+            self.arbiter.vote(member, commit, skip)
             self._decide(self.arbiter, now)
 
     def accept(self, verdict: Verdict, now: float) -> None:

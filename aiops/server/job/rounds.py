@@ -452,7 +452,8 @@ class Round:
                     rejected.setdefault(contribution.member, []).extend(contribution.rejected)
                 if contribution.refusal is not None:
                     refusals[contribution.member] = contribution.refusal
-        lowest_rank = min(map(_RANK, self.commits)) if self.commits else 0
+        lowest = min(self.commits, key=_RANK, default=None)
+        lowest_rank, deferred = (lowest.rank, self.commits[lowest].deferred) if lowest else (0, ())
         for member, commit in self.commits.items():
             self._delivery.finish(member)
             commit.reply.send(
@@ -464,6 +465,7 @@ class Round:
                     "rejected": rejected.get(member, ()),
                     "overflowed": overflowed,
                     "refusal": refusals.get(member),
+                    **({"deferred": deferred} if deferred else {}),
                 }
             )
 

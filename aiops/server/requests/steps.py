@@ -6,7 +6,7 @@ from typing import Any
 
 from aiops import checks
 from aiops.errors import InvalidArgument
-from aiops.protocol import Verdict, max_norm_in
+from aiops.protocol import PARAMETERS_MAX, Verdict, max_norm_in
 from aiops.server.job.backlog import Task
 from aiops.server.job.commits import Commit
 from aiops.server.job.job import Job
@@ -56,6 +56,10 @@ def commit(session: Session, message: Message) -> None:
     if early and "into" in message.fields:
         raise WireError("a commit has `early` or `into`, not both")
     commit = Commit(session.reply(message), scale, sent, clock, early=early)
+    if "deferred" in message.fields:
+        commit.deferred = items(message.fields, "deferred", int)
+        if len(commit.deferred) > PARAMETERS_MAX:
+            raise WireError(f"a commit defers at most {PARAMETERS_MAX} parameters")
     job.commit(member, commit, skip, session.now)
 
 

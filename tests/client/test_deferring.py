@@ -1,0 +1,82 @@
+"""What leaves first, and what a trainer can use, while a link holds gradients back."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+import aiops
+from aiops.client.cluster import Cluster
+from aiops.client.deferring import Push, to_defer
+from tests.support import MIB, Proxy, eventually
+
+SIZE = 2 * MIB  # 8 MiB of float32: more than socket buffers hold.
+ONES = np.ones(SIZE, "f4")
+LAYERS = "first", "middle", "last"
+
+
+@pytest.fixture
+async def pair(connect, servers):
+    """Two trainers on one server, and the valve on the second one's way up."""
+    with Proxy(servers[0]) as proxy:
+
+        async def make(**options):
+            clients = []
+            for rank, address in enumerate((servers[0], proxy.address)):
+                clients.append(await connect(at=address, rank=rank, world_size=2, **options))
+                clients[-1].w = {name: np.zeros(SIZE, "f4") for name in LAYERS}
+                for name, array in clients[-1].w.items():
+                    await clients[-1].register(name, array, aiops.SGD(lr=1))
+            return *clients, proxy.up
+
+        yield make
+
+
+async def backward(client):
+    for name in reversed(LAYERS):
+        await client.send_grad(name, ONES)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+async def test_the_first_layer_is_whole_while_a_later_one_is_held_back(pair, eager):
+    fast, slow, valve = await pair(mode=aiops.Sync(eager=eager))
+    valve.allow(0)
+    await backward(fast)
+    await backward(slow)
+    pending, other = await fast.commit(), await slow.commit()
+    valve.allow(17 * MIB)  # What had begun of "last", "first", and a little more.
+    assert await pending.wait_for_verdict() == aiops.StepResult(1, True, 2)
+    await pending.wait("first")
+    assert (fast.w["first"] == -1).all()
+    assert fast.w["last"][-1] == 0
+    valve.allow()
+    await asyncio.gather(pending.wait(), other.wait())
+    assert all((array == -1).all() for array in (*fast.w.values(), *slow.w.values()))
+
+
+@pytest.mark.parametrize("proposer", [0, 1])
+async def test_all_trainers_defer_what_the_lowest_rank_proposes(pair, monkeypatch, proposer):
+    *clients, valve = await pair(mode=aiops.Sync(eager=True))
+    rates = {clients[proposer]._state.cluster: 1e-3}  # Such a link begins only the newest.
+    monkeypatch.setattr(Cluster, "slowest_bytes_per_second", lambda cluster: rates.get(cluster))
+    for client in clients:
+        await backward(client)
+    await asyncio.gather(*[(await client.commit()).wait() for client in clients])
+    valve.allow(0)
+    for client in clients:
+        await backward(client)
+    valve.allow(15 * MIB)
+    early, late = ("first", "last") if proposer == 0 else ("last", "first")
+    await eventually(lambda: (clients[0].w[early] == -2).all())
+    assert clients[0].w[late][-1] == -1
+    valve.allow()
+    await asyncio.gather(*(client.step() for client in clients))
+    assert all((array == -2).all() for client in clients for array in client.w.values())
+
+
+@pytest.mark.parametrize(
+    ("rate", "expected"), [(1000, []), (91, []), (45, [1, 3, 5, 7]), (1, [1, 2, 3, 4, 5, 6, 7])]
+)
+def test_a_slower_link_defers_more_and_spreads_them_over_the_layers(rate, expected):
+    pushes = [Push(seconds=7 - layer, param=layer, nbytes=100) for layer in reversed(range(8))]
+    assert to_defer(pushes, 8, rate) == expected
