@@ -1,8 +1,8 @@
 """Which gradients to send last, when the link cannot carry them all during backward.
 
-The next forward pass waits for those that are left at the commit. In backward's order they would be
-the first layers', which it needs at once. So some later layers give way. A block is applied only when
-all trainers have sent it, so they must defer the same ones: each proposes, and the arbiter picks.
+The next forward pass waits for those that are left at the commit. In backward's order they would
+be the first layers', which it needs at once. So some later layers give way. A block waits for its
+last trainer, so all must defer the same ones: each proposes, and the arbiter picks.
 """
 
 from __future__ import annotations
