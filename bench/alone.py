@@ -92,6 +92,20 @@ def scaling() -> dict[str, Any]:
     }
 
 
+def packs() -> dict[str, Any]:
+    """Many small tensors against one with the same bytes."""
+    plan = planned(Plan(turns=15, warm_up=3, timed=10))
+    return {
+        transport: race(
+            {
+                "one": Load(1, 1, 1610 * TINY, transport, plan),
+                "many": Load(1, 1610, TINY, transport, plan),
+            }
+        )
+        for transport in TRANSPORTS
+    }
+
+
 def costs() -> dict[str, Any]:
     """What `bench.projection` fits its model to."""
     return race(
@@ -133,7 +147,7 @@ def shards() -> dict[str, Any]:
     }
 
 
-SECTIONS = {section.__name__: section for section in (link, scaling, costs, tail)}
+SECTIONS = {section.__name__: section for section in (link, packs, scaling, costs, tail)}
 
 if __name__ == "__main__":
     isolation.require_inside()

@@ -67,8 +67,7 @@ async def train(servers: str, job: str, load: Load, rank: int) -> None:
         for name, param in zip(named, params, strict=True):
             await client.register(name, param, aiops.SGD(LR))
         for _ in load.rounds():
-            for name, grad in named.items():
-                await client.send_grad(name, grad)
+            await client.send_grads(named)
             await client.step()
             done += 1
     grads += np.float32(((load.trainers - 1) / 2 - rank) / 8)  # Now the mean over the ranks.

@@ -28,6 +28,12 @@ def describe() -> dict[str, Any]:
     }
 
 
+def stolen_seconds() -> float:
+    """How long the cores of a virtual machine have waited for its host, on average."""
+    ticks = int(Path("/proc/stat").read_text().split()[8])
+    return ticks / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
+
+
 def resident_bytes(pid: int | str = "self") -> int:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
 

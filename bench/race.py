@@ -12,12 +12,13 @@ import multiprocessing
 import statistics
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
 from aiops.spawn import ServerProcess
-from bench import delay, isolation, network, race_trainer, record, sleeping, steps
+from bench import delay, isolation, machine, network, race_trainer, record, sleeping, steps
 from bench.race_trainer import DDP, WAYS, Race
 from bench.turns import Plan, planned
 
@@ -76,10 +77,12 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             plan=planned(Plan(args.turns, warm_up=2, timed=3)),
             servers=",".join(server.wait_until_ready() for server in servers),
         )
+        start, stolen = time.monotonic(), machine.stolen_seconds()
         times = _run_trainers(race)
+        stolen = round((machine.stolen_seconds() - stolen) / (time.monotonic() - start), 3)
     shown = "trainers", "colocated", "model", "shrink", "mbit", "load", "round_trip_ms"
     setting = {name: getattr(args, name) for name in shown}
-    return setting | {"congestion_control": control, "step_ms": times}
+    return setting | {"congestion_control": control, "stolen_share": stolen, "step_ms": times}
 
 
 def _run_trainers(race: Race) -> dict[str, list[float]]:
@@ -116,6 +119,7 @@ def main() -> None:
     isolation.require_inside()
     results = measure(args)
     show(results["step_ms"])
+    print(f"this machine's host withheld {results['stolen_share']:.0%} of its cores' time")
     if args.json:
         record.merge(args.json, {args.name: record.section(results)})
 

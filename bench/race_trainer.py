@@ -6,7 +6,6 @@ import contextlib
 import os
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -88,9 +87,8 @@ def _way(race: Race, rank: int, name: str, stack: contextlib.ExitStack) -> Way:
     if name == AVERAGED:
         way.model = aiops.torch.DataParallel(way.model, client=client)
     else:
-        extra: dict[str, Any] = {"overlap_forward": True} if overlap else {}
         way.optimizer = aiops.torch.ServerOptimizer(
-            way.model, way.optimizer, client=client, **extra
+            way.model, way.optimizer, client=client, overlap_forward=overlap
         )
     return way
 

@@ -90,6 +90,14 @@ def _under_load(sections: Sections) -> Iterator[list[str]]:
         share = 8e3 * link["bytes"] / median(link["round_ms"]) / link["bits_per_second"]
         what = f"`fc4096` at {link['bits_per_second'] / 1e9:g} Gbit/s: share of the rate, both ways"
         yield [what, "veth", f"{share:.1%}"]
+    for transport, cases in results.get("packs", {}).items():
+        many, one = cases["many"]["round_ms"], cases["one"]["round_ms"]
+        yield [
+            "A round of 1,610 tensors of 4 KiB over that of one as large as all",
+            TRANSPORTS[transport],
+            f"{Ratio.of(many, one).median:.1f}x ({figure(median(many))} against "
+            f"{figure(median(one))} ms)",
+        ]
     for transport, cases in results.get("scaling", {}).items():
         for what in ("bytes", "tensors", "trainers"):
             small, large = (cases[name]["server_cpu_ms"] for name in (what, f"10x {what}"))

@@ -55,9 +55,12 @@ async def run(client: aiops.Client, args: argparse.Namespace) -> None:
     for name, param in zip(names, params, strict=True):
         await client.register(name, param, optimizer)
     ids = workloads.sparse_ids(workload) if sparse else []
+    named = dict(zip(names, grads, strict=True))
     for step in rounds(workloads.PLANS[workload]):
-        for name, grad in zip(names, grads, strict=True):
-            await client.send_grad(name, aiops.SelectedRows(ids[step], grad) if sparse else grad)
+        if sparse:
+            await client.send_grad(names[0], aiops.SelectedRows(ids[step], grads[0]))
+        else:
+            await client.send_grads(named)
         await client.step()
     if sparse:
         workloads.check_sparse(workload, lambda rows: params[0][rows])
