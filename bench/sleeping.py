@@ -21,6 +21,7 @@ class Outline(NamedTuple):
 
     sizes: list[int]
     work: float
+    statistics: int = 0  # Values in a buffer that each forward pass changes, as BatchNorm's.
 
 
 def _even() -> list[Outline]:
@@ -35,7 +36,7 @@ def _resnet50() -> list[Outline]:
         if shape[2] == 3:
             side = 56 * 64 // shape[0]
         size = math.prod(shape)
-        layers.append(Outline([size, shape[0], shape[0]], size * side**2))
+        layers.append(Outline([size, shape[0], shape[0]], size * side**2, 2 * shape[0]))
         side = min(side, 56)
     return [*layers, Outline([math.prod(weight), *bias], math.prod(weight))]
 
@@ -59,7 +60,10 @@ MODELS = {"even": _even, "resnet50": _resnet50, "gpt2": _gpt2}
 
 def outline(name: str, shrink: int) -> list[Outline]:
     """Returns a model's layers, with each tensor `shrink` times smaller."""
-    return [Outline([-(-size // shrink) for size in sizes], work) for sizes, work in MODELS[name]()]
+    return [
+        Outline([-(-size // shrink) for size in sizes], work, -(-statistics // shrink))
+        for sizes, work, statistics in MODELS[name]()
+    ]
 
 
 def nbytes(layers: list[Outline]) -> int:
@@ -69,18 +73,23 @@ def nbytes(layers: list[Outline]) -> int:
 def build(layers: list[Outline], seconds: float, offset: float) -> nn.Module:
     """Returns a model that sleeps for `seconds` in a step, two thirds of that in backward."""
     unit = seconds / 3 / sum(layer.work for layer in layers)
-    return nn.Sequential(*(_Layer(sizes, work * unit, offset) for sizes, work in layers))
+    return nn.Sequential(*(_Layer(layer, layer.work * unit, offset) for layer in layers))
 
 
 class _Layer(nn.Module):
-    def __init__(self, sizes: list[int], seconds: float, offset: float) -> None:
+    def __init__(self, outline: Outline, seconds: float, offset: float) -> None:
         super().__init__()
+        sizes = outline.sizes
+        self.statistics: Tensor | None
+        self.register_buffer("statistics", torch.zeros(n) if (n := outline.statistics) else None)
         self._names = [f"weight{index}" for index in range(len(sizes))]
         for name, size in zip(self._names, sizes, strict=True):
             self.register_parameter(name, nn.Parameter(torch.linspace(-1, 1, size)))
         self._seconds, self._offset = seconds, offset
 
     def forward(self, x: Tensor) -> Any:
+        if self.statistics is not None:
+            self.statistics.add_(1)
         weights = [getattr(self, name) for name in self._names]
         return _Sleep.apply(x, self._seconds, self._offset, *weights)  # type: ignore[no-untyped-call]
 

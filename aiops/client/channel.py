@@ -142,11 +142,19 @@ class Channel:
 
     def withdraw(self, unwanted: Callable[[object], bool]) -> None:
         """Takes back the messages with an `unwanted` tag that have not begun to leave."""
-        if self._uploader is not None:
-            self._uploader.withdraw(lambda message: unwanted(message.tag))
+        self.withdraw_from_gpu(unwanted)
         self.connection.withdraw(lambda message: unwanted(message.tag))
         if self.observer is not None:
             self.observer.withdrawn(unwanted)
+
+    def withdraw_from_gpu(self, unwanted: Callable[[object], bool]) -> list[Message]:
+        """Takes back and returns those of them that have not reached the host, in their order."""
+        if self._uploader is None:
+            return []
+        messages = self._uploader.withdraw(lambda message: unwanted(message.tag))
+        if self.observer is not None:
+            self.observer.withdrawn(lambda tag: any(tag is each.tag for each in messages))
+        return messages
 
     @property
     def shares_memory(self) -> bool:

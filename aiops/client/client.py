@@ -181,18 +181,25 @@ class Client:
                 await self.unregister(name)
 
     @_recovering
-    async def assign(self, name: str, value: Any, *, create: bool = False) -> None:
+    async def assign(
+        self, name: str, value: Any, *, create: bool = False, wait: bool = True
+    ) -> None:
         """Overwrites the servers' value. Registered arrays follow when they are next refreshed.
 
         With `create`, it makes a parameter without an optimizer if the name is new, and replaces
-        such a one that has another shape or dtype.
+        such a one that has another shape or dtype. Without `wait`, in Sync, up to 2 MiB of such
+        plain state is only queued, ahead of any gradients, and the next step confirms it.
         """
         state = self._state
         state.require_trainer("assign()")
         if checks.flag("create", create):
             state.require_job_is_meant(f"assign({name!r}, create=True)")
+        wait = checks.flag("wait", wait) or not isinstance(self.mode, Sync)
         async with state.overwriting(name):
-            await (state.parameters.create if create else state.parameters.assign)(name, value)
+            if create:
+                await state.parameters.create(name, value)
+            else:
+                await state.parameters.assign(name, value, wait)
 
     @_recovering
     async def names(self) -> list[str]:

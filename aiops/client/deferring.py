@@ -22,7 +22,7 @@ class Push(NamedTuple):
 def to_defer(pushes: list[Push], commit_seconds: float, bytes_per_second: float) -> list[int]:
     """Returns the parameters that a link would not have begun by the commit, had it always sent the
     newest gradient first."""
-    deferred, kept_bytes = {}, 0
+    deferred, kept_bytes = dict[int, None](), 0
     for seconds, param, nbytes in reversed(pushes):
         if kept_bytes < (commit_seconds - seconds) * bytes_per_second * _RATE_MARGIN:
             kept_bytes += nbytes

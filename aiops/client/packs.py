@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from aiops.client.channel import Sink
 from aiops.client.replicas import Replica
+from aiops.device import DeviceDestination, DeviceSpan, Flat, concatenated
 from aiops.protocol.placement import PACK_BYTES, PACK_PARAMETERS_MAX, Placement
 from wire import Array, DType, Message, WireError
 from wire.frames import Descriptor, items
+
+_F = TypeVar("_F", Array, Flat)
 
 
 class Kind(NamedTuple):
@@ -23,6 +26,7 @@ class Kind(NamedTuple):
     weights: DType
     values: DType
     merged: int
+    gpu: Hashable  # The kind of its spans, or None on the host.
 
 
 @dataclass(slots=True)
@@ -31,7 +35,7 @@ class Pack:
 
     kind: Kind
     placements: list[Placement] = field(default_factory=list)
-    parts: list[Array] = field(default_factory=list)
+    parts: list[Flat] = field(default_factory=list)
     copied: int = 0  # So many parts are the pack's own, and each may hold several gradients.
     nbytes: int = 0
 
@@ -41,24 +45,28 @@ class Pack:
             fields["merged"] = self.kind.merged
         return fields
 
-    def values(self) -> Array:
-        return self.parts[0] if len(self.parts) == 1 else np.concatenate(self.parts)
+    def values(self) -> Flat:
+        if self.kind.gpu is not None:
+            return concatenated(cast("list[DeviceSpan]", self.parts))
+        return self.parts[0] if len(self.parts) == 1 else _joined(self.parts)
 
 
 class Packs:
-    """Collects a trainer's small gradients. They are copied at once, so they are not borrowed."""
+    """Collects a trainer's small gradients. Those on the host are copied at once, so they are not
+    borrowed. Those on a GPU are joined there when their pack leaves."""
 
     def __init__(self) -> None:
         self._full: list[Pack] = []
-        self._open: dict[tuple[int, DType, DType, int], Pack] = {}
+        self._open: dict[tuple[int, DType, DType, int, Hashable], Pack] = {}
         self._waiting: set[Placement] = set()  # Those in the open packs.
 
-    def add(self, gradients: Mapping[Placement, Array], merged: int) -> None:
+    def add(self, gradients: Mapping[Placement, Flat], merged: int) -> None:
         if not self._waiting.isdisjoint(gradients):  # Two of one parameter must keep their order.
             self._full = self.take(0)
         self._waiting.update(gradients)
         for placement, values in gradients.items():
-            kind = placement.shards[0], placement.spec.dtype, values.dtype, merged
+            gpu = values.kind if type(values) is DeviceSpan else None
+            kind = placement.shards[0], placement.spec.dtype, values.dtype, merged, gpu
             pack = self._open.get(kind)
             if pack and (
                 pack.nbytes + values.nbytes > PACK_BYTES
@@ -73,8 +81,8 @@ class Packs:
             pack.parts.append(values)
             pack.nbytes += values.nbytes
         for pack in (*self._full, *self._open.values()):
-            if len(pack.parts) > pack.copied:
-                pack.parts[pack.copied :] = [np.concatenate(pack.parts[pack.copied :])]
+            if len(pack.parts) > pack.copied and pack.kind.gpu is None:
+                pack.parts[pack.copied :] = [_joined(pack.parts[pack.copied :])]
                 pack.copied += 1
 
     def take(self, min_bytes: int) -> list[Pack]:
@@ -85,6 +93,9 @@ class Packs:
                 taken.append(self._open.pop(kind))
                 self._waiting.difference_update(pack.placements)
         return taken
+
+    def put_back(self, packs: list[Pack]) -> None:
+        self._full[:0] = packs
 
     def discard(self, unwanted: Collection[Placement]) -> None:
         if not self._full and self._waiting.isdisjoint(unwanted):
@@ -106,17 +117,24 @@ class PackSink:
 
     def landed(self, message: Message) -> None:
         (values,), start = message.tensors, 0
+        on_gpu: list[tuple[DeviceDestination, int, int]] = []
         for id, size in zip(message.fields["params"], message.fields["sizes"], strict=True):
             part, start = values[start : start + size], start + size
             if not isinstance(replica := self._replicas.get(id), Replica):
                 continue
             if (flat := replica.flat) is not None and (flat.size, flat.dtype) == (size, part.dtype):
                 flat[:] = part
+                continue
+            require_whole(replica.placement, part)
+            if isinstance(destination := replica.destination, DeviceDestination):
+                on_gpu.append((destination, start - size, start))
             else:
-                require_whole(replica.placement, part)
-                landing = replica.destination.landing(span := slice(0, size))
-                landing[:] = part
-                replica.destination.landed(span, landing)
+                (landing := destination.landing(span := slice(0, size)))[:] = part
+                destination.landed(span, landing)
+        if on_gpu:
+            staging = (first := on_gpu[0][0]).staging
+            (pinned := staging.pack_landing(first, values.size))[:] = values
+            staging.pack_landed(pinned, on_gpu)
 
 
 def landing_for_pack(
@@ -141,6 +159,10 @@ def require_whole(placement: Placement, values: Array) -> None:
         raise WireError(f"a pack whose values do not fit {placement.spec.name!r}")
 
 
-def _cut(values: Array, sizes: list[int]) -> list[Array]:
+def _joined(parts: list[Flat]) -> Array:
+    return np.concatenate(cast("list[Array]", parts))
+
+
+def _cut(values: _F, sizes: list[int]) -> list[_F]:
     edges = itertools.accumulate(sizes, initial=0)
     return [values[start:stop] for start, stop in itertools.pairwise(edges)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,14 @@ from aiops.client.window import Window
 from aiops.device import Destination, DeviceDestination, Flat, HostDestination, host, wire_dtype
 from aiops.errors import InvalidArgument, NonFinite, UnknownName
 from aiops.optim import Optimizer
-from aiops.protocol.placement import Placement
+from aiops.protocol.placement import RUN_BYTES, Placement
 from aiops.protocol.rows import row_ids
 from aiops.protocol.spec import Spec
 from aiops.protocol.tables import TablePlacement, TableSpec
 from wire import Array, Message
 from wire.frames import items
+
+_UNCONFIRMED_MAX = 256  # Blocks.
 
 
 class Parameters:
@@ -38,6 +40,7 @@ class Parameters:
         self.shared: dict[str, list[int]] = {}  # Replicas in shared memory, as [id, offset].
         self._cluster = cluster
         self._known: dict[str, Placement] = {}
+        self._unconfirmed = Call()
         # The addresses that registered arrays cover: sorted starts and stops, alternating.
         self._edges: list[int] = []
 
@@ -187,12 +190,25 @@ class Parameters:
             self.registered_bytes -= placement.nbytes
         await self.unbind(placement, f"unregister({name!r})")
 
-    async def assign(self, name: str, value: object) -> None:
+    async def assign(self, name: str, value: object, wait: bool = True) -> None:
+        """Without `wait`, a little plain state is only queued, and `confirm()` must follow."""
         placement = await self.find_parameter(name, "assign_rows()")
         array = await self._transfers.on_host(what := f"the value of {name!r}", value)
         require_shape(what, placement.spec.shape, array.shape)
         flat = host.flattened(what, array, placement.spec.dtype)
-        await self._upload(placement, flat, f"assign({name!r})", draft=False)
+        is_little = placement.optimizer is None and placement.nbytes <= RUN_BYTES
+        if wait or not is_little or len(self._unconfirmed.pending) >= _UNCONFIRMED_MAX:
+            await self.confirm()  # Or this could overtake an earlier value.
+            await self._upload(placement, flat, f"assign({name!r})", draft=False)
+            return
+        for channel, fields, values in self._blocks(placement, flat, draft=False):
+            channel.request(self._unconfirmed, "assign", fields, (values,))
+
+    async def confirm(self) -> None:
+        """Waits for the assignments that were only queued, and raises if one has failed."""
+        if (call := self._unconfirmed).pending or call.error is not None:
+            self._unconfirmed = Call()
+            await self._cluster.wait(call, "assign()")
 
     async def create(self, name: str, value: object) -> None:
         """Assigns a value, to a new parameter unless the job has one of that shape and dtype."""
@@ -304,12 +320,16 @@ class Parameters:
     async def _upload(self, placement: Placement, flat: Array, doing: str, draft: bool) -> None:
         require_storable(placement.spec, flat)
         async with Window(self._cluster, doing) as window:
-            for block, shard in enumerate(placement.shards):
-                fields = {"param": placement.id, "block": block, "draft": draft}
-                # A copy, since a block that has begun to leave does so even if this is cancelled.
-                values = flat[placement.span(block)].copy()
-                channel = self._cluster.channels[shard]
+            for channel, fields, values in self._blocks(placement, flat, draft):
                 await window.request(channel, "assign", fields, values.nbytes, (values,))
+
+    def _blocks(
+        self, placement: Placement, flat: Array, draft: bool
+    ) -> Iterator[tuple[Channel, dict[str, Any], Array]]:
+        for block, shard in enumerate(placement.shards):
+            fields = {"param": placement.id, "block": block, "draft": draft}
+            # A copy, since a block that has begun to leave does so even if the call is cancelled.
+            yield self._cluster.channels[shard], fields, flat[placement.span(block)].copy()
 
     def _covers(self, start: int, stop: int) -> bool:
         after = bisect.bisect_right(self._edges, start)

@@ -6,13 +6,11 @@ import time
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from aiops.client.channel import Channel
 from aiops.client.cluster import Cluster
 from aiops.client.deferring import Push, to_defer
 from aiops.client.gradients import Gradient
-from aiops.client.packs import Packs
+from aiops.client.packs import Pack, Packs
 from aiops.protocol import PARAMETERS_MAX, modes
 from aiops.protocol.placement import Placement
 from wire import Message
@@ -41,6 +39,7 @@ class Uplink:
         mode = cluster.settings.mode
         self._has_rounds = modes.has_rounds(mode)
         self._packs = Packs()
+        self._on_gpu: dict[tuple[Channel, int], Pack] = {}  # This round's, by their requests.
         self._timeline: list[Push] = []  # This round's large dense gradients.
         self._deferred: Collection[int] = ()
         self._pushes = self._merged = self._bytes_before = self._bytes_after = 0
@@ -57,7 +56,7 @@ class Uplink:
                 nbytes = gradient.nbytes
             total += nbytes
             is_plain = gradient.rows is None and gradient.layout is None
-            if is_plain and gradient.placement.small and isinstance(gradient.values, np.ndarray):
+            if is_plain and gradient.placement.small:
                 small[gradient.placement] = gradient.values
             else:
                 others.append(gradient)
@@ -78,11 +77,21 @@ class Uplink:
         for pack in self._packs.take(min_bytes):
             channel, tag = self._cluster.channels[pack.kind.shard], tuple(pack.placements)
             message = channel.message("push", pack.fields(), (pack.values(),), tag)
-            by_channel.setdefault(channel, []).append(message)
+            if pack.kind.gpu is None:
+                by_channel.setdefault(channel, []).append(message)
+            else:
+                message.priority, self._on_gpu[channel, message.request] = -1, pack
+                channel.send([message], urgent=True)
         kept = [] if but is None else by_channel.pop(but, [])
         for channel, messages in by_channel.items():
             channel.send(messages, urgent=True)
         return kept
+
+    def recall_packs(self) -> None:
+        """Takes back the packs that are still on a GPU, since a discard would overtake them."""
+        for channel in self._cluster.channels if self._on_gpu else ():
+            messages = channel.withdraw_from_gpu(lambda tag: isinstance(tag, tuple))
+            self._packs.put_back([self._on_gpu.pop((channel, each.request)) for each in messages])
 
     def propose_deferred(self) -> list[int]:
         """At the commit, returns the parameters whose gradients the next round should send last."""
@@ -95,6 +104,7 @@ class Uplink:
     def end_round(self, deferred: Collection[int]) -> None:
         """Frees the slots in shared memory that this round's gradients used."""
         self._pushed.clear()
+        self._on_gpu.clear()
         self._timeline.clear()
         self._deferred = frozenset(deferred)
         for channel in self._cluster.channels:

@@ -79,14 +79,16 @@ class Uploader:
             ready.sort(key=lambda each: priority(each.key))
             self._waiting = deque([*ready, *itertools.islice(self._waiting, len(ready), None)])
 
-    def withdraw(self, unwanted: Callable[[Any], bool]) -> None:
-        """Drops the uploads with such a key. On return, each has been delivered or never will."""
+    def withdraw(self, unwanted: Callable[[Any], bool]) -> list[Any]:
+        """Drops the uploads with such a key, and returns their keys. Any others with such a key
+        have been delivered."""
         with self._delivering, self._changed:
-            for upload in self._undelivered():
-                if unwanted(upload.key):
-                    upload.withdrawn = True
-                    self.queued_bytes -= upload.span.nbytes
+            dropped = [upload for upload in self._undelivered() if unwanted(upload.key)]
+            for upload in dropped:
+                upload.withdrawn = True
+                self.queued_bytes -= upload.span.nbytes
             self._waiting = deque(upload for upload in self._waiting if not upload.withdrawn)
+        return [upload.key for upload in dropped]
 
     def close(self) -> None:
         with self._delivering, self._changed:

@@ -102,7 +102,7 @@ class BoundModel:
             self._is_described = True
 
     def offer_buffers(self, now: bool = False) -> None:
-        """It waits for the servers, which a mode without lock-step must not do at every step."""
+        """Outside Sync it waits for the servers, so there it does not do so at every step."""
         client, mode = self._client, self._client.mode
         period = getattr(mode, "every", getattr(mode, "max_merge", 1))
         if self._layout is None:  # The model is being registered.
@@ -110,7 +110,7 @@ class BoundModel:
         if self._leads() and (now or client.step_count + 1 - self._offered_at >= period):
             self._offered_at = client.step_count + (not now)
             if self._buffers() and not torch.equal(packed := self._pack(), self._agreed):
-                client.assign(self._current().packed, packed)
+                client.assign(self._current().packed, packed, wait=now)
 
     def take_buffers(self, in_any_case: bool = False) -> None:
         """Takes the leader's buffers if fresh ones have arrived."""

@@ -142,9 +142,9 @@ class Training(WrappedOptimizer):
         self._edits.send()
         self._send_state()
         self._tune()
-        for slot in slots:
-            if not (slot.sent or skip or fault) and slot.param.grad is not None:
-                client.send_grad(slot.name, slot.param.grad, copy=self._overlaps)
+        unsent = [] if skip or fault else [slot for slot in slots if not slot.sent]
+        if grads := {slot.name: grad for slot in unsent if (grad := slot.param.grad) is not None}:
+            client.send_grads(grads, copy=self._overlaps)
         # A step that one trainer refuses is skipped, so that the others do not apply half of it.
         skip = skip or bool(fault and not is_eager(client))
         result = self.commit(lambda: self._commit(skip, scales))

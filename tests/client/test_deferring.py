@@ -80,3 +80,40 @@ async def test_all_trainers_defer_what_the_lowest_rank_proposes(pair, monkeypatc
 def test_a_slower_link_defers_more_and_spreads_them_over_the_layers(rate, expected):
     pushes = [Push(seconds=7 - layer, param=layer, nbytes=100) for layer in reversed(range(8))]
     assert to_defer(pushes, 8, rate) == expected
+
+
+async def test_plain_state_overtakes_the_gradients_both_ways(pair):
+    fast, slow, valve = await pair()
+    for client in fast, slow:
+        client.w["state"] = np.zeros(MIB // 8, "f4")
+        await client.register("state", client.w["state"])
+    valve.allow(0)
+    await backward(fast)
+    await backward(slow)
+    await slow.assign("state", value := np.full(MIB // 8, 7, "f4"), wait=False)
+    value[:] = 8
+    pending, other = await fast.commit(), await slow.commit()
+    valve.allow(8 * MIB)
+    await pending.wait("state")
+    assert (fast.w["state"] == 7).all()
+    assert fast.w["last"][-1] == 0
+    valve.allow()
+    await asyncio.gather(pending.wait(), other.wait())
+    assert (slow.w["state"] == 7).all()
+
+
+async def test_the_step_reports_a_queued_assignment_that_was_refused(team, monkeypatch):
+    (client,) = await team(1)
+    await client.assign("state", np.zeros(3), create=True)
+    find = client._state.parameters.find_parameter
+
+    async def dropped_once_found(*args):
+        monkeypatch.undo()
+        found = await find(*args)
+        await client.drop("state")
+        return found
+
+    monkeypatch.setattr(client._state.parameters, "find_parameter", dropped_once_found)
+    await client.assign("state", np.ones(3), wait=False)
+    with pytest.raises(aiops.UnknownName):
+        await client.step()

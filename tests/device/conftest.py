@@ -20,7 +20,9 @@ def simulated_cupy(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", late_gpu)
     cuda._driver = lambda: late_gpu  # For good: buffers are unpinned after their test has ended.
     forget_cupy()
-    for record in (late_gpu.waits_on_main_thread, late_gpu.calls, late_gpu.contexts):
+    late_gpu.contexts.clear()
+    late_gpu.set_device(0)  # Or unpinning old buffers would leave this thread on their GPU.
+    for record in (late_gpu.waits_on_main_thread, late_gpu.calls):
         record.clear()
     yield late_gpu
     forget_cupy()

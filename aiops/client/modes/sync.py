@@ -99,6 +99,8 @@ class SyncRounds(Stepper):
             raise _not_when_eager("discard_grads()")
         sent = self._sent.keys() if placements is None else self._sent.keys() & placements
         unwanted = set(sent)
+        if any(placement.small for placement in unwanted):
+            self.uplink.recall_packs()
         for shard, channel in enumerate(self._cluster.channels):
             on_shard = [placement for placement in unwanted if shard in placement.blocks_by_shard]
             if on_shard and not self._cluster.settings.dry:
@@ -248,6 +250,7 @@ class SyncRounds(Stepper):
         call, staged = round.call, self._parameters.staged
         try:
             await cluster.wait(call, f"step {round.clock}", peers=True)
+            await self._parameters.confirm()
             if staged:
                 await self._transfers.finish(staged.values())
         except BaseException as error:

@@ -130,7 +130,7 @@ def assign(session: Session, message: Message) -> None:
         job.assign(parameter, index, buffer.values, draft)
     finally:
         session.shard.memory.give(buffer)
-    session.reply(message).send()
+    session.reply(message).send(urgent=parameter.optimizer is None)
 
 
 @requests.serves("pull")

@@ -40,6 +40,7 @@ class Block:
         "number",
         "offset_bytes",
         "param",
+        "priority",
         "row",
         "size",
         "small",
@@ -49,6 +50,9 @@ class Block:
     def __init__(self, placement: Placement, number: int, index: int, values: Array) -> None:
         self.param, self.number, self.index = placement.id, number, index
         self.values, self.size, self.small = values, values.size, placement.small
+        # The next forward pass needs plain state at once, and weights in the order of their ids.
+        # Small ones go first too, so that a pack never changes places with one of its parameters.
+        self.priority = -1 if self.small or placement.optimizer is None else self.param
         self.offset_bytes = placement.bounds[number] * values.itemsize  # In the whole parameter.
         self.row = b""  # These two belong to the `StepPlan`.
         self.mark: object = None

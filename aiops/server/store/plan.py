@@ -22,7 +22,6 @@ from wire.frames import field, items
 
 _ROW = struct.Struct(f"={kernel.COLUMNS}q")
 _PARAM, _SIZE, _VALUES = attrgetter("param"), attrgetter("size"), attrgetter("values")
-_BEFORE_ALL = -1
 
 
 class Bucket:
@@ -44,9 +43,7 @@ class Bucket:
 
     @property
     def priority(self) -> int:
-        """The next forward pass needs parameters in the order of their ids. The small ones go
-        first, in a pack or alone, so that two messages of one parameter never change places."""
-        return _BEFORE_ALL if self.blocks[0].small else self.params[0]
+        return self.blocks[0].priority
 
     def offsets(self) -> Iterable[int]:
         """Returns where each block begins in the tensor, and then where the last one ends."""

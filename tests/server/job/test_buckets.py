@@ -109,7 +109,8 @@ def test_an_early_commit_hears_what_is_due_and_gets_nothing_else():
     for trainer in team.trainers:
         trainer.tell("push", np.ones(2 * SMALL, FLOAT32), params=[0, 2])
     team.commit([[0, 1, 0], [2, 1, 0], [4, 1, 0]], early=True)
-    due, *values = first.heard()
+    verdict, due, *values = first.heard()
+    assert verdict.op == "verdict"
     assert dict(zip(*due.fields.values(), strict=True)) == {0: 1, 1: 1, 2: UNTIL_THE_END, 4: 16}
     team.trainers[1].tell("assign", ones, param=3, block=0, draft=False)  # It may be in use.
     for trainer in team.trainers:
