@@ -12,14 +12,13 @@ import multiprocessing
 import statistics
 import subprocess
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
 from aiops.spawn import ServerProcess
-from bench import delay, isolation, machine, network, race_trainer, record, sleeping, steps
-from bench.race_trainer import DDP, WAYS, Race
+from bench import delay, isolation, network, race_trainer, record, sleeping, steps
+from bench.race_trainer import DDP, WAYS, Race, Turn
 from bench.turns import Plan, planned
 
 
@@ -37,6 +36,7 @@ def arguments() -> argparse.Namespace:
     add("--congestion-control", metavar="NAME", help="in place of the system's, such as cubic")
     add("--ddp-buckets", type=float, nargs="+", default=[1], metavar="MIB", help="default: 1")
     add("--turns", type=int, default=3, help="of 2 untimed and 3 timed steps; default: 3")
+    add("--retakes", type=int, default=3, help="of a turn that a busy host disturbs; default: 3")
     add("--json", type=Path, help="merge the results into this file")
     add("--name", default="race", help="of the section in that file; default: race")
     add("--inside", action="store_true", help=argparse.SUPPRESS)
@@ -75,18 +75,33 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             compute_seconds=8 * sleeping.nbytes(layers) / (args.mbit * 1e6) / args.load,
             congestion_control=control,
             plan=planned(Plan(args.turns, warm_up=2, timed=3)),
+            retakes=args.retakes,
             servers=",".join(server.wait_until_ready() for server in servers),
         )
-        start, stolen = time.monotonic(), machine.stolen_seconds()
-        times = _run_trainers(race)
-        stolen = round((machine.stolen_seconds() - stolen) / (time.monotonic() - start), 3)
+        taken = _run_trainers(race)
     shown = "trainers", "colocated", "model", "shrink", "mbit", "load", "round_trip_ms"
     setting = {name: getattr(args, name) for name in shown}
-    return setting | {"congestion_control": control, "stolen_share": stolen, "step_ms": times}
+    return setting | {"congestion_control": control} | _summary(taken)
 
 
-def _run_trainers(race: Race) -> dict[str, list[float]]:
-    """Returns the slowest trainer's time in each turn. Forking saves each the import of torch."""
+def _summary(taken: dict[str, list[list[Turn]]]) -> dict[str, dict[str, list[float]]]:
+    """Of each turn, the take that the host disturbed least counts, however long it took."""
+    kept = {
+        name: [min(takes, key=lambda take: take.stolen_share) for takes in turns]
+        for name, turns in taken.items()
+    }
+    return {
+        "step_ms": {name: [turn.millis for turn in kept[name]] for name in kept},
+        "stolen_share": {name: [turn.stolen_share for turn in kept[name]] for name in kept},
+        "every_take_ms": {
+            name: [take.millis for takes in turns for take in takes]
+            for name, turns in taken.items()
+        },
+    }
+
+
+def _run_trainers(race: Race) -> dict[str, list[list[Turn]]]:
+    """Forking saves each trainer the import of torch."""
     pool = ProcessPoolExecutor(race.trainers, multiprocessing.get_context("fork"))
     running = [pool.submit(race_trainer.train, race, rank) for rank in range(race.trainers)]
     try:
@@ -96,19 +111,17 @@ def _run_trainers(race: Race) -> dict[str, list[float]]:
             child.kill()
         raise
     pool.shutdown()
-    return {
-        name: [max(turn) for turn in zip(*(rank[name] for rank in ranks), strict=True)]
-        for name in ranks[0]
-    }
+    return ranks[0]
 
 
-def show(times: dict[str, list[float]]) -> None:
+def show(times: dict[str, list[float]], stolen: dict[str, list[float]]) -> None:
     medians = {name: statistics.median(turns) for name, turns in times.items()}
     rivals = [name for name in times if name.startswith(DDP)]
     best = min(rivals, key=medians.__getitem__, default=None)
     for name, turns in times.items():
         ratio = f"{steps.ratio(times, best, name):5.2f}x the best DDP" if best else ""
-        print(f"{name:20}{medians[name]:7.0f} ms  {ratio}  turns: {turns}")
+        withheld = f"the host withheld up to {max(stolen[name]):.0%}"
+        print(f"{name:20}{medians[name]:7.0f} ms  {ratio}  turns: {turns}; {withheld}")
 
 
 def main() -> None:
@@ -118,8 +131,7 @@ def main() -> None:
         sys.exit(subprocess.run(command).returncode)
     isolation.require_inside()
     results = measure(args)
-    show(results["step_ms"])
-    print(f"this machine's host withheld {results['stolen_share']:.0%} of its cores' time")
+    show(results["step_ms"], results["stolen_share"])
     if args.json:
         record.merge(args.json, {args.name: record.section(results)})
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 import aiops
 import aiops.torch
-from bench import network, sleeping, steps, turns
+from bench import machine, network, sleeping, steps, turns
 from bench.steps import Way
 
 ALONE, DDP, DDP_RENO, AVERAGED = "compute", "ddp", "ddp-reno", "data-parallel"
@@ -26,6 +27,7 @@ ON_SERVER = {
 }
 WAYS = ALONE, DDP, DDP_RENO, AVERAGED, *ON_SERVER
 _TOLERANCE = 2e-5
+_STOLEN_SHARE_MAX = 0.04  # Of the cores' time, in a turn that counts as undisturbed.
 
 
 @dataclass
@@ -39,11 +41,17 @@ class Race:
     compute_seconds: float
     congestion_control: str
     plan: turns.Plan
+    retakes: int  # Of each turn, while the machine's host disturbs it.
     servers: str
 
 
-def train(race: Race, rank: int) -> dict[str, list[float]]:
-    """Returns the mean ms per step of each way in each turn."""
+class Turn(NamedTuple):
+    millis: float  # The slowest trainer's mean for a step.
+    stolen_share: float
+
+
+def train(race: Race, rank: int) -> dict[str, list[list[Turn]]]:
+    """Returns each way's turns, each with all its takes."""
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
     torch.set_num_threads(1)
     with network.entered(rank), contextlib.ExitStack() as stack:
@@ -56,12 +64,14 @@ def train(race: Race, rank: int) -> dict[str, list[float]]:
                 field |= _ddp_ways(race, rank, name)
             else:
                 field[name] = _way(race, rank, name, stack)
-        times: dict[str, list[float]] = {name: [] for name in field}
+        taken: dict[str, list[list[Turn]]] = {name: [] for name in field}
         for name in turns.order(list(field), race.plan.turns):
-            times[name].append(_take_turn(field[name], race.plan))
+            taken[name].append(takes := [_take_turn(field[name], race.plan)])
+            while takes[-1].stolen_share > _STOLEN_SHARE_MAX and len(takes) <= race.retakes:
+                takes.append(_take_turn(field[name], race.plan))
         dist.barrier()
-        _check(race, [way for name, way in field.items() if name != ALONE])
-    return times
+        _check(race, [(field[name], sum(map(len, taken[name]))) for name in field if name != ALONE])
+    return taken
 
 
 def _plain(race: Race, offset: float, seconds: float) -> Way:
@@ -118,22 +128,27 @@ def _loss(model: nn.Module) -> Tensor:
     return torch.sum(model(torch.zeros(1)))
 
 
-def _take_turn(way: Way, plan: turns.Plan) -> float:
+def _take_turn(way: Way, plan: turns.Plan) -> Turn:
     """Times steps that follow the warm-up without a pause, so that what one step leaves unfinished
     counts in the next."""
     dist.barrier()
     for count in (plan.warm_up, plan.timed):
-        start = time.perf_counter()
+        start, stolen = time.perf_counter(), machine.stolen_seconds()
         for _ in range(count):
             way.step(_loss)
-    millis = (time.perf_counter() - start) * 1e3 / plan.timed
+    seconds, stolen = time.perf_counter() - start, machine.stolen_seconds() - stolen
     way.model.state_dict()  # It waits for the weights that are still on their way.
-    return round(millis, 1)
+    worst = torch.tensor([seconds * 1e3 / plan.timed, stolen / seconds], dtype=torch.float64)
+    dist.all_reduce(worst, dist.ReduceOp.MAX)
+    return Turn(round(worst[0].item(), 1), round(worst[1].item(), 3))
 
 
-def _check(race: Race, ways: list[Way]) -> None:
-    """Compares each way, DDP included, with one process that trains on the mean gradient."""
-    expected = _plain(race, (race.trainers - 1) / 2, 0)
-    for _ in range(race.plan.rounds):
-        expected.step(_loss)
-    steps.check(sleeping.build(race.layers, 0, 0), expected, ways, _TOLERANCE)
+def _check(race: Race, ways: list[tuple[Way, int]]) -> None:
+    """Compares each way, DDP included, with one process that has taken as many turns on the mean
+    gradient."""
+    expected, done = _plain(race, (race.trainers - 1) / 2, 0), 0
+    for way, takes in sorted(ways, key=lambda each: each[1]):
+        for _ in range((takes - done) * race.plan.rounds_per_turn):
+            expected.step(_loss)
+        done = takes
+        steps.check(sleeping.build(race.layers, 0, 0), expected, [way], _TOLERANCE)
