@@ -84,6 +84,7 @@ class Channel:
         self.answers_quickly = False
         self.blocks_landed: defaultdict[int, int] = defaultdict(int)  # In this round, by parameter.
         self.announces_blocks = False  # Whether a caller may be waiting for some.
+        self.due_listener: Callable[[Channel, Message], None] | None = None  # For one round.
         self._answered = False
         self._uploader: Uploader | None = None
         self._uploader_lock = threading.Lock()
@@ -249,6 +250,9 @@ class Channel:
                 raise self._error_in(message)
             if message.op == "member":
                 self._membership.note(message)
+            elif message.op == "due" and (listener := self.due_listener) is not None:
+                listener(self, message)
+                self._monitor.notify()
             return
         call, _, _ = self._requests.get(message.request, (None, None, None))
         if call is None:

@@ -15,7 +15,7 @@ class Commit:
     """Commits at the arbiter, carries its verdict to the other shards, and where the round is
     clipped, tells all of them the gradient's norm. The round is over when each has answered.
 
-    A "commit" that `hear()` returns is a request, and a "clip" has no answer.
+    A "commit" that `hear()` returns is a request, and the other messages have no answer.
     """
 
     def __init__(self, by_shard: list[Fields]) -> None:
@@ -25,6 +25,15 @@ class Commit:
         self._squares: list[float] = []
         # The round's blocks, by shard and parameter, or -1 where the shard cannot tell.
         self._due: dict[int, dict[int, int]] = {}
+        self._assumed_members: dict[int, list[int]] = {}  # Where that was said from previews.
+
+    def previews(self) -> list[Outgoing]:
+        """Returns what lets the other shards of an eager round say what is due at once."""
+        return [
+            (shard, "preview", {"step": fields["step"], "sent": fields["sent"]})
+            for shard, fields in enumerate(self.by_shard)
+            if shard
+        ]
 
     def hear(self, shard: int, message: Message) -> list[Outgoing]:
         """Takes what a shard says before its final answer, and returns what to send next."""
@@ -43,11 +52,15 @@ class Commit:
             params, blocks = (items(message.fields, key, int) for key in ("params", "blocks"))
             if len(params) != len(blocks):
                 raise WireError(f"{len(params)} parameters are due, with {len(blocks)} counts")
+            if "members" in message.fields:
+                self._assumed_members[shard] = items(message.fields, "members", int)
             self._due[shard] = dict(zip(params, blocks, strict=True))
         return outgoing
 
     def may_send(self, shard: int, param: int, landed: int) -> bool:
         """Says whether a shard that has not given its final answer may send more of a parameter,
         after the `landed` blocks of this round."""
-        due = self._due.get(shard)
+        due, assumed = self._due.get(shard), self._assumed_members.get(shard)
+        if assumed is not None and (not self.verdict or self.verdict.fields["members"] != assumed):
+            return True
         return due is None or not 0 <= due.get(param, 0) <= landed

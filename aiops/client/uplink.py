@@ -41,7 +41,8 @@ class Uplink:
         self._packs = Packs()
         self._on_gpu: dict[tuple[Channel, int], Pack] = {}  # This round's, by their requests.
         self._timeline: list[Push] = []  # This round's large dense gradients.
-        self._deferred: Collection[int] = ()
+        self._to_defer: set[int] = set()
+        self._deferred: dict[Placement, Gradient] = {}
         self._pushes = self._merged = self._bytes_before = self._bytes_after = 0
 
     def push(self, gradients: Iterable[Gradient], merged: int = 1) -> int:
@@ -67,7 +68,8 @@ class Uplink:
             if small:
                 self._packs.add(small, merged)
             for gradient in others:
-                self._send(gradient, merged)
+                if not (self._has_rounds and self._defers(gradient)):
+                    self._send(gradient, merged)
         return total
 
     def flush(self, min_bytes: int = 0, *, but: Channel | None = None) -> list[Message]:
@@ -93,8 +95,12 @@ class Uplink:
             messages = channel.withdraw_from_gpu(lambda tag: isinstance(tag, tuple))
             self._packs.put_back([self._on_gpu.pop((channel, each.request)) for each in messages])
 
+    def send_deferred(self) -> None:
+        for placement in sorted(self._deferred, key=lambda placement: placement.id):
+            self._send(self._deferred.pop(placement), 1)
+
     def propose_deferred(self) -> list[int]:
-        """At the commit, returns the parameters whose gradients the next round should send last."""
+        """At the commit, returns the parameters whose gradients the next round should defer."""
         cluster = self._cluster
         # A GPU's gradients are queued long before they exist, so their times tell nothing.
         if cluster.staging.in_use or (rate := cluster.slowest_bytes_per_second()) is None:
@@ -106,7 +112,7 @@ class Uplink:
         self._pushed.clear()
         self._on_gpu.clear()
         self._timeline.clear()
-        self._deferred = frozenset(deferred)
+        self._to_defer = set(deferred)
         for channel in self._cluster.channels:
             if channel.slots is not None:
                 channel.slots.give_all_back()
@@ -121,6 +127,7 @@ class Uplink:
         self._packs.discard(placements)
         for placement in placements:
             self._lent.pop(placement, None)
+            self._deferred.pop(placement, None)
         if self._compressor is not None:
             self._compressor.discard(placements)
 
@@ -136,6 +143,17 @@ class Uplink:
             "bytes_after_compression": self._bytes_after,
         }
 
+    def _defers(self, gradient: Gradient) -> bool:
+        """Keeps a gradient until the commit if the trainers have agreed to, and says so."""
+        placement = gradient.placement
+        if (earlier := self._deferred.pop(placement, None)) is not None:
+            self._send(earlier, 1)
+        elif gradient.rows is None and not placement.small and placement not in self._pushed:
+            self._timeline.append(Push(time.monotonic(), placement.id, gradient.values.nbytes))
+            if placement.id in self._to_defer:
+                self._deferred[placement] = gradient
+        return placement in self._deferred
+
     def _send(self, gradient: Gradient, merged: int) -> None:
         placement, dense = gradient.placement, gradient.rows is None
         # Small gradients overtake, so that they share frames instead of lying between large ones.
@@ -147,9 +165,8 @@ class Uplink:
         wants_slot = self._has_rounds and dense and placement not in self._pushed
         if wants_slot:
             self._pushed.add(placement)
-            self._timeline.append(Push(time.monotonic(), placement.id, gradient.values.nbytes))
         # In the order of submission, which all trainers share, so each block is soon complete.
-        priority = int(placement.id in self._deferred) if placement.id < PARAMETERS_MAX else -1
+        priority = 0 if placement.id < PARAMETERS_MAX else -1
         for channel, messages in gradient.messages(self._cluster.channels).items():
             for message in messages:
                 message.priority, message.lendable = priority, self._has_rounds

@@ -54,32 +54,56 @@ async def test_the_first_layer_is_whole_while_a_later_one_is_held_back(pair, eag
     assert all((array == -1).all() for array in (*fast.w.values(), *slow.w.values()))
 
 
-@pytest.mark.parametrize("proposer", [0, 1])
-async def test_all_trainers_defer_what_the_lowest_rank_proposes(pair, monkeypatch, proposer):
-    *clients, valve = await pair(mode=aiops.Sync(eager=True))
-    rates = {clients[proposer]._state.cluster: 1e-3}  # Such a link begins only the newest.
+async def taught_to_defer(clients, proposer, monkeypatch):
+    """Takes a step in which one trainer finds its link so slow that it begins only "last"."""
+    rates = {clients[proposer]._state.cluster: 1e-3}
     monkeypatch.setattr(Cluster, "slowest_bytes_per_second", lambda cluster: rates.get(cluster))
     for client in clients:
         await backward(client)
     await asyncio.gather(*[(await client.commit()).wait() for client in clients])
-    valve.allow(0)
-    for client in clients:
-        await backward(client)
-    valve.allow(15 * MIB)
-    early, late = ("first", "last") if proposer == 0 else ("last", "first")
-    await eventually(lambda: (clients[0].w[early] == -2).all())
-    assert clients[0].w[late][-1] == -1
-    valve.allow()
-    await asyncio.gather(*(client.step() for client in clients))
-    assert all((array == -2).all() for client in clients for array in client.w.values())
+
+
+@pytest.mark.parametrize(("proposer", "sent"), [(0, 1), (1, 3)])
+async def test_all_trainers_defer_what_the_lowest_rank_proposes(pair, monkeypatch, proposer, sent):
+    *clients, _ = await pair(mode=aiops.Sync(eager=True))
+    await taught_to_defer(clients, proposer, monkeypatch)
+    for steps, expected in (2, sent), (3, 3):  # A plain step() proposes nothing.
+        for client in clients:
+            await backward(client)
+        for name in LAYERS[-expected:]:
+            await eventually(lambda name=name, steps=steps: (clients[0].w[name] == -steps).all())
+        for client in clients:
+            assert not client._state.cluster.queued_bytes()
+            assert all((client.w[name] == 1 - steps).all() for name in LAYERS[:-expected])
+        await asyncio.gather(*(client.step() for client in clients))
+        assert all((array == -steps).all() for client in clients for array in client.w.values())
+
+
+@pytest.mark.parametrize("skip", [False, True])
+async def test_a_deferred_gradient_adds_up_and_is_taken_back_like_any(team, monkeypatch, skip):
+    (client,) = await team(1, dict.fromkeys(LAYERS, ONES * 0))
+    await taught_to_defer([client], 0, monkeypatch)
+    await backward(client)
+    await client.discard_grads("first")
+    await client.send_grad("middle", aiops.SelectedRows([5], np.ones(1, "f4")))
+    await client.send_grad("middle", ONES)
+    await client.step(skip=skip)
+    await client.step()
+    found = [(client.w[name][0], client.w[name][5]) for name in LAYERS]
+    assert found == ([(-1, -1)] * 3 if skip else [(-1, -1), (-3, -4), (-2, -2)])
 
 
 @pytest.mark.parametrize(
-    ("rate", "expected"), [(1000, []), (91, []), (45, [1, 3, 5, 7]), (1, [1, 2, 3, 4, 5, 6, 7])]
+    ("rate", "expected"), [(1000, []), (75, [1, 4]), (1, [0, 1, 2, 3, 4, 5, 6])]
 )
 def test_a_slower_link_defers_more_and_spreads_them_over_the_layers(rate, expected):
     pushes = [Push(seconds=7 - layer, param=layer, nbytes=100) for layer in reversed(range(8))]
-    assert to_defer(pushes, 8, rate) == expected
+    assert to_defer(pushes, 7.5, rate) == expected
+
+
+def test_nothing_gives_way_to_a_large_gradient_that_comes_last():
+    pushes = [Push(0, 2, 50), Push(1, 1, 50), Push(2, 0, 10_000)]
+    assert to_defer(pushes, 2.1, 100) == []
 
 
 async def test_plain_state_overtakes_the_gradients_both_ways(pair):

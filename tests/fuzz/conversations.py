@@ -102,13 +102,15 @@ class Conversation:
         self.say(0, "push_ids", ids, counts, np.ones(12, "f4"), table=TABLE, last=True)
         self.say(1, "push_ids", ids[:1], counts[:1], words, table=TABLE, last=True, codec="fp16")
         self.say(1, "pull_ids", ids, table=TABLE, after=number)
+        sents = [[[0, 1 - rank, rank], [TABLE, 0, 1]] for rank in TRAINERS]
+        for rank in TRAINERS if self.shard and getattr(self.mode, "eager", False) else ():
+            self.say(rank, "preview", step=number, sent=sents[rank])
         for rank in TRAINERS:
             if rounds:
                 commit = {"step": number, "clock": number + 1, "skip": False, "scale": 1.0}
                 if self.shard:
                     commit["verdict"] = Verdict(number, [1, 2], False, [tuning]).to_fields()
-                sent = [[0, 1 - rank, rank], [TABLE, 0, 1]]
-                self.say(rank, "commit", **commit, sent=sent, leaving=False)
+                self.say(rank, "commit", **commit, sent=sents[rank], leaving=False)
                 self.draft_in_vain()
             else:
                 self.say(rank, "advance", clock=number + 1)
@@ -194,4 +196,5 @@ CONVERSATIONS = [
     Conversation(aiops.Async(staleness=1), _ADAGRAD, ttl_steps=2, max_rows=2).lines,
     Conversation(aiops.Geo(), _SGD, "f4", _SECOND).lines,
     Conversation(aiops.DiLoCo(), _SGD, "f2").lines,
+    Conversation(aiops.Sync(eager=True), _ADAGRAD, "f4", _SECOND).lines,
 ]

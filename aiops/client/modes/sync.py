@@ -33,7 +33,7 @@ class Outcome:
 
     applied: bool
     trainers: int
-    deferred: Sequence[int] = ()  # The parameters whose gradients the next round sends last.
+    deferred: Sequence[int] = ()  # The parameters whose gradients the next round defers.
     faults: Faults = field(default_factory=Faults)
 
 
@@ -213,6 +213,7 @@ class SyncRounds(Stepper):
         try:
             if skip:
                 self.discard(None)
+            self.uplink.send_deferred()
             packs = self.uplink.flush(but=cluster.channels[0])
             self.gradient_bytes += self._step_bytes
             unsent = cluster.queued_bytes() + sum(map(payload_bytes, packs))
@@ -226,6 +227,9 @@ class SyncRounds(Stepper):
             self._open, call.listener = _OpenRound(commit, call, skip, scale, clock), self._relay
             if not cluster.settings.dry:
                 cluster.channels[0].request(call, "commit", commit.by_shard[0], behind=packs)
+                for shard, op, preview in commit.previews() if early and self._mode.eager else ():
+                    (channel := cluster.channels[shard]).due_listener = self._relay
+                    channel.send([channel.message(op, preview)], urgent=True)
         except BaseException as error:
             cluster.abort(f"step() failed: {error!r}")
             raise
@@ -265,7 +269,7 @@ class SyncRounds(Stepper):
         self.uplink.end_round(outcome.deferred)
         for channel in cluster.channels:
             channel.blocks_landed.clear()
-            channel.announces_blocks = False
+            channel.announces_blocks, channel.due_listener = False, None
         self._sent.clear()
         self._open, self.step_count = None, round.clock
         self._round += 1

@@ -35,7 +35,7 @@ class Commit:
     clock: int  # The steps that the trainer has taken, with those of this round.
     outstanding: int = 0  # The blocks and sparse pushes that are still on their way.
     early: bool = False  # Its trainer uses each parameter as soon as that is whole.
-    deferred: Sequence[int] = ()  # What its trainer proposes to send last in the next round.
+    deferred: Sequence[int] = ()  # What its trainer proposes to defer in the next round.
 
     def count_outstanding(self, member: Member) -> None:
         """Raises if more has come than the commit names."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from aiops.protocol import UNSOLICITED, UNTIL_THE_END
-from aiops.server.job.link import Reply
 from aiops.server.job.members import Member, Roster
 from aiops.server.job.updates import BucketUpdate, DenseUpdate, RowUpdate, Update
 from aiops.server.store.parameter import Block
@@ -23,6 +23,7 @@ class Delivery:
 
     def __init__(self, store: Store, roster: Roster, eager: bool) -> None:
         self._store, self._roster, self._eager = store, roster, eager
+        self._announced: set[Member] = set()
         # For members that were told what is due: the parameters that may still be written.
         self._open: dict[Member, list[int]] = {}
 
@@ -63,24 +64,41 @@ class Delivery:
                 rows = parameter.row_messages(UNSOLICITED, update.changed_rows)
                 member.link.stream(rows, source=parameter.values)
 
-    def announce(self, member: Member, reply: Reply, updates: Mapping[int, Update]) -> None:
-        """Tells a member how many blocks of each parameter this round brings it, so that it knows
-        when one is whole. Assigned blocks that no update will follow leave now."""
+    def announce(
+        self,
+        member: Member,
+        tell: Callable[[dict[str, Any]], None],
+        updates: Mapping[int, Update],
+        expected: Mapping[int, bool] | None = None,
+    ) -> None:
+        """Tells a member, once, how many blocks of each parameter this round brings it, so that it
+        knows when one is whole. Assigned blocks that no update will follow leave now. `expected`
+        has the updates that are not planned yet, and whether each will be dense."""
+        if member in self._announced:
+            return
+        self._announced.add(member)
+        is_countable = dict(expected or {})
+        for param, update in updates.items():
+            is_late = self._eager and member not in update.trainers
+            is_countable[param] = isinstance(update, DenseUpdate) and not is_late
         parameters, stale = self._store.parameters, member.stale
-        assigned = member.take_stale([param for param in stale if param not in updates], parameters)
+        assigned = member.take_stale([p for p in stale if p not in is_countable], parameters)
         due = dict(Counter([block.param for block in assigned]))
         self._open[member] = []
-        for param, update in updates.items():
+        for param, countable in is_countable.items():
             if param not in member.gradients or param not in parameters:
                 continue
-            is_late = self._eager and member not in update.trainers
-            if isinstance(update, DenseUpdate) and not is_late and not stale.get(param):
+            if countable and not stale.get(param):
                 due[param] = len(parameters[param].blocks)
             else:
                 due[param] = UNTIL_THE_END
                 self._open[member].append(param)
-        reply.tell("due", {"params": [*due], "blocks": [*due.values()]})
+        tell({"params": [*due], "blocks": [*due.values()]})
         self._send_assigned(member, assigned)
+
+    def void_announcements(self) -> None:
+        """Notes that the members will disregard what they were told, and wait for the end."""
+        self._open.clear()
 
     def finish(self, member: Member) -> None:
         """Sends the blocks that are still stale. Those of a parameter that the member may be using

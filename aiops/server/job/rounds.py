@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from aiops.server.job.link import Reply
 from aiops.server.job.members import Member, Roster
 from aiops.server.job.pauses import Pauses
 from aiops.server.job.pending import Pending
+from aiops.server.job.previews import Previews
 from aiops.server.job.tuning import Proposals
 from aiops.server.job.updates import (
     BucketUpdate,
@@ -77,6 +79,7 @@ class Round:
         self._store, self._roster, self._proposals, self._pauses = store, roster, proposals, pauses
         self._decided_at = 0.0
         self._delivery = Delivery(store, roster, self.eager)
+        self._previews = Previews(self._delivery)
         self._sparse: set[Pending] = set()  # Those that have had rows.
         self._pushed: dict[Member, Sent] = {}  # An eager push is its own commit.
         self._planned = False  # It has a verdict, and every commit.
@@ -160,9 +163,17 @@ class Round:
         self._planned = True
         if not self.verdict.skip:
             self._plan(set[int]().union(*[self.commits[each].sent for each in trainers]), trainers)
+        if not self._previews.hold_for(self.verdict):
+            self._delivery.void_announcements()
         for member, commit in self.commits.items():
             if commit.early:
-                self._delivery.announce(member, commit.reply, self._updates)
+                self._delivery.announce(member, partial(commit.reply.tell, "due"), self._updates)
+
+    def preview(self, member: Member, sent: Sent) -> None:
+        """Takes what a trainer of an eager round has committed at the arbiter."""
+        # A round that has begun cannot be paused, so no load replaces what was announced.
+        if self.eager and self.begun and not self._planned:
+            self._previews.add(member, sent, self._trainers(), self._updates)
 
     def clip(self, squared_norm: float) -> None:
         """Takes the squared norm over all shards. The first trainer to bring it counts."""

@@ -8,7 +8,7 @@ from aiops import checks
 from aiops.errors import InvalidArgument
 from aiops.protocol import PARAMETERS_MAX, Verdict, max_norm_in
 from aiops.server.job.backlog import Task
-from aiops.server.job.commits import Commit
+from aiops.server.job.commits import Commit, Sent
 from aiops.server.job.job import Job
 from aiops.server.job.link import Reply
 from aiops.server.job.members import Member
@@ -34,12 +34,7 @@ def commit(session: Session, message: Message) -> None:
     job, member = _trainer(session, rounds=True)
     step, skip = message.get("step", int), message.get("skip", bool)
     scale = checks.number("scale", message.fields.get("scale"), positive=True)
-    sent = {}
-    for entry in message.get("sent", list):
-        param, dense, sparse = entry if type(entry) is list and len(entry) == 3 else _NO_ENTRY
-        if not type(param) is type(dense) is type(sparse) is int or dense < 0:
-            raise WireError("a commit lists [parameter, dense pushes, sparse pushes]")
-        sent[param] = dense, sparse
+    sent = _sent(message)
     if step != job.round.number:
         raise WireError(f"a commit of step {step}, but this server is at {job.round.number}")
     member.max_norm = max_norm_in(message.fields) if "max_norm" in message.fields else None
@@ -61,6 +56,13 @@ def commit(session: Session, message: Message) -> None:
         if len(commit.deferred) > PARAMETERS_MAX:
             raise WireError(f"a commit defers at most {PARAMETERS_MAX} parameters")
     job.commit(member, commit, skip, session.now)
+
+
+@requests.serves("preview", answered=False)
+def preview(session: Session, message: Message) -> None:
+    job, member = session.trainer()
+    if message.get("step", int) == job.round.number and not job.loading:
+        job.round.preview(member, _sent(message))
 
 
 @requests.serves("clip", answered=False)
@@ -120,6 +122,16 @@ def _trainer(session: Session, rounds: bool) -> tuple[Job, Member]:
             "connect again, and call load() or delete_job()"
         )
     return job, member
+
+
+def _sent(message: Message) -> Sent:
+    sent = {}
+    for entry in message.get("sent", list):
+        param, dense, sparse = entry if type(entry) is list and len(entry) == 3 else _NO_ENTRY
+        if not type(param) is type(dense) is type(sparse) is int or dense < 0:
+            raise WireError("a commit lists [parameter, dense pushes, sparse pushes]")
+        sent[param] = dense, sparse
+    return sent
 
 
 def _clock(message: Message) -> int:
