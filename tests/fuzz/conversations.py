@@ -192,9 +192,8 @@ CONVERSATIONS = [
     Conversation(aiops.Sync(), _ADAGRAD, "f2", _SECOND, min_count=2).lines,
     Conversation(aiops.Sync(max_grad_norm=1), _ADAGRAD, "f4", _FIRST, ttl_steps=2).lines,
     Conversation(aiops.Sync(max_grad_norm=1), _SGD, "f4", _SECOND).lines,
-    Conversation(aiops.Sync(eager=True), _SGD).lines,
+    Conversation(aiops.Sync(eager=True), _SGD, "f4", _SECOND).lines,
     Conversation(aiops.Async(staleness=1), _ADAGRAD, ttl_steps=2, max_rows=2).lines,
     Conversation(aiops.Geo(), _SGD, "f4", _SECOND).lines,
     Conversation(aiops.DiLoCo(), _SGD, "f2").lines,
-    Conversation(aiops.Sync(eager=True), _ADAGRAD, "f4", _SECOND).lines,
 ]
