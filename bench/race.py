@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from aiops.spawn import ServerProcess
-from bench import delay, isolation, network, race_trainer, record, sleeping, steps
+from bench import delay, isolation, machine, network, race_trainer, record, sleeping, steps
 from bench.race_trainer import DDP, WAYS, Race, Turn
 from bench.turns import Plan, planned
 
@@ -37,6 +37,7 @@ def arguments() -> argparse.Namespace:
     add("--ddp-buckets", type=float, nargs="+", default=[1], metavar="MIB", help="default: 1")
     add("--turns", type=int, default=3, help="of 2 untimed and 3 timed steps; default: 3")
     add("--retakes", type=int, default=3, help="of a turn that a busy host disturbs; default: 3")
+    add("--keep-awake", action="store_true", help="keep idle cores spinning; for virtual machines")
     add("--json", type=Path, help="merge the results into this file")
     add("--name", default="race", help="of the section in that file; default: race")
     add("--inside", action="store_true", help=argparse.SUPPRESS)
@@ -62,6 +63,8 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         if args.round_trip_ms:
             stack.enter_context(delay.round_trip(hosts, args.round_trip_ms / 1e3))
+        if args.keep_awake:
+            machine.keep_awake()
         servers = []
         for host in hosts[-args.trainers :]:
             with network.entered(host):
@@ -79,7 +82,16 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             servers=",".join(server.wait_until_ready() for server in servers),
         )
         taken = _run_trainers(race)
-    shown = "trainers", "colocated", "model", "shrink", "mbit", "load", "round_trip_ms"
+    shown = (
+        "trainers",
+        "colocated",
+        "model",
+        "shrink",
+        "mbit",
+        "load",
+        "round_trip_ms",
+        "keep_awake",
+    )
     setting = {name: getattr(args, name) for name in shown}
     return setting | {"congestion_control": control} | _summary(taken)
 

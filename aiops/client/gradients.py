@@ -39,7 +39,7 @@ class Gradient:
     def block_numbers(self) -> Sequence[int]:
         return range(len(self.placement.owners)) if self.blocks is None else self.blocks
 
-    def messages(self, channels: list[Channel]) -> dict[Channel, list[Message]]:
+    def messages(self, channels: list[Channel], run_bytes: int) -> dict[Channel, list[Message]]:
         """Cuts it into messages, tagged with the placement. Every shard with a block gets at least
         one, even if none of the rows are its own."""
         placement, values, layout = self.placement, self.values, self.layout
@@ -48,7 +48,7 @@ class Gradient:
             fields["codec"] = layout.codec
         batches: dict[Channel, list[Message]] = {}
         if self.rows is None:
-            for block, count in placement.runs(self.block_numbers()):
+            for block, count in placement.runs(self.block_numbers(), run_bytes):
                 span, channel = placement.span(block, count), channels[placement.shards[block]]
                 part = values[span if layout is None else layout.words_of(span)]
                 run = {**fields, "block": block, "count": count}

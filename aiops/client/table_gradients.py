@@ -28,7 +28,7 @@ class TableGradient(Gradient):
         sums = values if routing.unchanged else routing.sum(values, table.width)
         return cls(table, sums.ravel(), routing.ids, routing=routing)
 
-    def messages(self, channels: list[Channel]) -> dict[Channel, list[Message]]:
+    def messages(self, channels: list[Channel], run_bytes: int) -> dict[Channel, list[Message]]:
         """Cuts it into messages. Every shard gets one at least, since each counts the table's
         steps."""
         table, routing, layout = self.placement, self.routing, self.layout

@@ -12,7 +12,7 @@ from aiops.client.deferring import Push, to_defer
 from aiops.client.gradients import Gradient
 from aiops.client.packs import Pack, Packs
 from aiops.protocol import PARAMETERS_MAX, modes
-from aiops.protocol.placement import Placement
+from aiops.protocol.placement import Placement, fitting_run_bytes
 from wire import Message
 
 if TYPE_CHECKING:
@@ -167,7 +167,9 @@ class Uplink:
             self._pushed.add(placement)
         # In the order of submission, which all trainers share, so each block is soon complete.
         priority = 0 if placement.id < PARAMETERS_MAX else -1
-        for channel, messages in gradient.messages(self._cluster.channels).items():
+        rate = self._cluster.slowest_bytes_per_second() if len(placement.owners) > 1 else None
+        by_channel = gradient.messages(self._cluster.channels, fitting_run_bytes(rate))
+        for channel, messages in by_channel.items():
             for message in messages:
                 message.priority, message.lendable = priority, self._has_rounds
                 message.wants_slot = wants_slot and gradient.layout is None

@@ -22,6 +22,7 @@ _BLOCK_BYTES_WANTED = 2 << 20
 BLOCK_BYTES_MAX = 4 << 20
 _BLOCKS_WANTED = 16  # So that even one layer's gradient keeps the links of all shards busy.
 RUN_BYTES = 2 << 20  # The most that a message carries of one parameter, unless it is one block.
+_RUN_SECONDS = 0.015
 SMALL_PARAMETER_BYTES = 32 << 10  # Those up to this size travel in packs.
 PACK_BYTES = 512 << 10
 PACK_PARAMETERS_MAX = 1024
@@ -54,6 +55,14 @@ def count_blocks(spec: Spec) -> int:
     fewest = -(-height // max(1, _BLOCK_BYTES_WANTED // row_bytes))
     # Fours spread evenly over 2 or 4 shards.
     return min(most, max(_BLOCKS_WANTED, fewest + -fewest % 4))
+
+
+def fitting_run_bytes(bytes_per_second: float | None) -> int:
+    """Returns the size of run for a connection of this rate, if that has been measured. New weights
+    trail the gradients by one run, and a commit waits behind one."""
+    if bytes_per_second is None:
+        return RUN_BYTES
+    return max(2 * BLOCK_BYTES, min(int(bytes_per_second * _RUN_SECONDS), RUN_BYTES))
 
 
 def _row_bounds(height: int, blocks: int) -> list[int]:
@@ -94,10 +103,10 @@ class Placement:
         count = message.get("count", int) if "count" in message.fields else 1
         return self.span(message.get("block", int), count)
 
-    def runs(self, blocks: Iterable[int]) -> list[tuple[int, int]]:
-        """Joins neighbours on one shard, as far as a message holds them. `blocks` must rise, and
+    def runs(self, blocks: Iterable[int], run_bytes: int = RUN_BYTES) -> list[tuple[int, int]]:
+        """Joins neighbours on one shard, as far as `run_bytes` hold them. `blocks` must rise, and
         each run is given by its first block and their number."""
-        bounds, shards, most = self.bounds, self.shards, RUN_BYTES // self.spec.dtype.itemsize
+        bounds, shards, most = self.bounds, self.shards, run_bytes // self.spec.dtype.itemsize
         runs: list[tuple[int, int]] = []
         first = stop = -1
         for block in blocks:

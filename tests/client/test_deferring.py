@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import aiops
+from aiops.client.channel import Channel
 from aiops.client.cluster import Cluster
 from aiops.client.deferring import Push, to_defer
 from tests.support import MIB, Proxy, eventually
@@ -141,3 +142,22 @@ async def test_the_step_reports_a_queued_assignment_that_was_refused(team, monke
     await client.assign("state", np.ones(3), wait=False)
     with pytest.raises(aiops.UnknownName):
         await client.step()
+
+
+async def test_a_slow_link_gets_shorter_runs_which_meet_another_trainers_long_ones(
+    team, monkeypatch
+):
+    fast, slow = clients = await team(2, {"w": ONES * 0}, transport="tcp")
+    rates, sizes, send = {slow._state.cluster: 1e6}, [], Channel.send
+
+    def measured(channel, messages, **options):
+        sizes.extend(each.tensors[0].nbytes for each in messages if each.op == "push")
+        send(channel, messages, **options)
+
+    monkeypatch.setattr(Cluster, "slowest_bytes_per_second", lambda cluster: rates.get(cluster))
+    monkeypatch.setattr(Channel, "send", measured)
+    await fast.send_grad("w", grad := np.arange(SIZE, dtype="f4"))
+    await slow.send_grad("w", 3 * grad)
+    assert sizes == [2 * MIB] * 4 + [MIB // 2] * 16
+    await asyncio.gather(*(client.step() for client in clients))
+    assert all((client.w["w"] == -2 * grad).all() for client in clients)
