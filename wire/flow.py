@@ -22,7 +22,7 @@ from wire.sockets import UNSENT_BYTES_MAX, use_reno
 _SLACK_SECONDS = 0.005
 # The queue that is allowed on the way. Acknowledgements wait behind the peer's own data, so with
 # much less, one direction of a link that is busy both ways runs dry.
-_QUEUE_SECONDS = 0.015
+_QUEUE_SECONDS = 0.025
 _ROUND_TRIPS = 1.5  # More than one, so that a bound that holds the rate down grows.
 _SPARE_BYTES = 64 << 10  # The same for every connection, which evens out their shares of a link.
 _BUFFER_BYTES_MAX = 4 << 20  # Linux's own limit, unless it was raised for a reason.

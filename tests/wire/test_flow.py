@@ -47,7 +47,7 @@ def share(link: float, senders: list[Sender], seconds: float) -> tuple[list[floa
 def test_a_link_stays_full_with_a_short_queue(mbit: int, round_trip: float) -> None:
     rates, wait = share(mbit * MBIT, [Sender(round_trip) for _ in range(4)], 20)
     assert sum(rates) == pytest.approx(mbit * MBIT)
-    assert wait < 0.045 + round_trip / 2
+    assert wait < 0.055 + round_trip / 2
 
 
 @pytest.mark.parametrize(("round_trip", "seconds"), [(0.0001, 0.2), (0.01, 0.8), (0.1, 6)])
@@ -117,7 +117,7 @@ def test_a_bound_too_large_to_set_is_left_to_the_kernel(
     sock = pair[0]
     control = FlowControl(sock)
     control.follow(Progress(4_000_000, 1, 0.001))
-    assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) == pytest.approx(151_536, abs=2)
+    assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) == pytest.approx(191_536, abs=2)
     assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT) == 85_536
     assert sock.getsockopt(socket.SOL_SOCKET, flow._SO_BUF_LOCK)
     control.follow(Progress(3_000_000_000, 2, 0.001))
