@@ -8,7 +8,9 @@ from matplotlib.figure import Figure
 
 from bench.field import EMPTY, FLOOR, HOST, OURS, PEERS, TCP
 from bench.record import Sections
-from bench.standings import fastest, median_ms, races, standings
+from bench.standings import fastest, median_ms, races
+from bench.step_races import COLUMNS
+from bench.step_races import results as step_results
 from bench.tables import figure
 
 WORKLOADS = {
@@ -17,29 +19,24 @@ WORKLOADS = {
     "sparse": "8,192 sparse rows",
     "tiny": "4 KiB tensor",
 }
-PANELS = {
-    (OURS, TCP): "TCP",
-    (OURS, HOST): "Same host",
-    (EMPTY, HOST): "Same host, client.empty()",
-}
 AHEAD, BEHIND, OTHERS = "#1f6fb2", "#d9730d", "#a8adb3"
 
 
 def headline(sections: Sections, path: Path) -> None:
-    shown = [each for each in standings(sections) if each.workload in WORKLOADS]
-    widest = max([1.0, *(each.speedup.median for each in shown)])
-    plot = Figure(figsize=(7.6, 2.2), layout="constrained")
-    plot.suptitle("Times faster than the fastest peer (short of the line: slower)", size=11)
-    for axes, (key, title) in zip(plot.subplots(1, 3, sharey=True), PANELS.items(), strict=True):
-        for each in (each for each in shown if (each.system, each.path) == key):
-            row, speedup = list(WORKLOADS).index(each.workload), each.speedup.median
+    shown = step_results(sections)[:2]
+    plot = Figure(figsize=(7.6, 1.9), layout="constrained")
+    plot.suptitle("A training step: times faster than DDP (short of the line: slower)", size=11)
+    panels = plot.subplots(1, len(shown), sharey=True, squeeze=False)[0]
+    for axes, (title, _, speedups) in zip(panels, shown, strict=True):
+        for row, way in enumerate(COLUMNS):
+            speedup = speedups[way]
             axes.barh(row, speedup, 0.68, color=AHEAD if speedup >= 1 else BEHIND)
-            label = f" {speedup:.2f}x {each.peer['system']}"
-            axes.text(max(speedup, 1), row, label, va="center", size=8.5)
+            axes.text(max(speedup, 1), row, f" {speedup:.2f}x", va="center", size=8.5)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_title(title, size=9.5, loc="left")
-        axes.set(xlim=(0, 2 * widest), ylim=(len(WORKLOADS) - 0.5, -0.5), xticks=[])
-        axes.set_yticks(range(len(WORKLOADS)), WORKLOADS.values(), size=9.5)
+        axes.set(xlim=(0, 1.8), ylim=(len(COLUMNS) - 0.5, -0.5), xticks=[])
+        labels = [label.replace("`", "") for label in COLUMNS.values()]
+        axes.set_yticks(range(len(COLUMNS)), labels, size=9.5)
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
     plot.savefig(path, dpi=110)

@@ -35,8 +35,9 @@ def main() -> None:
     if raced:
         parts["times"] = f"![The next table as bars](rounds.png)\n\n{parts['times']}"
     page.write_text(filled(page.read_text(), parts))
-    if raced:
+    if "race" in sections:
         plots.headline(sections, folder / "headline.png")
+    if raced:
         plots.rounds(sections, folder / "rounds.png")
 
 

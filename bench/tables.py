@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from aiops.server.policy import CONNECTIONS_MAX
-from bench import projection, workloads
+from bench import projection, step_races, workloads
 from bench.field import BLOCKING, EMPTY, FLOOR, HOST, OURS, PEERS, PREFETCHING, TCP
 from bench.record import Sections
 from bench.standings import Entry, Ratio, fastest, median_ms, races, standings
@@ -44,6 +44,16 @@ def machines(sections: Sections) -> str:
     if len(alike) == 1:
         return f"Measured {text}."
     return "\n\n".join(f"{', '.join(names)}: measured {text}." for text, names in alike.items())
+
+
+def steps(sections: Sections) -> str:
+    return table(
+        ["Times faster than DDP", "DDP, ms", *step_races.COLUMNS.values()],
+        (
+            [title, figure(ddp_ms), *(f"{speedups[way]:.2f}" for way in step_races.COLUMNS)]
+            for title, ddp_ms, speedups in step_races.results(sections)
+        ),
+    )
 
 
 def _named(entry: Entry) -> str:
@@ -191,5 +201,5 @@ def large_machine(sections: Sections) -> str:
 
 def parts(sections: Sections) -> dict[str, str]:
     """By the name of their markers. One whose sections are missing is empty."""
-    makers = machines, speedups, times, under_load, on_paper, large_machine
+    makers = machines, steps, speedups, times, under_load, on_paper, large_machine
     return {make.__name__: make(sections) for make in makers}
