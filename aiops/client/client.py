@@ -61,7 +61,7 @@ def _recovering(
                 if not await self._recovery.rejoin(cluster):
                     raise
             except UnknownName:
-                if looked_again or not self._state.parameters.forget_unbound():
+                if looked_again or cluster.closed or not self._state.parameters.forget_unbound():
                     raise
                 looked_again = True
 
@@ -510,6 +510,7 @@ class Client:
         """Waits until all trainers have called it."""
         state = self._state
         state.require_trainer("barrier()")
+        await state.parameters.wait_for_queued()
         await state.collectives.barrier()
         if state.tables is not None:  # Another trainer may have assigned rows before it.
             state.tables.drop_fetched()

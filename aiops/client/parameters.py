@@ -198,11 +198,22 @@ class Parameters:
         flat = host.flattened(what, array, placement.spec.dtype)
         is_little = placement.optimizer is None and placement.nbytes <= RUN_BYTES
         if wait or not is_little or len(self._unconfirmed.pending) >= _UNCONFIRMED_MAX:
-            await self.confirm()  # Or this could overtake an earlier value.
+            await self.wait_for_queued()  # Or this could overtake an earlier value.
             await self._upload(placement, flat, f"assign({name!r})", draft=False)
             return
         for channel, fields, values in self._blocks(placement, flat, draft=False):
             channel.request(self._unconfirmed, "assign", fields, (values,))
+
+    async def wait_for_queued(self) -> None:
+        """Waits for the assignments that were only queued. Cancelling it takes none of them back,
+        and a refusal is left for `confirm()`."""
+        if self._unconfirmed.pending:
+            cluster, onlooker = self._cluster, Call()
+            onlooker.pending = self._unconfirmed.pending
+            await cluster.wait(
+                onlooker, "assign()", until=lambda: any(each.failure for each in cluster.channels)
+            )
+            cluster.check()
 
     async def confirm(self) -> None:
         """Waits for the assignments that were only queued, and raises if one has failed."""

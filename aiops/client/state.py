@@ -93,6 +93,7 @@ class ClientState:
         """Sends the finished steps, and refreshes the replicas."""
         began, was_void = now(), self.step_is_void
         with self.around_flush(), self.writing("flush()"):
+            await self.parameters.wait_for_queued()
             if was_void:
                 await self.start_over(self.stepper.step_count, "flush()")
             else:
@@ -132,6 +133,8 @@ class ClientState:
                 hooks = self.around_flush() if self.trains_locally else contextlib.nullcontext()
                 with hooks, self.writing("flush()"):
                     await self.stepper.flush()
+            if idle and not failed:
+                await self.parameters.confirm()
             if not failed:
                 self.stepper.check()
         finally:
@@ -161,6 +164,7 @@ class ClientState:
 
         parameters = self.parameters
         await self.stepper.wait_until_idle()
+        await parameters.wait_for_queued()  # Or one could land on what another trainer has loaded.
         released = [each for each in parameters.registered.values() if each.replaceable]
         for replica in released:
             await self.unregister(replica.placement.spec.name)
