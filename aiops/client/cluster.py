@@ -46,6 +46,7 @@ class Cluster:
         self.polls = isinstance(settings.mode, Sync)
         self.embedded: ServerProcess | None = None
         self.ended = threading.Event()
+        self.is_inherited = False  # By a forked child, where no thread brings any answers.
         self._why_closed: str | None = None
         _open_clusters.add(self)
 
@@ -182,6 +183,7 @@ class Cluster:
 
     def forget_in_child(self) -> None:
         self._why_closed = "it belongs to the process that this one was forked from"
+        self.is_inherited = True
         for channel in self.channels:
             channel.connection.forget()
 

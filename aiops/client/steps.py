@@ -123,7 +123,7 @@ class PendingStep:
 
     async def _early(self, wait: Callable[[SyncRounds], Awaitable[T]]) -> T | None:
         """Waits for a part of the round, unless some caller is ending it."""
-        if self._open is None or self._ender.locked():
+        if self._open is None or self._ender.locked() or self._cluster.is_inherited:
             return None
         start = time.perf_counter()
         try:
@@ -144,6 +144,8 @@ class PendingStep:
 
     async def _end(self) -> StepResult | Error:
         monitor = self._cluster.monitor
+        if self._cluster.is_inherited and not self.ended:
+            self._cluster.check()
         if self._open is not None and self._ender.acquire(blocking=False):
             ending = _ending.set(self)
             try:
@@ -166,7 +168,8 @@ class PendingStep:
         start = time.perf_counter()
         try:
             try:
-                return await rounds.finish()
+                if self._state.cluster is self._cluster:  # Else another call has met a crash.
+                    return await rounds.finish()
             finally:
                 self._state.end_pending_step = None
                 self._state.totals["step_seconds"] += time.perf_counter() - start

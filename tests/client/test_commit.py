@@ -169,3 +169,25 @@ async def test_a_process_that_exits_ends_its_pending_step(connect, servers, job)
     with python(script, *servers[:2], job) as process:
         assert await asyncio.to_thread(process.wait, 60) == 0
     assert (await (await connect(readonly=True)).pull("w") == -2).all()
+
+
+async def test_a_forked_child_does_not_wait_for_its_parents_step(servers, job):
+    script = """
+        import os, signal, sys, numpy as np, aiops
+        place = {"job": sys.argv[2], "rank": 0, "world_size": 2}
+        client = aiops.connect_blocking(sys.argv[1], **place)
+        client.register("w", np.zeros(3), aiops.SGD(lr=1))
+        pending = client.commit()
+        if not os.fork():
+            signal.alarm(10)
+            for call in lambda: pending.wait("w"), pending.wait, client.step:
+                try:
+                    call()
+                except aiops.ClientClosed as error:
+                    print(error, flush=True)
+        else:
+            os.wait()
+        os._exit(0)
+    """
+    with python(script, servers[0], job) as process:
+        assert (await asyncio.to_thread(process.stdout.read)).count("forked") == 3

@@ -102,6 +102,20 @@ async def test_a_pending_step_ends_as_a_step_does(connect, server, name):
     assert (w == -1).all()
 
 
+async def test_a_pending_step_is_the_void_one_if_another_call_has_rejoined(connect, server):
+    client, w = await registered(connect, [server])
+    await client.send_grad("w", np.ones(SHAPE, np.float32))
+    pending = await client.commit()
+    await eventually(client._state.stepper._open.call.settled)
+    await server.restart(signal.SIGKILL)
+    await client.stats()
+    assert (await pending.wait()).applied
+    restored = (await client.pull("w")).copy()
+    assert (await one_step(client)).applied
+    assert (await client.pull("w") == restored - 1).all()
+    assert (w == restored - 1).all()
+
+
 async def test_a_load_is_in_a_snapshot_soon_and_so_are_a_drop_and_the_end(
     connect, server, tmp_path
 ):
