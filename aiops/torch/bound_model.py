@@ -77,7 +77,9 @@ class BoundModel:
         """Walks the model again, and says whether its parameters are no longer the same."""
         before, now = self.structure, Structure(self.model)
         same = now.parameter_signature == before.parameter_signature and now.lazy == before.lazy
-        if not (same and now.buffer_signature == before.buffer_signature):
+        # A module can be replaced by one with the same parameters, as by `torch.jit.script`.
+        has_same_modules = now.modules == before.modules
+        if not (same and has_same_modules and now.buffer_signature == before.buffer_signature):
             self.structure, self._packed, self._is_described = now, None, False
         return not same
 

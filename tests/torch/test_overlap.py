@@ -206,6 +206,17 @@ def test_torchscript_and_subclasses_of_parameter_are_waited_for_at_once(client):
     assert_same(trained(Session(client, OVERLAP)), trained(Session()))
 
 
+def test_a_layer_that_is_scripted_later_is_waited_for_at_once(client):
+    run = Session(client, OVERLAP)
+    params = list((model := run.start())[0].parameters())
+    run.train(1)
+    with pytest.warns(DeprecationWarning, match="jit.script"):
+        model[0] = torch.jit.script(model[0])
+    run.backward()
+    run.optimizer.step()
+    assert {*map(type, params)} == {nn.Parameter}
+
+
 def test_compiled_code_gets_whole_weights_and_is_compiled_once(client, caplog):
     run, expected, graphs = Session(client, OVERLAP), Session(), []
     run.start(), expected.start()
