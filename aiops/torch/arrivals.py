@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection
 
+import torch
 from torch import Tensor, nn
 
 import aiops
@@ -107,7 +108,8 @@ class Arrivals:
     def _release(self, slot: Slot) -> None:
         if self._awaited.pop(id(slot.param), None) is not None:
             slot.param.__class__ = nn.Parameter
-            self._on_arrival(slot)
+            with torch._C._DisableFuncTorch():  # The forward pass may be under `torch.func.grad`.
+                self._on_arrival(slot)
 
     def _ended(self) -> None:
         """Any call of the client may have ended the step. An error that leaves the client usable

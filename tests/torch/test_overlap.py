@@ -217,6 +217,19 @@ def test_a_layer_that_is_scripted_later_is_waited_for_at_once(client):
     assert {*map(type, params)} == {nn.Parameter}
 
 
+def test_a_weight_may_arrive_under_torch_func(client):
+    def trained(run):
+        torch.manual_seed(0)
+        model, x = run.start(nn.Sequential(nn.Linear(80, 80), nn.Tanh())), torch.randn(2, 80)
+        for _ in range(3):
+            run.optimizer.zero_grad()
+            torch.func.grad(lambda x: model(x).sum())(x).square().sum().backward()
+            run.optimizer.step()
+        return run.weights()
+
+    assert_same(*with_and_without(client, trained), 0)
+
+
 def test_compiled_code_gets_whole_weights_and_is_compiled_once(client, caplog):
     run, expected, graphs = Session(client, OVERLAP), Session(), []
     run.start(), expected.start()
