@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,9 @@ class Arrivals:
         self._awaited: dict[int, Slot] = {}  # By the parameter's id().
         self._guards: list[GuardedParameters] = []
         self._late_error: aiops.Error | None = None
+        self._last_kept: aiops.Error | None = None  # Also once it has been taken.
         self._lock = threading.RLock()  # Backward, and some forward passes, have several threads.
+        self._one_waiter = threading.RLock()  # A wait may finish a weight's copy to its GPU.
 
     @property
     def is_open(self) -> bool:
@@ -64,15 +67,22 @@ class Arrivals:
         pending.on_end(self._ended)
 
     def wait_for(self, param: Tensor) -> None:
-        with self._lock:
-            if self._pending is None or (slot := self._awaited.get(id(param))) is None:
+        """Waits without `_lock`. Another thread may be ending the step, and after a server's
+        crash that one lifts the guards before the step has ended."""
+        with self._one_waiter:
+            with self._lock:
+                pending, slot = self._pending, self._awaited.get(id(param))
+            if pending is None or slot is None:
                 return
             try:
-                self._pending.wait(slot.name)
+                with self._keeping_late_error():
+                    pending.wait(slot.name)
             except BaseException:  # The client is closed, and writes nothing more.
                 self.lift()
                 raise
-            self._release(slot)
+            with self._lock:
+                if self._pending is pending:
+                    self._release(slot)
 
     def wait_for_all(self) -> None:
         for slot in list(self._awaited.values()):
@@ -82,10 +92,8 @@ class Arrivals:
         """Ends the pending step, if there is one. Its gradients are then free again."""
         if (pending := self._pending) is not None:
             try:
-                pending.wait()
-            except aiops.Error as error:
-                if error is not self._late_error:
-                    raise
+                with self._keeping_late_error():
+                    pending.wait()
             finally:
                 self.lift()
 
@@ -112,16 +120,24 @@ class Arrivals:
                 self._on_arrival(slot)
 
     def _ended(self) -> None:
-        """Any call of the client may have ended the step. An error that leaves the client usable
-        is kept from it, since it would break off a backward pass or a collective."""
+        """Any call of the client may have ended the step."""
         pending = self._pending
         self.lift()
-        try:
-            if pending is not None:
+        if pending is not None:
+            with self._keeping_late_error():
                 pending.wait()
+
+    @contextlib.contextmanager
+    def _keeping_late_error(self) -> Iterator[None]:
+        """An error that leaves the client usable is kept for the optimizer, since it would break
+        off a forward pass, a backward pass or a collective. Several threads may come upon it."""
+        try:
+            yield
         except (aiops.NonFinite, aiops.LimitExceeded) as error:
-            log.warning("%s. The optimizer's next step() or flush() raises this", error)
-            self._late_error = error
+            with self._lock:
+                if error is not self._last_kept:
+                    log.warning("%s. The optimizer's next step() or flush() raises this", error)
+                    self._late_error = self._last_kept = error
 
 
 def has_compiled() -> bool:

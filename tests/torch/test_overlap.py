@@ -1,6 +1,8 @@
 """`overlap_forward=True` gives the bits that waiting for the whole step gives."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -187,6 +189,57 @@ def test_nan_is_raised_by_the_next_step_or_flush_and_breaks_nothing_off(client, 
         run.optimizer.step()
     expected.step = 1
     assert_same(run.train(), expected.train(3))
+
+
+def test_nan_breaks_off_no_pass_while_another_thread_ends_the_step(client, caplog, monkeypatch):
+    run, commit = Session(client, OVERLAP), client.commit
+    is_ending, may_go_on = threading.Event(), threading.Event()
+
+    def commit_with_a_slow_end(**options):
+        (pending := commit(**options)).on_end(lambda: (is_ending.set(), may_go_on.wait(30)))
+        return pending
+
+    run.start()
+    run.backward(lambda loss: loss * torch.nan)
+    with monkeypatch.context() as patch:
+        patch.setattr(client, "commit", commit_with_a_slow_end)
+        run.optimizer.step()
+    with ThreadPoolExecutor(1) as pool:
+        pulled = pool.submit(client.pull, "0.weight")
+        try:
+            assert is_ending.wait(30)
+            run.optimizer.zero_grad()
+            run.backward()
+        finally:
+            may_go_on.set()
+        assert pulled.result().shape == run.model[0].weight.shape
+    with pytest.raises(aiops.NonFinite, match="in step 1"):
+        run.optimizer.step()
+    run.train()
+    assert caplog.text.count("next step() or flush() raises") == 1
+
+
+def test_a_thread_that_waits_for_a_weight_does_not_hold_up_the_steps_end(client, monkeypatch):
+    """After a server's crash, such a wait lasts until another thread has lifted the guards."""
+    run, wait = Session(client, OVERLAP), aiops.BlockingPendingStep.wait
+    is_waiting, has_ended = threading.Event(), threading.Event()
+
+    def wait_for_the_end(pending, name=None):
+        if name is not None:
+            is_waiting.set()
+            assert has_ended.wait(10)
+        return wait(pending, name)
+
+    model = run.start()
+    run.backward()
+    run.optimizer.step()
+    monkeypatch.setattr(aiops.BlockingPendingStep, "wait", wait_for_the_end)
+    with ThreadPoolExecutor(1) as pool:
+        weight = pool.submit(lambda: model[0].weight.detach().clone())
+        assert is_waiting.wait(30)
+        pulled = client.pull("0.weight")
+        has_ended.set()
+        assert torch.equal(weight.result(), torch.from_numpy(pulled))
 
 
 def test_torchscript_and_subclasses_of_parameter_are_waited_for_at_once(client):
