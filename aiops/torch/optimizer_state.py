@@ -146,6 +146,12 @@ class ServerState(MutableMapping[Tensor, Entry]):
     def _pull(self, params: list[Tensor]) -> dict[Tensor, Entry]:
         if not params:
             return {}
+        if self._edits.weights_are_arriving:
+            raise aiops.InvalidArgument(
+                "with eager=True the optimizer's state changes during backward, so it cannot be "
+                "read between backward and the ServerOptimizer's step(); read or save it after "
+                "that step(), or use eager=False"
+            )
         if isinstance(self._client.mode, aiops.Async) and self._edits.has_stepped:
             self._client.flush()  # The state must hold this trainer's own steps.
         names = {param: self._slots[param].name for param in params}

@@ -185,3 +185,17 @@ def test_a_copy_keeps_the_state_and_cannot_train(client, duplicate):
     assert_same(kept.state_dict()["state"], expected["state"], 0)
     with pytest.raises(aiops.InvalidArgument, match="copy of a ServerOptimizer"):
         kept.step()
+
+
+def test_eager_state_is_refused_between_backward_and_step(servers, job):
+    with aiops.connect_blocking(servers[:2], job=job, mode=aiops.Sync(eager=True)) as client:
+        run, expected = Session(client, "ServerOptimizer"), Session()
+        run.start(), expected.start()
+        run.train(1)
+        run.optimizer.zero_grad()
+        run.backward()
+        with pytest.raises(aiops.InvalidArgument, match="between backward and"):
+            run.optimizer.state_dict()
+        run.optimizer.step()
+        expected.train(2)
+        assert_same(run.optimizer.state_dict()["state"], expected.optimizer.state_dict()["state"])
