@@ -5,8 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 import platform
-import subprocess
-import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -28,21 +26,6 @@ def describe() -> dict[str, Any]:
         "python": platform.python_version(),
         "packages": {name: _version(name) for name in PACKAGES},
     }
-
-
-def stolen_seconds() -> float:
-    """How long the cores of a virtual machine have waited for its host, on average."""
-    ticks = int(Path("/proc/stat").read_text().split()[8])
-    return ticks / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
-
-
-def keep_awake() -> None:
-    """Gives each core a loop that yields to all other work, and ends with this process namespace.
-    A busy host takes long to wake a virtual core that has gone to sleep."""
-    for core in os.sched_getaffinity(0):
-        loop = subprocess.Popen([sys.executable, "-c", "while True: pass"])
-        os.sched_setaffinity(loop.pid, [core])
-        os.sched_setscheduler(loop.pid, os.SCHED_IDLE, os.sched_param(0))
 
 
 def resident_bytes(pid: int | str = "self") -> int:

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from aiops.spawn import ServerProcess
-from bench import delay, isolation, machine, network, race_trainer, record, sleeping, steps
+from bench import delay, isolation, network, race_trainer, record, sleeping, steps
+from bench.neighbours import Gauge
 from bench.race_trainer import DDP, WAYS, Race, Turn
 from bench.turns import Plan, planned
 
@@ -35,9 +36,10 @@ def arguments() -> argparse.Namespace:
     add("--round-trip-ms", type=float, default=0, help="added between any two hosts")
     add("--congestion-control", metavar="NAME", help="in place of the system's, such as cubic")
     add("--ddp-buckets", type=float, nargs="+", default=[1], metavar="MIB", help="default: 1")
-    add("--turns", type=int, default=3, help="of 2 untimed and 3 timed steps; default: 3")
-    add("--retakes", type=int, default=3, help="of a turn that a busy host disturbs; default: 3")
-    add("--keep-awake", action="store_true", help="keep idle cores spinning; for virtual machines")
+    add("--turns", type=int, default=3, help="of 3 untimed and 3 timed steps; default: 3")
+    add(
+        "--patience", type=float, default=15, metavar="S", help="for undisturbed steps; default: 15"
+    )
     add("--json", type=Path, help="merge the results into this file")
     add("--name", default="race", help="of the section in that file; default: race")
     add("--inside", action="store_true", help=argparse.SUPPRESS)
@@ -56,6 +58,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     hosts = range(args.trainers * (1 if args.colocated else 2))
     control = args.congestion_control or isolation.CONGESTION_CONTROL_FILE.read_text().strip()
     layers = sleeping.outline(args.model, args.shrink)
+    race_trainer.Shared.gauge = Gauge()
     network.build(hosts)
     network.slow_down(hosts, args.mbit * 1e6, burst="128k", queue="50ms")
     for host in hosts:
@@ -63,8 +66,6 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         if args.round_trip_ms:
             stack.enter_context(delay.round_trip(hosts, args.round_trip_ms / 1e3))
-        if args.keep_awake:
-            machine.keep_awake()
         servers = []
         for host in hosts[-args.trainers :]:
             with network.entered(host):
@@ -77,63 +78,42 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             layers=layers,
             compute_seconds=8 * sleeping.nbytes(layers) / (args.mbit * 1e6) / args.load,
             congestion_control=control,
-            plan=planned(Plan(args.turns, warm_up=2, timed=3)),
-            retakes=args.retakes,
+            plan=planned(Plan(args.turns, warm_up=3, timed=3)),
+            patience_seconds=args.patience,
             servers=",".join(server.wait_until_ready() for server in servers),
         )
         taken = _run_trainers(race)
-    shown = (
-        "trainers",
-        "colocated",
-        "model",
-        "shrink",
-        "mbit",
-        "load",
-        "round_trip_ms",
-        "keep_awake",
-    )
-    setting = {name: getattr(args, name) for name in shown}
-    return setting | {"congestion_control": control} | _summary(taken)
-
-
-def _summary(taken: dict[str, list[list[Turn]]]) -> dict[str, dict[str, list[float]]]:
-    """Of each turn, the take that the host disturbed least counts, however long it took."""
-    kept = {
-        name: [min(takes, key=lambda take: take.stolen_share) for takes in turns]
-        for name, turns in taken.items()
-    }
-    return {
-        "step_ms": {name: [turn.millis for turn in kept[name]] for name in kept},
-        "stolen_share": {name: [turn.stolen_share for turn in kept[name]] for name in kept},
-        "every_take_ms": {
-            name: [take.millis for takes in turns for take in takes]
-            for name, turns in taken.items()
-        },
+    shown = "trainers", "colocated", "model", "shrink", "mbit", "load", "round_trip_ms"
+    setting = {name: getattr(args, name) for name in shown} | {"congestion_control": control}
+    return setting | {
+        key: {name: [turn[at] for turn in turns] for name, turns in taken.items()}
+        for at, key in enumerate(("step_ms", "slowdown", "all_steps_ms"))
     }
 
 
-def _run_trainers(race: Race) -> dict[str, list[list[Turn]]]:
-    """Forking saves each trainer the import of torch."""
+def _run_trainers(race: Race) -> dict[str, list[Turn]]:
+    """Returns rank 0's turns. Forking saves each trainer the import of torch."""
     pool = ProcessPoolExecutor(race.trainers, multiprocessing.get_context("fork"))
     running = [pool.submit(race_trainer.train, race, rank) for rank in range(race.trainers)]
     try:
-        ranks = [done.result() for done in as_completed(running)]
+        for done in as_completed(running):
+            done.result()
     except BaseException:
         for child in multiprocessing.active_children():  # They would wait for the one that failed.
             child.kill()
         raise
     pool.shutdown()
-    return ranks[0]
+    return running[0].result()
 
 
-def show(times: dict[str, list[float]], stolen: dict[str, list[float]]) -> None:
+def show(times: dict[str, list[float]], slowdowns: dict[str, list[float]]) -> None:
     medians = {name: statistics.median(turns) for name, turns in times.items()}
     rivals = [name for name in times if name.startswith(DDP)]
     best = min(rivals, key=medians.__getitem__, default=None)
     for name, turns in times.items():
         ratio = f"{steps.ratio(times, best, name):5.2f}x the best DDP" if best else ""
-        withheld = f"the host withheld up to {max(stolen[name]):.0%}"
-        print(f"{name:20}{medians[name]:7.0f} ms  {ratio}  turns: {turns}; {withheld}")
+        details = f"turns: {turns}, with the cores slowed {slowdowns[name]} times"
+        print(f"{name:20}{medians[name]:7.0f} ms  {ratio}  {details}")
 
 
 def main() -> None:
@@ -143,7 +123,7 @@ def main() -> None:
         sys.exit(subprocess.run(command).returncode)
     isolation.require_inside()
     results = measure(args)
-    show(results["step_ms"], results["stolen_share"])
+    show(results["step_ms"], results["slowdown"])
     if args.json:
         record.merge(args.json, {args.name: record.section(results)})
 

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import multiprocessing
 import os
-import time
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,7 +18,8 @@ from torch import Tensor, nn
 
 import aiops
 import aiops.torch
-from bench import machine, network, sleeping, steps, turns
+from bench import network, sleeping, steps, turns
+from bench.neighbours import Gauge
 from bench.steps import Way
 
 ALONE, DDP, DDP_RENO, AVERAGED = "compute", "ddp", "ddp-reno", "data-parallel"
@@ -27,7 +32,10 @@ ON_SERVER = {
 }
 WAYS = ALONE, DDP, DDP_RENO, AVERAGED, *ON_SERVER
 _TOLERANCE = 2e-5
-_STOLEN_SHARE_MAX = 0.04  # Of the cores' time, in a turn that counts as undisturbed.
+_SLOWDOWN_MAX = 1.4  # Of the cores, in steps that count as undisturbed.
+_jobs = itertools.count()
+
+Opener = Callable[[], contextlib.AbstractContextManager[Way]]
 
 
 @dataclass
@@ -41,36 +49,47 @@ class Race:
     compute_seconds: float
     congestion_control: str
     plan: turns.Plan
-    retakes: int  # Of each turn, while the machine's host disturbs it.
+    patience_seconds: float  # For which a turn goes on while the machine is disturbed.
     servers: str
 
 
 class Turn(NamedTuple):
-    millis: float  # The slowest trainer's mean for a step.
-    stolen_share: float
+    millis: float  # The mean of the steps in a row that were disturbed least.
+    slowdown: float  # Of the cores, in those steps.
+    all_steps_millis: float
 
 
-def train(race: Race, rank: int) -> dict[str, list[list[Turn]]]:
-    """Returns each way's turns, each with all its takes."""
+class Shared:
+    """What the trainers inherit when they are forked."""
+
+    gauge: ClassVar[Gauge]
+    last_step = multiprocessing.RawValue("q")  # Of the turn, once rank 0 has chosen it.
+
+
+def train(race: Race, rank: int) -> dict[str, list[Turn]]:
+    """Returns each way's turns, by this trainer's clock."""
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
     torch.set_num_threads(1)
-    with network.entered(rank), contextlib.ExitStack() as stack:
+    with network.entered(rank):
         meeting = "file:///run/meeting"  # The network has mounted a /run of its own.
         dist.init_process_group("gloo", meeting, world_size=race.trainers, rank=rank)
-        stack.callback(dist.destroy_process_group)
-        field: dict[str, Way] = {}
+        field: dict[str, Opener] = {}
         for name in race.ways:
             if name in (DDP, DDP_RENO):
-                field |= _ddp_ways(race, rank, name)
+                group = _group(race, rank, "reno" if name == DDP_RENO else race.congestion_control)
+                for mib in race.ddp_buckets_mib:
+                    field[f"{name}, {mib:g} MiB"] = partial(_ddp, race, rank, group, mib)
             else:
-                field[name] = _way(race, rank, name, stack)
-        taken: dict[str, list[list[Turn]]] = {name: [] for name in field}
+                field[name] = partial(_alone if name == ALONE else _ours, race, rank, name)
+        taken: dict[str, list[Turn]] = {name: [] for name in field}
         for name in turns.order(list(field), race.plan.turns):
-            taken[name].append(takes := [_take_turn(field[name], race.plan)])
-            while takes[-1].stolen_share > _STOLEN_SHARE_MAX and len(takes) <= race.retakes:
-                takes.append(_take_turn(field[name], race.plan))
-        dist.barrier()
-        _check(race, [(field[name], sum(map(len, taken[name]))) for name in field if name != ALONE])
+            # Anew for each turn, since the heartbeats of idle ways would burden the others.
+            with field[name]() as way:
+                taken[name].append(_take_turn(race, rank, way))
+                if name != ALONE:
+                    _check(race, way, Shared.last_step.value)
+                dist.barrier()
+        dist.destroy_process_group()
     return taken
 
 
@@ -79,76 +98,95 @@ def _plain(race: Race, offset: float, seconds: float) -> Way:
     return Way(model, torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.5))
 
 
-def _way(race: Race, rank: int, name: str, stack: contextlib.ExitStack) -> Way:
+@contextlib.contextmanager
+def _alone(race: Race, rank: int, _: str) -> Iterator[Way]:
+    yield _plain(race, rank, race.compute_seconds)
+
+
+@contextlib.contextmanager
+def _ours(race: Race, rank: int, name: str) -> Iterator[Way]:
     way = _plain(race, rank, race.compute_seconds)
-    if name == ALONE:
-        return way
     eager, overlap = ON_SERVER.get(name, (False, False))
-    client = stack.enter_context(
-        aiops.connect_blocking(
-            race.servers,
-            job=name,
-            rank=rank,
-            world_size=race.trainers,
-            mode=aiops.Sync(eager=eager),
-            transport="tcp",
-        )
-    )
-    if name == AVERAGED:
-        way.model = aiops.torch.DataParallel(way.model, client=client)
-    else:
-        way.optimizer = aiops.torch.ServerOptimizer(
-            way.model, way.optimizer, client=client, overlap_forward=overlap
-        )
-    return way
+    with aiops.connect_blocking(
+        race.servers,
+        job=f"race {next(_jobs)}",
+        rank=rank,
+        world_size=race.trainers,
+        mode=aiops.Sync(eager=eager),
+        transport="tcp",
+    ) as client:
+        if name == AVERAGED:
+            way.model = aiops.torch.DataParallel(way.model, client=client)
+        else:
+            way.optimizer = aiops.torch.ServerOptimizer(
+                way.model, way.optimizer, client=client, overlap_forward=overlap
+            )
+        yield way
+        if rank:
+            client.close()
+        dist.barrier()
+        if not rank:
+            client.delete_job()
 
 
-def _ddp_ways(race: Race, rank: int, name: str) -> dict[str, Way]:
-    """Returns DDP in each bucket size, on connections of its own."""
-    network.set_congestion_control(rank, "reno" if name == DDP_RENO else race.congestion_control)
+def _group(race: Race, rank: int, congestion_control: str) -> dist.ProcessGroup:
+    """Returns a group on connections of its own."""
+    network.set_congestion_control(rank, congestion_control)
     dist.barrier()
-    group = dist.new_group()
+    group: dist.ProcessGroup = dist.new_group()
     dist.barrier(group)
     network.set_congestion_control(rank, race.congestion_control)
     dist.barrier()
-    ways = {}
-    for mib in race.ddp_buckets_mib:
-        ways[f"{name}, {mib:g} MiB"] = way = _plain(race, rank, race.compute_seconds)
-        way.model = nn.parallel.DistributedDataParallel(
-            way.model,
-            process_group=group,
-            bucket_cap_mb=mib,
-            gradient_as_bucket_view=True,
-            init_sync=False,
-        )
-    return ways
+    return group
+
+
+@contextlib.contextmanager
+def _ddp(race: Race, rank: int, group: dist.ProcessGroup, bucket_mib: float) -> Iterator[Way]:
+    way = _plain(race, rank, race.compute_seconds)
+    way.model = nn.parallel.DistributedDataParallel(
+        way.model,
+        process_group=group,
+        bucket_cap_mb=bucket_mib,
+        gradient_as_bucket_view=True,
+        init_sync=False,
+    )
+    yield way
 
 
 def _loss(model: nn.Module) -> Tensor:
     return torch.sum(model(torch.zeros(1)))
 
 
-def _take_turn(way: Way, plan: turns.Plan) -> Turn:
+def _take_turn(race: Race, rank: int, way: Way) -> Turn:
     """Times steps that follow the warm-up without a pause, so that what one step leaves unfinished
-    counts in the next."""
+    counts in the next. Which steps count depends on the machine alone, not on their time."""
+    plan, gauge, last_step = race.plan, Shared.gauge, Shared.last_step
+    if rank == 0:
+        last_step.value = sys.maxsize
     dist.barrier()
-    for count in (plan.warm_up, plan.timed):
-        start, stolen = time.perf_counter(), machine.stolen_seconds()
-        for _ in range(count):
-            way.step(_loss)
-    seconds, stolen = time.perf_counter() - start, machine.stolen_seconds() - stolen
+    for _ in range(plan.warm_up):
+        way.step(_loss)
+    readings, windows = [gauge.read()], []
+    while (done := plan.warm_up + len(readings) - 1) < last_step.value or not windows:
+        way.step(_loss)
+        readings.append(end := gauge.read())
+        if len(readings) > plan.timed:
+            start = readings[-1 - plan.timed]
+            windows.append((gauge.slowdown(start, end), end.seconds - start.seconds))
+            is_late = end.seconds - readings[0].seconds > race.patience_seconds
+            if rank == 0 and (is_late or windows[-1][0] <= _SLOWDOWN_MAX):
+                # The others may have begun the next step already.
+                last_step.value = min(last_step.value, done + 2)
     way.model.state_dict()  # It waits for the weights that are still on their way.
-    worst = torch.tensor([seconds * 1e3 / plan.timed, stolen / seconds], dtype=torch.float64)
-    dist.all_reduce(worst, dist.ReduceOp.MAX)
-    return Turn(round(worst[0].item(), 1), round(worst[1].item(), 3))
+    dist.barrier()
+    slowdown, seconds = min(windows)
+    mean = (readings[-1].seconds - readings[0].seconds) / (len(readings) - 1)
+    return Turn(round(seconds * 1e3 / plan.timed, 1), round(slowdown, 2), round(mean * 1e3, 1))
 
 
-def _check(race: Race, ways: list[tuple[Way, int]]) -> None:
-    """Compares each way, DDP included, with one process that has taken as many turns on the mean
-    gradient."""
-    expected, done = _plain(race, (race.trainers - 1) / 2, 0), 0
-    for way, takes in sorted(ways, key=lambda each: each[1]):
-        for _ in range((takes - done) * race.plan.rounds_per_turn):
-            expected.step(_loss)
-        done = takes
-        steps.check(sleeping.build(race.layers, 0, 0), expected, [way], _TOLERANCE)
+def _check(race: Race, way: Way, count: int) -> None:
+    """Compares a way, DDP included, with one process that trains on the mean gradient."""
+    expected = _plain(race, (race.trainers - 1) / 2, 0)
+    for _ in range(count):
+        expected.step(_loss)
+    steps.check(sleeping.build(race.layers, 0, 0), expected, [way], _TOLERANCE)

@@ -29,7 +29,7 @@ class Setting(NamedTuple):
 SETTINGS = {
     "race": Setting("4 trainers, 4 servers on hosts of their own"),
     "race-colocated": Setting("Servers on the trainers' hosts", "--colocated"),
-    "race-8": Setting("8 trainers, 8 servers, at 140 Mbit/s", "--trainers 8 --mbit 140"),
+    "race-8": Setting("8 trainers, 8 servers", "--trainers 8"),
     "race-resnet50": Setting("ResNet-50's tensors, at 1/6 size", "--model resnet50 --shrink 6"),
     "race-gpt2": Setting("GPT-2's tensors, at 1/20 size", "--model gpt2 --shrink 20"),
     "race-far": Setting("10 ms of round trip", "--round-trip-ms 10"),
@@ -63,7 +63,7 @@ def main() -> None:
         options = [*SETTINGS[name].options.split(), "--json", str(args.json), "--name", name]
         command = [sys.executable, "-m", "bench.race", "ddp", "ddp-reno", *COLUMNS, *options]
         print(SETTINGS[name].title, flush=True)
-        subprocess.run([*command, "--keep-awake", *passed_on], check=True)
+        subprocess.run([*command, *passed_on], check=True)
 
 
 if __name__ == "__main__":
