@@ -126,7 +126,7 @@ class SyncRounds(Stepper):
 
     def clip_next(self, max_norm: float) -> None:
         if self._mode.eager:
-            raise _not_when_eager("step(max_grad_norm=)")
+            raise _not_when_eager("max_grad_norm=")
         self._max_norm = max_norm
 
     def was_applied(self, start: Start) -> bool:
