@@ -30,7 +30,7 @@ SETTINGS = {
     "race": Setting("4 trainers, 4 servers on hosts of their own"),
     "race-colocated": Setting("Servers on the trainers' hosts", "--colocated"),
     "race-8": Setting("8 trainers, 8 servers", "--trainers 8"),
-    "race-resnet50": Setting("ResNet-50's tensors, at half size", "--model resnet50 --shrink 2"),
+    "race-resnet50": Setting("ResNet-50's tensors, at 1/6 size", "--model resnet50 --shrink 6"),
     "race-gpt2": Setting("GPT-2's tensors, at 1/20 size", "--model gpt2 --shrink 20"),
     "race-far": Setting("10 ms of round trip", "--round-trip-ms 10"),
     "race-cubic": Setting("CUBIC as the system's TCP", "--congestion-control cubic"),
