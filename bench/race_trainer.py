@@ -166,7 +166,7 @@ def _take_turn(race: Race, rank: int, way: Way) -> Turn:
     dist.barrier()
     for _ in range(plan.warm_up):
         way.step(_loss)
-    readings, windows = [gauge.read()], []
+    readings, windows = [gauge.read()], list[tuple[float, float]]()
     while (done := plan.warm_up + len(readings) - 1) < last_step.value or not windows:
         way.step(_loss)
         readings.append(end := gauge.read())
