@@ -31,11 +31,11 @@ def simulated_cupy(monkeypatch):
 
 @pytest.fixture
 def real_cupy():
-    cuda._driver = real_driver
     cupy = pytest.importorskip("cupy")
     if not cupy.is_available():
         pytest.skip("there is no GPU")
     gc.collect()  # Unpinning what earlier tests have left may wait for a stream that is held.
+    cuda._driver = real_driver  # Only now: the simulated GPU's buffers need the simulated one.
     return cupy
 
 

@@ -69,8 +69,8 @@ async def test_a_value_assigned_beside_a_step_reaches_the_array(connect, mode):
     await client.register("w", w := np.zeros(3), aiops.SGD(lr=1))
     upload = client._state.parameters.assign
 
-    async def upload_and_step(name, value):
-        await upload(name, value)
+    async def upload_and_step(*args):
+        await upload(*args)
         await client.step()  # As another task may, before assign() has its turn again.
         await client._state.stepper._exchange.wait_until_fetched()
 
