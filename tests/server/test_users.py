@@ -95,9 +95,10 @@ def test_another_user_needs_the_token_or_insecure(servers, special, caplog):
 
 
 @needs_root
-def test_a_client_does_not_resume_with_another_user_who_took_the_port(special):
+def test_a_client_does_not_resume_with_another_user_who_took_the_port():
     with (
-        Proxy(special.small) as proxy,
+        ServerProcess(["--insecure"]) as server,
+        Proxy(server.wait_until_ready()) as proxy,
         aiops.connect_blocking(proxy.address, readonly=True, timeout=30) as client,
         as_other_user(),
     ):

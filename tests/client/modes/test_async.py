@@ -110,7 +110,7 @@ async def test_only_changed_rows_come_down_and_only_every_few_steps(team):
 
     async def has_come():
         await second.step()
-        return second.w["w"].any()
+        return second.w["w"][[5, 99_999]].all()  # Each comes from its own shard, in its own time.
 
     await eventually(has_come)
     np.testing.assert_array_equal(second.w["w"], first.w["w"])
