@@ -9,6 +9,7 @@ from aiops.client import (
     connect,
     connect_blocking,
 )
+from aiops.client.row_batch import Bags, RowBatch
 from aiops.client.series import BlockingSeries, Series
 from aiops.errors import (
     AccessDenied,
@@ -49,6 +50,7 @@ __all__ = [
     "AdamW",
     "Async",
     "BadCheckpoint",
+    "Bags",
     "BlockingClient",
     "BlockingPendingStep",
     "BlockingSeries",
@@ -73,6 +75,7 @@ __all__ = [
     "PendingStep",
     "ProtocolError",
     "RMSprop",
+    "RowBatch",
     "RowwiseAdagrad",
     "SelectedRows",
     "Series",

@@ -30,6 +30,9 @@ class MemoryLink:
     def may_touch(self):
         return True
 
+    def shared_array(self, offset, dtype, count):
+        return None
+
     def detach(self, memory):
         """No message is ever half-sent here."""
 

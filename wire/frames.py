@@ -44,6 +44,7 @@ class Message:
 
     __slots__ = (
         "fields",
+        "lasting",
         "lendable",
         "op",
         "places",
@@ -72,6 +73,7 @@ class Message:
         self.release: Callable[[], None] | None = None  # Called once its tensors are not needed.
         self.priority = LAST  # Among queued messages that are not urgent, the lowest goes first.
         self.lendable = False  # Its last tensor is unlikely to change, so may be sent uncopied.
+        self.lasting = False  # If its tensors are in a segment, the peer may read them there later.
         self.wants_slot = False
         self.places: list[Place] | None = None  # Where its tensors lie in a segment.
         self.shared: list[Array] | None = (

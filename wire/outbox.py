@@ -285,6 +285,9 @@ class Outbox:
         tensors, segment = message.tensors, sharing.segment
         if len(tensors) == 1 and (places := sharing.lasting_place(message, copies)) is not None:
             return places
+        kept = [*map(segment.offset_of, tensors)] if message.lasting else [None]
+        if None not in kept:
+            return [(offset or 0, LASTING) for offset in kept]
         if nbytes > RING_BYTES // 2:
             return None
         sizes = [tensor.nbytes for tensor in tensors]

@@ -82,7 +82,7 @@ class OwnSegment(Segment):
         with contextlib.suppress(OSError):
             self._map.madvise(mmap.MADV_HUGEPAGE)
         self.offer = {"pid": os.getpid(), "descriptor": descriptor, "key": key}
-        self.retired: list[Array] = []
+        self.retired: list[object] = []
         self._free = [(0, nbytes)]  # Starts and stops, in order.
         self._returned: deque[tuple[int, int]] = deque()
         self._lock = threading.Lock()

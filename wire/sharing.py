@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -108,10 +109,11 @@ class Sharing:
             while self._flags[_IN_USE] and time.monotonic() < deadline:
                 time.sleep(0.0005)
 
-    def free_slots(self) -> None:
-        """Frees the slots. Call it after `close()`, once no thread of this side copies any more."""
+    def free_slots(self, lent: Iterable[object]) -> None:
+        """Frees the slots. Call it after `close()`, once no thread of this side copies any more.
+        `lent` are the owners of other memory that the peer was asked to write to."""
         if self.slots is not None:
-            self.slots.free(reusable=not self._flags[_IN_USE])
+            self.slots.free(lent, reusable=not self._flags[_IN_USE])
 
 
 def _aligned(nbytes: int) -> int:

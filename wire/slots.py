@@ -7,6 +7,7 @@ ring buffer, each cache line would move between cores twice more.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from wire.dtypes import Array
 from wire.segment import OwnSegment
@@ -57,10 +58,10 @@ class Slots:
         while self._lent:
             self.give_back(next(reversed(self._lent)))
 
-    def free(self, *, reusable: bool) -> None:
-        """Frees all slots. Unless `reusable`, the lent ones are retired for good, since a frozen
-        peer may yet write to them."""
+    def free(self, others: Iterable[object], *, reusable: bool) -> None:
+        """Frees all slots. Unless `reusable`, the lent ones and the `others` are retired for good,
+        since a frozen peer may yet write to them."""
         if not reusable:
-            self._segment.retired.extend(self._lent.values())
+            self._segment.retired += [*self._lent.values(), *others]
         self._lent.clear()
         self._free.clear()

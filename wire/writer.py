@@ -47,6 +47,10 @@ class FrameWriter(ABC):
         return self._outbox.queued_bytes
 
     @property
+    def is_on_loopback(self) -> bool:
+        return self._flow is None
+
+    @property
     def bytes_per_second(self) -> float | None:
         """The rate at which the socket has lately sent, or None if it has not been measured."""
         return None if self._flow is None else self._flow.bytes_per_second

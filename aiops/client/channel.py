@@ -43,6 +43,7 @@ class Call:
         self.interim: list[tuple[Channel, Message]] = []  # Answers before a final one.
         self.error: errors.Error | None = None
         self.abandoned = False
+        self.runs_to_its_end = False  # Its answers land in their sinks, even if nobody waits.
         # If set, it is given the interim answers in place of `interim`, on the receiving thread.
         self.listener: Callable[[Channel, Message], None] | None = None
 
@@ -175,7 +176,7 @@ class Channel:
             self.dialer.sharing.close()
         self.connection.close(self.message("goodbye", {}))
         if self.dialer.sharing is not None:
-            self.dialer.sharing.free_slots()
+            self.dialer.sharing.free_slots(sink for _, sink, _ in self._requests.copy().values())
 
     def request(
         self,
@@ -186,6 +187,7 @@ class Channel:
         *,
         sink: Sink | None = None,
         urgent: bool = True,
+        counted: bool = True,
         behind: Sequence[Message] = (),
     ) -> int:
         """Sends a request as part of `call`, in one go with the messages that it comes `behind`,
@@ -195,7 +197,7 @@ class Channel:
         self._requests[message.request] = call, sink, message
         if self.failure is not None:
             call.error = call.error or self.failure
-        self.send((*behind, message), urgent=urgent)
+        self.send((*behind, message), urgent=urgent, counted=counted)
         return message.request
 
     def abandon(self, call: Call) -> None:

@@ -7,7 +7,7 @@ import functools
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from aiops import checks
 from aiops.client import reading, sending
 from aiops.client.modes.stepper import StepResult
 from aiops.client.recovery import Recovery
+from aiops.client.row_batch import RowBatch
 from aiops.client.series import Series
 from aiops.client.state import ClientState
 from aiops.client.steps import OpenStep, PendingStep
@@ -38,6 +39,7 @@ _BESIDE_A_STEP = "names", "stats"  # These calls leave a pending step open.
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_Features: TypeAlias = Mapping[str, Any] | Sequence[tuple[str, Any]]
 
 
 def _recovering(
@@ -210,7 +212,7 @@ class Client:
 
     @_recovering
     async def send_grad(self, name: str, grad: Any, *, copy: bool = False) -> None:
-        """Queues an array or `SelectedRows`. Several calls for one name in one step add up.
+        """Queues an array, `SelectedRows` or a `RowBatch`. Calls for one name in a step add up.
 
         `grad` must stay unchanged until `step()` returns, unless `copy` is set.
         """
@@ -330,7 +332,7 @@ class Client:
         """The servers' current `value[ids]`, in the order of `ids`, repeats included."""
         state = self._state
         state.check()
-        return (await state.pull_rows([(name, ids, out)]))[0]
+        return (await state.pull_rows([(name, ids, out)], f"pull_rows({name!r})"))[0]
 
     @_recovering
     async def pull_many(self, ids: Mapping[str, Any]) -> dict[str, Any]:
@@ -342,7 +344,14 @@ class Client:
                 f"pull_many() takes a dict of names and ids, got {type(ids).__name__}"
             )
         wanted = [(name, each, None) for name, each in ids.items()]
-        return dict(zip(ids, await state.pull_rows(wanted), strict=True))
+        return dict(zip(ids, await state.pull_rows(wanted, "pull_many()"), strict=True))
+
+    @_recovering
+    async def pull_batch(self, features: _Features) -> RowBatch:
+        """Looks up the ids of several tables, and returns one row for each distinct id. Given as
+        pairs of a name and ids, several features may share a table."""
+        tables, checked = await self._state.features("pull_batch()", features)
+        return await tables.lookups.pull_batch(checked, "pull_batch()")
 
     @_recovering
     async def create_table(
@@ -374,11 +383,12 @@ class Client:
     async def prefetch_rows(self, name: str, ids: Any) -> None:
         """Announces the `pull_rows()` of a table that follows this step. In Sync, the servers
         send the rows as the round ends, so they are as fresh as any."""
-        state = self._state
-        state.require_idle_trainer("prefetch_rows()")
-        at_once = isinstance(self.mode, Async) and self.mode.staleness is None
-        tables, table = await state.table(name)
-        await tables.prefetch(table, ids, at_once)
+        await self._prefetch("prefetch_rows()", [(name, ids)])
+
+    @_recovering
+    async def prefetch_batch(self, features: _Features) -> None:
+        """Does the same for a `pull_batch()` or `pull_many()`."""
+        await self._prefetch("prefetch_batch()", features)
 
     @_recovering
     async def assign_rows(self, name: str, ids: Any, values: Any) -> None:
@@ -513,7 +523,7 @@ class Client:
         await state.parameters.wait_for_queued()
         await state.collectives.barrier()
         if state.tables is not None:  # Another trainer may have assigned rows before it.
-            state.tables.drop_fetched()
+            state.tables.lookups.drop_fetched()
 
     @_recovering
     async def stats(self) -> dict[str, Any]:
@@ -564,6 +574,14 @@ class Client:
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await self._state.leave(failed=kind is not None)
+
+    async def _prefetch(self, doing: str, features: _Features) -> None:
+        state = self._state
+        state.require_idle_trainer(doing)
+        tables, checked = await state.features(doing, features)
+        state.require_idle_trainer(doing)
+        at_once = isinstance(self.mode, Async) and self.mode.staleness is None
+        tables.lookups.prefetch(checked, at_once, state.stepper.open_round)
 
 
 def _names(doing: str, names: Sequence[str]) -> list[str]:

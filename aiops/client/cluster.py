@@ -149,8 +149,8 @@ class Cluster:
         return min(filter(None, rates), default=None)
 
     def abandon(self, call: Call) -> None:
-        call.abandoned = True
-        for channel in self.channels:
+        call.abandoned = not call.runs_to_its_end
+        for channel in self.channels if call.abandoned else ():
             channel.abandon(call)
 
     def abort(self, why: str) -> None:
@@ -173,7 +173,7 @@ class Cluster:
         call = Call()
         try:
             for channel in self.channels:
-                channel.withdraw(lambda tag: isinstance(tag, Placement))
+                channel.withdraw(lambda tag: isinstance(tag, Placement | tuple))
                 channel.dialer.awaits_server = False
                 channel.request(call, "leave", {"failed": failed})
                 channel.connection.resume_receiver()

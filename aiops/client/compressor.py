@@ -14,7 +14,6 @@ from aiops.kernels.sums import RowSums
 from aiops.protocol.compression import WORD, Layout
 from aiops.protocol.placement import Placement
 from aiops.protocol.spec import sum_dtype
-from aiops.protocol.tables import TablePlacement
 from wire import Array
 
 
@@ -93,8 +92,8 @@ class Compressor:
             return gradient
         if isinstance(values, DeviceSpan):
             words: Array | DeviceSpan = self._encode_on_gpu(placement, layout, values)
-        elif self._codec != "int8" or isinstance(placement, TablePlacement):
-            wide = widened(values)  # A table's residuals would be as large as the table.
+        elif self._codec != "int8":
+            wide = widened(values)
             words = codecs.encode(layout, wide, wide[:0])
         else:
             if (residual := self._on_host.get(placement)) is None:

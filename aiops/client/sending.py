@@ -30,7 +30,8 @@ async def send(state: ClientState, grads: Mapping[str, Any], copy: bool, doing: 
             gradient = await gradients.checked(parameters, state.transfers, name, grad, copy)
         else:
             state.require_mode_for_tables()
-            gradient = await (await state.table_access()).gradient(table, grad, copy)
+            tables = state.tables or await state.table_access()
+            gradient = await tables.gradient(table, grad, copy)
         checked.append(gradient)
         nbytes += gradient.values.nbytes
     limit = max(QUEUE_BYTES_MIN, parameters.registered_bytes * 9 // 8)

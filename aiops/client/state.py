@@ -20,12 +20,13 @@ from aiops.client.timeline import now
 from aiops.client.transfers import Transfers
 from aiops.client.tuning import checked_changes
 from aiops.client.waiting import run_blocking
-from aiops.errors import InvalidArgument, JobExists
+from aiops.errors import InvalidArgument, InvalidType, JobExists
 from aiops.protocol.modes import Async, DiLoCo, Geo, Sync
 from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TablePlacement
 
 if TYPE_CHECKING:
+    from aiops.client.routing import Feature
     from aiops.client.tables import Tables  # It loads the kernels, so it is imported on first use.
 
 log = logging.getLogger("aiops.client")
@@ -99,7 +100,7 @@ class ClientState:
             else:
                 await self.stepper.flush()
         if self.tables is not None:
-            self.tables.drop_fetched()
+            self.tables.lookups.drop_fetched()
         if self.cluster.tracer is not None:
             self.cluster.tracer.add("step", "flush", began)
         if was_void:
@@ -154,7 +155,7 @@ class ClientState:
         await self.stepper.before_overwrite(placement)  # No push may follow the unbinding.
         self.stepper.forget(placement)
         if self.tables is not None:
-            self.tables.forget(placement)
+            self.tables.lookups.forget(placement)
         self.tuned.pop(name, None)
         await self.parameters.unregister(placement)
 
@@ -199,7 +200,7 @@ class ClientState:
         placement = await self.parameters.find(name)
         await self.stepper.before_overwrite(placement)
         if self.tables is not None:
-            self.tables.drop_fetched()
+            self.tables.lookups.drop_fetched()
         order = None
         if replicated and isinstance(self.settings.mode, Sync):
             self.assignments[key := (name, self.collectives.count)] += 1
@@ -266,7 +267,7 @@ class ClientState:
             self.stepper.discard(None)
         self.stepper.rewind(step)
         if self.tables is not None:
-            self.tables.drop_fetched()
+            self.tables.lookups.drop_fetched()
         await self.parameters.download(replicas, doing)
         for replica in replicas:
             await self.stepper.after_overwrite(replica)
@@ -324,11 +325,29 @@ class ClientState:
             raise InvalidArgument(f"{name!r} is a parameter, and this call is for tables")
         return await self.table_access(), table
 
-    async def pull_rows(self, wanted: list[tuple[str, Any, Any]]) -> list[Any]:
-        """Returns the rows for each (name, ids, out). The tables among them share a round trip."""
+    async def features(self, doing: str, wanted: object) -> tuple[Tables, list[Feature]]:
+        """Checks the pairs of a table's name and its ids that make a batch."""
+        self.check()
+        pairs = [*wanted.items()] if isinstance(wanted, Mapping) else wanted
+        if not isinstance(pairs, list | tuple) or not pairs:
+            raise InvalidType(
+                f"{doing} takes a dict of tables' names and ids, or a list of such pairs, with at "
+                f"least one entry; got {type(wanted).__name__}"
+            )
+        found = []
+        for pair in pairs:
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise InvalidType(f"{doing} takes pairs (name, ids), got {type(pair).__name__}")
+            table = self.parameters.known_table(pair[0]) or (await self.table(pair[0]))[1]
+            found.append((table, pair[1]))
+        tables = await self.table_access()
+        return tables, await tables.features(found)
+
+    async def pull_rows(self, wanted: list[tuple[str, Any, Any]], doing: str) -> list[Any]:
+        """Returns the rows for each (name, ids, out). The tables among them share a lookup."""
         found = [(await self.parameters.find(name), ids, out) for name, ids, out in wanted]
         of_tables = [(p, ids, out) for p, ids, out in found if isinstance(p, TablePlacement)]
-        rows = iter(await (await self.table_access()).pull(of_tables) if of_tables else ())
+        rows = iter(await (await self.table_access()).pull(of_tables, doing) if of_tables else ())
         return [
             next(rows)
             if isinstance(placement, TablePlacement)

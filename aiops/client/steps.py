@@ -37,7 +37,7 @@ class OpenStep:
                 state.stepper.clip_next(norm)
         tables = None if state.step_is_void else state.tables
         if tables is not None and state.stepper.open_round is not None:
-            tables.send_prefetches(state.stepper.open_round)
+            tables.lookups.send_prefetches(state.stepper.open_round)
         self.steps_before = state.stepper.step_count
         self._state, self._tracer = state, state.cluster.tracer
         self._began = 0 if self._tracer is None else now()
@@ -48,7 +48,7 @@ class OpenStep:
         if self._tracer is not None:
             self._tracer.add("step", f"step {before + 1}", self._began)
         if state.tables is not None:
-            state.tables.end_step(state.stepper.step_count > before)
+            state.tables.lookups.end_step(state.stepper.step_count > before)
         state.stepping, state.collectives.count = False, 0
         state.assignments.clear()
         state.joined_late &= state.stepper.step_count == before

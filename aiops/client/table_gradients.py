@@ -1,90 +1,195 @@
-"""A table's gradients: summed for each distinct id, and split among the shards."""
+"""The gradients of tables. They wait on this side, and then leave as one batch."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from aiops.client.channel import Channel
+from aiops.client.cluster import Cluster
+from aiops.client.fetches import parts_for
 from aiops.client.gradients import Gradient
-from aiops.kernels import arithmetic
-from aiops.kernels.routing import IdRouting
-from aiops.protocol import rows_per_chunk
+from aiops.client.lookups import Lookups
+from aiops.client.row_batch import RowBatch
+from aiops.kernels import arithmetic, codecs
+from aiops.protocol import modes
+from aiops.protocol.compression import Layout
 from aiops.protocol.placement import Placement
-from wire import Array, Message
+from aiops.protocol.spec import FLOAT32, INT64
+from aiops.protocol.tables import TablePlacement
+from wire import Array
+from wire.outbox import payload_bytes
+
+_NO_IDS, _NO_VALUES = np.empty(0, INT64), np.empty(0, FLOAT32)
+_WAITING_MAX = 8  # More gradients of one table may be added up as they come.
 
 
 @dataclass(slots=True)
 class TableGradient(Gradient):
-    """A table's gradient, with one row for each distinct id, in the order of their shards."""
+    """A flat float32 row for each id in `rows`, or else the table's part of a `batch`."""
 
-    routing: IdRouting = field(kw_only=True)
+    placement: TablePlacement
+    values: Array
+    rows: Array
+    lookups: Lookups = field(kw_only=True)  # It has the buffers, and may have routed these ids.
+    counts: Array | None = field(default=None, kw_only=True)  # None means that each occurred once.
+    batch: RowBatch | None = field(default=None, kw_only=True)
 
     @classmethod
-    def summed(cls, table: Placement, routing: IdRouting, values: Array) -> TableGradient:
-        """Adds up the rows of repeated ids. `values` has a row for each id given to `routing`."""
-        sums = values if routing.unchanged else routing.sum(values, table.width)
-        return cls(table, sums.ravel(), routing.ids, routing=routing)
+    def of_batch(cls, table: TablePlacement, batch: RowBatch, lookups: Lookups) -> TableGradient:
+        return cls(table, _NO_VALUES, _NO_IDS, lookups=lookups, batch=batch)
 
-    def messages(self, channels: list[Channel], run_bytes: int) -> dict[Channel, list[Message]]:
-        """Cuts it into messages. Every shard gets one at least, since each counts the table's
-        steps."""
-        table, routing, layout = self.placement, self.routing, self.layout
-        fields: dict[str, Any] = {"table": table.id, "last": False}
-        if layout is not None:
-            fields["codec"] = layout.codec
-        width = layout.row_words if layout else table.width
-        batches: dict[Channel, list[Message]] = {}
-        for shard, channel in enumerate(channels):
-            batches[channel] = batch = []
-            for run in runs(routing.part(shard), table.width) or [slice(0, 0)]:
-                values = self.values[run.start * width : run.stop * width]
-                tensors = routing.ids[run], routing.counts[run], values
-                batch.append(channel.message("push_ids", dict(fields), tensors, table))
-            batch[-1].fields["last"] = True
-        return batches
+    @property
+    def nbytes(self) -> int:
+        table, ids = self.placement, len(self.rows)
+        if self.batch is not None:
+            spans = self.batch._routing.spans_of(self.batch._table(table.spec.name))
+            ids = sum([span.stop - span.start for span in spans])
+        return ids * (4 * table.width + 8)
+
+    def unpacked(self) -> TableGradient:
+        """Returns it with arrays of its own, in place of a batch."""
+        if (batch := self.batch) is None:
+            return self
+        ids, values, counts = batch._of_table(batch._table(self.placement.spec.name))
+        return replace(self, rows=ids, values=values, counts=counts, batch=None)
+
+
+def combined(gradients: Sequence[TableGradient], may_borrow: bool) -> RowBatch:
+    """Adds up gradients of any tables, in their order. With `may_borrow`, a lone one that needs no
+    change is not copied."""
+    first, tables = gradients[0], [each.placement for each in gradients]
+    if (batch := first.batch) is not None and {g.batch for g in gradients} == {batch}:
+        own = batch._routing.tables
+        if len(tables) == len(own) and {*tables} == {*own}:
+            return batch
+    gradients, lookups = [each.unpacked() for each in gradients], first.lookups
+    features = [(each.placement, each.rows) for each in gradients]
+    if (routing := lookups.latest) is None or not routing.has(features):
+        routing = lookups.route(features)
+    counts = None
+    if any(each.counts is not None for each in gradients):
+        seen = [np.ones_like(g.rows) if g.counts is None else g.counts for g in gradients]
+        counts = np.bincount(routing.inverse, np.concatenate(seen), len(routing.ids)).astype(INT64)
+    if may_borrow and routing.is_unchanged and not lookups.buffers.are_shared:
+        return RowBatch(routing, gradients[0].values, counts)
+    bags = routing.described(routing.singly(at, each.values) for at, each in enumerate(gradients))
+    return RowBatch(routing, routing.spread(bags, routing.allocate(routing.size)), counts)
 
 
 class MergedIds:
-    """Adds up a table's gradients, as `Merged` does a parameter's."""
+    """Collects a table's gradients, as `Merged` adds up a parameter's."""
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self.steps = 0
-        self._parts: list[tuple[Array, Array, Array]] = []
+        self.parts: list[TableGradient] = []
 
     def __bool__(self) -> bool:
-        return bool(self._parts)
+        return bool(self.parts)
 
     def add(self, gradient: Gradient, scale: float = 1.0) -> bool:
+        """Adds `gradient / scale`, which is then no longer borrowed. Returns False if it left out
+        rows with NaN or infinity, which would ruin the other steps in the sum."""
         assert isinstance(gradient, TableGradient)
-        assert isinstance(gradient.values, np.ndarray)
-        ids, counts = gradient.routing.ids, gradient.routing.counts
+        if scale == 1 and gradient.batch is not None and gradient.batch.is_finite:
+            self.borrow(gradient)
+            return True
+        own = gradient.unpacked()
         with np.errstate(over="ignore"):
-            values = gradient.values.reshape(-1, self.placement.width) / np.float32(scale)
-        if not (fine := arithmetic.all_finite(values.ravel())):
+            own = replace(own, values=own.values / np.float32(scale))
+        if not (fine := arithmetic.all_finite(own.values)):
+            own = _summed([own]).unpacked()  # As on a server, it is an id's sum that is left out.
+            values = own.values.reshape(-1, self.placement.width)
             finite = np.isfinite(values).all(axis=1)
-            ids, counts, values = ids[finite], counts[finite], values[finite]
-        self._parts.append((ids, counts, values))
+            assert own.counts is not None
+            own.rows, own.counts = own.rows[finite], own.counts[finite]
+            own.values = values[finite].ravel()
+        self.borrow(own)
         return fine
 
-    def total(self) -> TableGradient:
-        ids, counts, values = (
-            arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-            for arrays in zip(*self._parts, strict=True)
-        )
-        routing = IdRouting(ids, len(self.placement.shards))
-        routing.counts = np.bincount(routing.inverse, counts, len(routing.ids)).astype(np.int64)
-        return TableGradient.summed(self.placement, routing, values)
+    def borrow(self, gradient: TableGradient) -> None:
+        """Adds a gradient as it is. The parts are summed once they far outweigh the first."""
+        self.parts.append(gradient)
+        if not len(self.parts) % _WAITING_MAX:
+            first, *rest = [part.nbytes for part in self.parts]
+            if sum(rest) >= first:
+                self.parts = [_summed(self.parts).unpacked()]
+
+    def gradients(self) -> Sequence[Gradient]:
+        return self.parts
 
     def clear(self) -> None:
-        self.steps = 0
-        self._parts.clear()
+        self.steps, self.parts = 0, []
 
 
-def runs(part: slice, width: int) -> list[slice]:
-    """Cuts a run of rows into those that fill a message each."""
-    size = rows_per_chunk(4 * width)
-    return [slice(at, min(at + size, part.stop)) for at in range(part.start, part.stop, size)]
+def _summed(parts: list[TableGradient]) -> TableGradient:
+    """Returns the sum of gradients of one table."""
+    return TableGradient.of_batch(parts[0].placement, combined(parts, False), parts[0].lookups)
+
+
+class TablePushes:
+    """Keeps the gradients of tables until they are sent, one message to a shard if they fit."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._waiting: dict[Placement, MergedIds] = {}
+        self._lent: list[RowBatch] = []  # A server may read them in place until they are applied.
+
+    def add(self, gradient: Gradient, merged: int) -> bool:
+        """Says whether it is the first of its table, and so begins a push."""
+        assert isinstance(gradient, TableGradient)
+        is_first = gradient.placement not in self._waiting
+        if is_first:
+            self._waiting[gradient.placement] = MergedIds(gradient.placement)
+        (waiting := self._waiting[gradient.placement]).steps = merged
+        waiting.borrow(gradient)
+        return is_first
+
+    def discard(self, tables: Collection[Placement]) -> None:
+        for table in tables if self._waiting else ():
+            self._waiting.pop(table, None)
+
+    def release(self) -> None:
+        self._lent.clear()
+
+    def send(self) -> tuple[int, int]:
+        """Sends all that waits. Returns its bytes before and after compression."""
+        by_steps: dict[int, list[TableGradient]] = {}
+        for waiting in self._waiting.values():
+            by_steps.setdefault(waiting.steps, []).extend(waiting.parts)
+        self._waiting.clear()
+        before = after = 0
+        for merged, gradients in by_steps.items():
+            self._lent.append(batch := combined(gradients, may_borrow=True))
+            before += batch._values.nbytes + batch._routing.ids.nbytes
+            after += self._push(batch, merged)
+        return before, after
+
+    def _push(self, batch: RowBatch, merged: int) -> int:
+        """Every shard hears of every table, since each counts the table's steps."""
+        cluster, routing, total = self._cluster, batch._routing, 0
+        codec, channels = cluster.settings.compression, cluster.channels
+        is_counted = any(table.table.min_count > 1 for table in routing.tables)
+        parts = [parts_for(cluster, routing, shard) for shard in range(len(channels))]
+        for turn in itertools.zip_longest(*parts):
+            for channel, part in zip(channels, turn, strict=True):
+                if part is None:
+                    continue
+                fields, values = {**part.fields(), "last": part.is_last}, batch._values[part.values]
+                if codec and (layout := Layout(codec, part.tables[0].width)).saves_bytes(FLOAT32):
+                    # No rounding error is kept, as that would be as large as the table.
+                    fields["codec"], values = codec, codecs.encode(layout, values, _NO_VALUES)
+                if merged > 1:
+                    fields["merged"] = merged
+                ids, counts = routing.ids[part.ids], [batch._counts[part.ids]] * is_counted
+                tensors, tag = (ids, *counts, values), tuple(part.tables)
+                message = channel.message("push_ids", fields, tensors, tag)
+                message.priority, message.lasting = -1, True
+                message.lendable = modes.has_rounds(cluster.settings.mode)
+                total += payload_bytes(message) - ids.nbytes * is_counted
+                if not cluster.settings.dry:
+                    channel.send([message], counted=not channel.shares_memory)
+        return total

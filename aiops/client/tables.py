@@ -3,42 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
+from aiops.client.lookups import Lookups
 from aiops.client.replicas import landing_for_rows, require_shape, result_for
-from aiops.client.table_gradients import TableGradient, runs
+from aiops.client.routing import Feature
+from aiops.client.row_batch import RowBatch
+from aiops.client.table_gradients import TableGradient
 from aiops.client.transfers import Transfers
-from aiops.device import DeviceDestination, HostDestination, host
-from aiops.errors import InvalidArgument, InvalidType, NonFinite
+from aiops.device import HostDestination, host
+from aiops.errors import InvalidArgument, InvalidType, Mismatch, NonFinite
 from aiops.kernels import arithmetic
-from aiops.kernels.routing import IdRouting, shards_of
-from aiops.protocol.placement import Placement
+from aiops.kernels.routing import shards_of
+from aiops.protocol import rows_per_chunk
 from aiops.protocol.rows import SelectedRows
-from aiops.protocol.spec import FLOAT32
+from aiops.protocol.spec import FLOAT32, INT64
 from aiops.protocol.tables import TablePlacement, table_ids
 from wire import Array, Message
 from wire.frames import Descriptor
-
-PREFETCHES_MAX = 8  # For each table. An older one is forgotten.
-
-
-class _ArraySink:
-    """Receives one message's rows into a given array."""
-
-    def __init__(self, target: Array) -> None:
-        self._target = (target,)
-
-    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-        return self._target
-
-    def landed(self, message: Message) -> None:
-        return
 
 
 class _ScanSink:
@@ -52,26 +39,13 @@ class _ScanSink:
         return
 
 
-@dataclass(eq=False)
-class _Fetch:
-    """One lookup in one table. `call` is None until its requests are sent."""
-
-    table: TablePlacement
-    ids: Array
-    routing: IdRouting
-    rows: Array  # One for each distinct id.
-    call: Call | None = None
-    steps: int = 0  # How many steps have ended since `prefetch_rows()`.
-
-
 class Tables:
-    """Sends each id of a table to the shard that owns it, and keeps the prefetched rows."""
+    """Checks the arguments of the calls on tables, and sends each id to the shard that owns it."""
 
     def __init__(self, cluster: Cluster, transfers: Transfers) -> None:
         self._cluster = cluster
         self._transfers = transfers
-        self._prefetches: dict[TablePlacement, deque[_Fetch]] = {}
-        self._last_pulled: dict[TablePlacement, tuple[Array, IdRouting]] = {}
+        self.lookups = Lookups(cluster)
         self._assigning: Counter[TablePlacement] = Counter()  # Calls that share a claim.
 
     async def gradient(self, table: TablePlacement, grad: object, copy: bool) -> TableGradient:
@@ -81,81 +55,51 @@ class Tables:
                 f"table {name!r} has no optimizer, so it takes no gradient; use assign_rows(), or "
                 "create it with one"
             )
+        if isinstance(grad, RowBatch):
+            if (width := grad._table(name).width) != table.width:
+                raise Mismatch(f"{what} must have rows of {table.width} values, got {width}")
+            return TableGradient.of_batch(table, grad, self.lookups)
         if not isinstance(grad, SelectedRows):
             raise InvalidType(
-                f"{what} must be SelectedRows(ids, values), got {type(grad).__name__}"
+                f"{what} must be SelectedRows(ids, values) or a RowBatch, got {type(grad).__name__}"
             )
         ids = await self._ids(table, grad.rows)
-        # A gradient usually has the ids of the last pull, whose routing can then be reused.
-        pulled, routing = self._last_pulled.pop(table, (None, None))
-        if pulled is None or routing is None or not np.array_equal(pulled.ravel(), ids.ravel()):
-            routing = IdRouting(ids, len(table.shards))
-        values = await self._values(table, what, ids, grad.values, copy and routing.unchanged)
-        return TableGradient.summed(table, routing, values)
+        values = await self._values(table, what, ids, grad.values, copy)
+        return TableGradient(table, values, ids.reshape(-1), lookups=self.lookups)
 
-    async def pull(self, wanted: list[tuple[TablePlacement, object, object]]) -> list[object]:
-        """Returns the rows for each (table, ids, out). All requests leave before any is awaited."""
-        batches = [await self._ids(table, ids) for table, ids, _ in wanted]
-        outs = [self._out(each[0], ids, each[2]) for each, ids in zip(wanted, batches, strict=True)]
-        fetches: list[_Fetch] = []
-        try:
-            for (table, *_), ids, (_, out) in zip(wanted, batches, outs, strict=True):
-                fetches.append(self._prefetched(table, ids) or self._plan(table, ids, out))
-                if fetches[-1].call is None:
-                    self._ask(fetches[-1], None)
-            for fetch, (_, out) in zip(fetches, outs, strict=True):
-                assert fetch.call is not None
-                await self._cluster.wait(fetch.call, f"pull_rows({fetch.table.spec.name!r})")
-                await self._deliver(fetch, out)
-                self._last_pulled[fetch.table] = fetch.ids, fetch.routing
-        except BaseException:
-            for fetch in fetches:
-                self._drop(fetch)
-            raise
-        return [result for result, _ in outs]
+    async def features(self, wanted: Sequence[tuple[TablePlacement, object]]) -> list[Feature]:
+        """Checks each table's ids, and flattens them. They may be the caller's own arrays."""
+        found = []
+        for table, ids in wanted:
+            if type(ids) is not np.ndarray or ids.dtype != INT64:
+                ids = await self._ids(table, ids)
+            found.append((table, ids.reshape(-1)))
+        return found
 
-    async def prefetch(self, table: TablePlacement, ids: object, at_once: bool) -> None:
-        fetch = self._plan(table, await self._ids(table, ids), None)
-        prefetches = self._prefetches.setdefault(table, deque())
-        if len(prefetches) >= PREFETCHES_MAX:
-            self._drop(prefetches.popleft())
-        prefetches.append(fetch)
-        if at_once:
-            self._ask(fetch, None)
-
-    def send_prefetches(self, after: int | None) -> None:
-        """Requests the announced rows. The shards answer when round `after` has ended, or for None
-        at once."""
-        for prefetches in self._prefetches.values():
-            for fetch in prefetches:
-                if fetch.call is None:
-                    self._ask(fetch, after)
-
-    def end_step(self, taken: bool) -> None:
-        """Drops the prefetches that have gone unused for a whole step, and requests the others."""
-        if not taken:  # It was refused, and rows that wait for its round would never come.
-            self.drop_fetched()
-            return
-        for prefetches in self._prefetches.values():
-            while prefetches and prefetches[0].steps:
-                self._drop(prefetches.popleft())
-            for fetch in prefetches:
-                fetch.steps += 1
-        self.send_prefetches(None)
-
-    def drop_fetched(self) -> None:
-        """Drops the prefetches that were already requested, since their rows may have changed."""
-        for prefetches in self._prefetches.values():
-            for fetch in [fetch for fetch in prefetches if fetch.call is not None]:
-                prefetches.remove(fetch)
-                self._drop(fetch)
-
-    def forget(self, table: Placement) -> None:
-        """Drops what is kept for a table that is about to be removed."""
-        if isinstance(table, TablePlacement):
-            self._last_pulled.pop(table, None)
-            for fetch in self._prefetches.pop(table, ()):
-                self._drop(fetch)
+    async def pull(
+        self, wanted: list[tuple[TablePlacement, object, object]], doing: str
+    ) -> list[object]:
+        """Returns the rows for each (table, ids, out), from one lookup."""
+        features, results, outs = [], [], []
+        for table, given, out in wanted:
+            ids, what = await self._ids(table, given), f"out for table {table.spec.name!r}"
+            result, destination = result_for(
+                self._transfers, what, out, (*ids.shape, table.width), FLOAT32
+            )
+            features.append((table, ids.reshape(-1)))
+            results.append(result)
+            outs.append(destination)
+        lone = outs[0].flat if len(outs) == 1 and isinstance(outs[0], HostDestination) else None
+        sources = await self.lookups.pull(features, doing, lone)
+        for out, (batch, index) in zip(outs, sources, strict=True):
+            if isinstance(out, HostDestination):
+                if batch._values is not out.flat:
+                    batch._expand(index, out.flat)
+                out.landed(slice(None), out.flat)
+                out.finish()
+            else:
+                await self._transfers.fill(out, batch.rows(index).ravel())
+        return results
 
     async def assign(self, table: TablePlacement, ids: object, values: object) -> None:
         name, rows = table.spec.name, await self._ids(table, ids)
@@ -224,7 +168,7 @@ class Tables:
         """Sends ids to their shards a few messages at a time, so that `values` is never copied
         whole."""
         count = 0
-        self.drop_fetched()
+        self.lookups.drop_fetched()
         for run in _runs_to_write(table, ids):
             owners, calls = shards_of(ids[run], len(table.shards)), []
             for shard, channel in enumerate(self._cluster.channels):
@@ -251,49 +195,7 @@ class Tables:
             require_shape(what, (*ids.shape, table.width), array.shape)
         return np.require(host.flattened(what, array, FLOAT32, copy=copy), None, ("A", "W"))
 
-    def _out(
-        self, table: TablePlacement, ids: Array, out: object
-    ) -> tuple[object, HostDestination | DeviceDestination]:
-        shape, what = (*ids.shape, table.width), f"out for table {table.spec.name!r}"
-        return result_for(self._transfers, what, out, shape, FLOAT32)
-
-    def _prefetched(self, table: TablePlacement, ids: Array) -> _Fetch | None:
-        for fetch in self._prefetches.get(table, ()):
-            if fetch.call is not None and np.array_equal(fetch.ids, ids):
-                self._prefetches[table].remove(fetch)
-                return fetch
-        return None
-
-    def _plan(self, table: TablePlacement, ids: Array, out: object) -> _Fetch:
-        routing = IdRouting(ids, len(table.shards))
-        if routing.unchanged and isinstance(out, HostDestination):
-            return _Fetch(table, ids, routing, out.flat)
-        return _Fetch(table, ids, routing, np.empty(len(routing.ids) * table.width, FLOAT32))
-
-    def _ask(self, fetch: _Fetch, after: int | None) -> None:
-        fetch.call, width = Call(), fetch.table.width
-        fields = {"table": fetch.table.id, "after": after}
-        for shard, channel in enumerate(self._cluster.channels):
-            for run in runs(fetch.routing.part(shard), width):
-                sink = _ArraySink(fetch.rows[run.start * width : run.stop * width])
-                channel.request(
-                    fetch.call, "pull_ids", fields, (fetch.routing.ids[run],), sink=sink
-                )
-
-    async def _deliver(self, fetch: _Fetch, out: HostDestination | DeviceDestination) -> None:
-        routing, width = fetch.routing, fetch.table.width
-        if isinstance(out, DeviceDestination):
-            await self._transfers.fill(out, routing.expand(fetch.rows, width).ravel())
-            return
-        if fetch.rows is not out.flat:
-            routing.expand(fetch.rows, width, out.flat)
-        out.landed(slice(None), out.flat)
-        out.finish()
-
-    def _drop(self, fetch: _Fetch) -> None:
-        if fetch.call is not None and fetch.call.pending:
-            self._cluster.abandon(fetch.call)
-
 
 def _runs_to_write(table: TablePlacement, ids: Array) -> list[slice]:
-    return runs(slice(0, len(ids)), max(1, table.width // 4))
+    size = rows_per_chunk(4 * max(1, table.width // 4))
+    return [slice(at, at + size) for at in range(0, len(ids), size)]

@@ -133,10 +133,13 @@ class ChannelObserver:
     def arrived(self, message: Message, request: Message | None) -> None:
         """Ends a "return" span, or learns a name from the answer to a declaration or look-up."""
         ids = _subjects(message, request)
-        if message.tensors:
-            sizes = message.fields.get("sizes", [1])
+        named = message if request is None or "sizes" in message.fields else request
+        if message.tensors or (request is not None and "into" in request.fields):
+            sizes = named.fields.get("sizes", [1])
             for id, nbytes in zip(ids, _shares(payload_bytes(message), sizes), strict=False):
-                self._add("return", id, self._arriving_since, bytes=nbytes)
+                self._add(
+                    "return", id, self._arriving_since if message.tensors else now(), bytes=nbytes
+                )
         elif ids and type(name := message.fields.get("name")) is str:
             self._tracer.names[ids[0]] = name
 
@@ -160,10 +163,12 @@ class ChannelObserver:
 
 
 def _subjects(message: Message, request: Message | None) -> list[int]:
-    """Returns the ids of the parameters or the table that a message or its request is about."""
+    """Returns the ids of the parameters or tables that a message or its request is about."""
     if "sizes" in message.fields:
         return items(message.fields, "params", int)
     for fields in (message.fields, request.fields if request else {}):
+        if "tables" in fields and "sizes" in fields:
+            return items(fields, "tables", int)
         if type(id := fields.get("param", fields.get("table"))) is int:
             return [id]
     return []
@@ -171,5 +176,5 @@ def _subjects(message: Message, request: Message | None) -> list[int]:
 
 def _shares(nbytes: int, sizes: list[int]) -> list[int]:
     """Divides a pack's bytes among its parameters."""
-    total = sum(sizes)
+    total = max(sum(sizes), 1)
     return [nbytes * size // total for size in sizes]

@@ -11,12 +11,14 @@ from aiops.client.cluster import Cluster
 from aiops.client.deferring import Push, to_defer
 from aiops.client.gradients import Gradient
 from aiops.client.packs import Pack, Packs
-from aiops.protocol import PARAMETERS_MAX, modes
+from aiops.protocol import modes
 from aiops.protocol.placement import Placement, fitting_run_bytes
+from aiops.protocol.tables import TablePlacement
 from wire import Message
 
 if TYPE_CHECKING:
     from aiops.client.compressor import Compressor
+    from aiops.client.table_gradients import TablePushes
 
 
 def compressor_for(cluster: Cluster) -> Compressor | None:
@@ -39,6 +41,7 @@ class Uplink:
         mode = cluster.settings.mode
         self._has_rounds = modes.has_rounds(mode)
         self._packs = Packs()
+        self._tables: TablePushes | None = None
         self._on_gpu: dict[tuple[Channel, int], Pack] = {}  # This round's, by their requests.
         self._timeline: list[Push] = []  # This round's large dense gradients.
         self._to_defer: set[int] = set()
@@ -47,9 +50,14 @@ class Uplink:
 
     def push(self, gradients: Iterable[Gradient], merged: int = 1) -> int:
         """Queues gradients of different parameters, each the sum of `merged` steps', and returns
-        their size on the wire. Small ones wait in packs until those are flushed."""
+        their size on the wire. Small ones wait in packs until those are flushed. Those of tables
+        wait for `send_tables()`, which returns their size."""
         total, small, others = 0, {}, []
         for gradient in gradients:
+            if type(gradient.placement) is TablePlacement:
+                if self._table_pushes().add(gradient, merged):
+                    self._pushes, self._merged = self._pushes + 1, self._merged + merged
+                continue
             nbytes = gradient.values.nbytes if gradient.rows is None else gradient.nbytes
             self._bytes_before += nbytes
             if self._compressor is not None:
@@ -89,6 +97,16 @@ class Uplink:
             channel.send(messages, urgent=True)
         return kept
 
+    def send_tables(self) -> int:
+        if self._tables is None:
+            return 0
+        before, after = self._tables.send()
+        self._bytes_before, self._bytes_after = (
+            self._bytes_before + before,
+            self._bytes_after + after,
+        )
+        return after
+
     def recall_packs(self) -> None:
         """Takes back the packs that are still on a GPU, since a discard would overtake them."""
         for channel in self._cluster.channels if self._on_gpu else ():
@@ -112,6 +130,8 @@ class Uplink:
         self._pushed.clear()
         self._on_gpu.clear()
         self._timeline.clear()
+        if self._tables is not None:
+            self._tables.release()
         self._to_defer = set(deferred)
         for channel in self._cluster.channels:
             if channel.slots is not None:
@@ -120,11 +140,15 @@ class Uplink:
     def applied(self, scale: float) -> None:
         """Records that everything pushed since the last call was applied, divided by `scale`."""
         self._lent.clear()
+        if self._tables is not None:
+            self._tables.release()
         if self._compressor is not None:
             self._compressor.settle(scale)
 
     def discarded(self, placements: Collection[Placement]) -> None:
         self._packs.discard(placements)
+        if self._tables is not None:
+            self._tables.discard(placements)
         for placement in placements:
             self._lent.pop(placement, None)
             self._deferred.pop(placement, None)
@@ -142,6 +166,13 @@ class Uplink:
             "bytes_before_compression": self._bytes_before,
             "bytes_after_compression": self._bytes_after,
         }
+
+    def _table_pushes(self) -> TablePushes:
+        if self._tables is None:
+            from aiops.client.table_gradients import TablePushes  # It loads the kernels.
+
+            self._tables = TablePushes(self._cluster)
+        return self._tables
 
     def _defers(self, gradient: Gradient) -> bool:
         """Keeps a gradient until the commit if the trainers have agreed to, and says so."""
@@ -165,13 +196,12 @@ class Uplink:
         wants_slot = self._has_rounds and dense and placement not in self._pushed
         if wants_slot:
             self._pushed.add(placement)
-        # In the order of submission, which all trainers share, so each block is soon complete.
-        priority = 0 if placement.id < PARAMETERS_MAX else -1
         rate = self._cluster.slowest_bytes_per_second() if len(placement.owners) > 1 else None
         by_channel = gradient.messages(self._cluster.channels, fitting_run_bytes(rate))
         for channel, messages in by_channel.items():
             for message in messages:
-                message.priority, message.lendable = priority, self._has_rounds
+                # In the order of submission, which all trainers share, so a block is soon complete.
+                message.priority, message.lendable = 0, self._has_rounds
                 message.wants_slot = wants_slot and gradient.layout is None
                 if merged > 1:
                     message.fields["merged"] = merged

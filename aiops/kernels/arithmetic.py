@@ -15,6 +15,7 @@ from aiops.kernels.primitives import ROWS_AHEAD, bits_of, float_of, prefetch, pr
 from wire import Array
 
 SGD, MOMENTUM, ADAGRAD, RMSPROP, ADAM = range(5)
+ROWWISE_ADAGRAD, FTRL = 5, 6  # These have kernels of their own, for tables alone.
 _FLOAT32_MAX = np.finfo(np.float32).max
 
 u32, u64 = np.uint32, np.uint64

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from aiops.kernels import arithmetic
-from aiops.kernels.compiler import inlined, kernel
+from aiops.kernels.compiler import inlined, kernel, linked
 from aiops.kernels.primitives import LINE_BYTES, array_at, fence, stream_line
 from wire import Array
 
@@ -23,6 +23,12 @@ WIDE, FLOAT16, BFLOAT16 = range(3)  # What the weights are.
 WAITING, APPLIED, OVERFLOWED, NOT_SENT = range(4)  # What has become of a block.
 SPOILED = 1
 _STRIP = 256
+
+_update, _all_finite = linked(arithmetic.update), linked(arithmetic.all_finite)
+_widen_float16 = linked(arithmetic.widen_float16)
+_narrow_float16 = linked(arithmetic.narrow_float16)
+_widen_bfloat16 = linked(arithmetic.widen_bfloat16)
+_narrow_bfloat16 = linked(arithmetic.narrow_bfloat16)
 
 
 @inlined
@@ -60,12 +66,12 @@ def sum_block(
         if address < 0:
             halves, address = array_at(-address, size, np.uint16), _address_of(spare)
             if kind == FLOAT16:
-                arithmetic.widen_float16(halves, array_at(address, size, np.float32))
+                _widen_float16(halves, array_at(address, size, np.float32))
             else:
-                arithmetic.widen_bfloat16(halves, array_at(address, size, np.float32))
+                _widen_bfloat16(halves, array_at(address, size, np.float32))
         values = array_at(address, size, total.dtype)
         if len(sources) == 1 and scale == 1 and not copy:
-            fine, found = arithmetic.all_finite(values), address
+            fine, found = _all_finite(values), address
         else:
             fine, found = _add(total, values, scale, found == 0), _address_of(total)
         if fine:
@@ -73,6 +79,9 @@ def sum_block(
         else:  # Checking while adding saves a pass, and costs a new start in this rare case.
             sources[trainer, block], trainer, found = SPOILED, 0, 0
     return found
+
+
+_sum_block = linked(sum_block)
 
 
 @inlined
@@ -116,7 +125,7 @@ def update_blocks(
         if steps[0] + 1 != step:
             other_step = steps[0] + 1
             continue
-        total = sum_block(kind, sources, block, scales, scratch[:size], scratch[size:], False)
+        total = _sum_block(kind, sources, block, scales, scratch[:size], scratch[size:], False)
         if total == 0:
             outcomes[block] = NOT_SENT
             continue
@@ -131,7 +140,7 @@ def update_blocks(
         fine, copied, strip = True, 0, _STRIP if beside else size
         for at in range(0, size, strip):
             start[0], width = at, min(strip, size - at)
-            fine &= arithmetic.update(rule, c, g[at:], w, first, second, third, start, width)
+            fine &= _update(rule, c, g[at:], w, first, second, third, start, width)
             if beside:
                 done = (at + width) * c.itemsize
                 copied = _stream(fresh, array_at(beside, nbytes, np.uint8), copied, done)
@@ -141,9 +150,9 @@ def update_blocks(
                 array_at(row[VALUES], size, np.uint16),
             )
             if kind == FLOAT16:
-                arithmetic.narrow_float16(wide, halves)
+                _narrow_float16(wide, halves)
             else:
-                arithmetic.narrow_bfloat16(wide, halves)
+                _narrow_bfloat16(wide, halves)
         for reader in range(len(targets)):
             target = array_at(targets[reader, block], nbytes, np.uint8)
             for i in range(_stream(fresh, target, copied, len(target)), len(target)):

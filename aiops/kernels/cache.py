@@ -54,7 +54,7 @@ class Cache(caching.FunctionCache):  # type: ignore[misc]
 
         numba neither syncs nor checks them, so after a power cut it could run damaged machine code.
         """
-        with _locked(self.folder):
+        with _locked(self.folder / f"{self._base}.lock"):
             recorded = self._record.read_bytes() if self._record.exists() else b""
             if self._checksums() != recorded:
                 for file in self._files():
@@ -102,9 +102,9 @@ def _refuse() -> None:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Locks a cache's folder, as processes that start together would mix up numba's files."""
-    path, deadline = folder / "aiops.lock", time.monotonic() + _LOCK_SECONDS
+def _locked(path: Path) -> Iterator[None]:
+    """Locks one kernel's cache, as processes that start together would mix up numba's files."""
+    deadline = time.monotonic() + _LOCK_SECONDS
     # NFS gives an exclusive lock only on a file that is open for writing.
     with path.open("ab" if os.access(path, os.W_OK) or not path.exists() else "rb") as lock:
         while True:

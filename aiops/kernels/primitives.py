@@ -17,6 +17,7 @@ ROWS_AHEAD = 32
 LINE_BYTES = 64
 _CACHE_LINE_ELEMENTS = 16
 _PREFETCH_ELEMENTS_MAX = 256
+_LANES = 8
 
 # A table's ids fall into a fixed number of partitions, and each shard owns a run of them.
 PARTITION_BITS = 12
@@ -83,6 +84,41 @@ def _array_at(typing_context: Any, address: Any, size: Any, dtype: Any) -> Any:
     return kind(types.int64, types.int64, dtype), generate
 
 
+def _lanes_at(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    start = builder.gep(context.make_array(kind)(context, builder, array).data, [index])
+    return builder.bitcast(start, ir.VectorType(ir.FloatType(), _LANES).as_pointer())
+
+
+def _in_all_lanes(builder: Any, value: Any) -> Any:
+    lanes = ir.VectorType(value.type, _LANES)(ir.Undefined)
+    for lane in range(_LANES):
+        lanes = builder.insert_element(lanes, value, ir.IntType(32)(lane))
+    return lanes
+
+
+def _add_lanes(
+    typing_context: Any, target: Any, at: Any, source: Any, start: Any, factor: Any, keeps: Any
+) -> Any:
+    """Does `add_row()` for `_LANES` values. LLVM's own vector loops spend longer on getting
+    started than a short row takes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        to = _lanes_at(context, builder, target, args[0], args[1])
+        values = builder.load(_lanes_at(context, builder, source, args[2], args[3]), align=4)
+        values = builder.fmul(values, _in_all_lanes(builder, args[4]))
+        # A mask and not a branch, which would be mispredicted. Adding to -0 changes no bit.
+        mask = _in_all_lanes(builder, builder.sext(args[5], ir.IntType(32)))
+        minus_zero = builder.and_(
+            builder.not_(mask), _in_all_lanes(builder, ir.IntType(32)(1 << 31))
+        )
+        old = builder.and_(builder.bitcast(builder.load(to, align=4), mask.type), mask)
+        old = builder.bitcast(builder.or_(old, minus_zero), values.type)
+        builder.store(builder.fadd(old, values), to, align=4)
+
+    integer = types.int64
+    return types.void(target, integer, source, integer, types.float32, types.boolean), generate
+
+
 def _bitcast(source: Any, target: Any) -> Any:
     def typer(typing_context: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -99,6 +135,23 @@ fence = intrinsic(_fence)
 array_at = intrinsic(_array_at)
 bits_of = _bitcast(types.float32, types.uint32)
 float_of = _bitcast(types.uint32, types.float32)
+add_lanes = intrinsic(_add_lanes)
+
+
+@inlined
+def add_row(
+    target: Array, at: int, source: Array, start: int, width: int, factor: Any, keeps: Any
+) -> None:
+    """Adds `source[start:][:width] * factor` to `target[at:][:width]`, in float32. Unless it
+    `keeps` what is there, it overwrites that."""
+    j = 0
+    while j + _LANES <= width:
+        add_lanes(target, at + j, source, start + j, factor, keeps)
+        j += _LANES
+    while j < width:
+        value = source[u64(start + j)] * np.float32(factor)
+        target[u64(at + j)] = target[u64(at + j)] + value if keeps else value
+        j += 1
 
 
 @inlined

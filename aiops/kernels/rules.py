@@ -23,6 +23,8 @@ from aiops.optim.optimizers import (
 from aiops.protocol.spec import FLOAT16, FLOAT32, sum_dtype
 from wire import Array, DType
 
+TABLE_RULE_SIZE = 16  # Its kind, whether it uses each of three states, and its coefficients.
+
 
 class Rule(NamedTuple):
     """An optimizer's step as the update kernel takes it."""
@@ -101,33 +103,23 @@ def _rule(optimizer: Optimizer, dtype: DType, step: int, divisor: float, sparse:
         return Rule(kernel, np.array([signed_divisor, *limits, decay, *own], wide))
 
 
-def update_rows(
-    optimizer: Optimizer,
-    step: int,
-    divisor: float,
-    grad: Array,
-    weights: Array,
-    state: list[Array],
-    rows: Array,
-    width: int,
-) -> bool:
-    """Applies any optimizer to distinct float32 rows. `state` follows `slots()`."""
-    if not isinstance(optimizer, RowwiseAdagrad | FTRL):
-        kind, c = rule(optimizer, FLOAT32, step, divisor, sparse=True)
-        first, second, third = state
-        return arithmetic.update(kind, c, grad, weights, first, second, third, rows * width, width)
-    lr, divisor = optimizer.lr, -divisor if optimizer.maximize else divisor
-    if isinstance(optimizer, FTRL):
-        c = _float32(divisor, lr, lr * optimizer.l1, lr * optimizer.l2, optimizer.beta)
-        return arithmetic.update_ftrl(c, grad, weights, state[0], state[1], rows, width)
-    lr /= 1 + (step - 1) * optimizer.lr_decay
-    c = _float32(divisor, lr, optimizer.weight_decay, optimizer.eps)
-    return arithmetic.update_rowwise(c, grad, weights, state[0], rows, width)
-
-
-def _float32(*coefficients: float) -> Array:
+@functools.lru_cache(maxsize=256)
+def table_rule(optimizer: Optimizer, step: int, divisor: float) -> bytes:
+    """Returns a table's `step`-th update as a row of the `rules` of `table_updates.update()`."""
+    if isinstance(optimizer, RowwiseAdagrad | FTRL):
+        lr, own = optimizer.lr, [-divisor if optimizer.maximize else divisor]
+        if isinstance(optimizer, FTRL):
+            kind = arithmetic.FTRL
+            own += [lr, lr * optimizer.l1, lr * optimizer.l2, optimizer.beta]
+        else:
+            kind, lr = arithmetic.ROWWISE_ADAGRAD, lr / (1 + (step - 1) * optimizer.lr_decay)
+            own += [lr, optimizer.weight_decay, optimizer.eps]
+    else:
+        kind, coefficients = rule(optimizer, FLOAT32, step, divisor, sparse=True)
+        own = coefficients.tolist()
+    row = [kind, *map(bool, slots(optimizer)), *own]
     with np.errstate(over="ignore"):
-        return np.array(coefficients, FLOAT32)
+        return np.array(row + [0] * (TABLE_RULE_SIZE - len(row)), FLOAT32).tobytes()
 
 
 def widen(halves: Array, target: Array) -> Array:

@@ -17,7 +17,6 @@ from aiops.kernels.primitives import (
     mix,
     partition_of,
     prefetch,
-    prefetch_row,
 )
 from wire import Array
 
@@ -26,7 +25,7 @@ PAGE_SLOTS = 1 << PAGE_BITS
 _PAGE_FULL = PAGE_SLOTS * 4 // 5
 _IN_PAGE = PAGE_SLOTS - 1
 _LOW_HALF = (1 << 32) - 1
-HEIGHT, FIRST_FREE, STORED = range(3)  # The places in `tally`.
+HEIGHT, FIRST_FREE, STORED, VERSION = range(TALLY := 4)  # The places in `tally`.
 BUCKET = 8
 CONSTANT, UNIFORM, NORMAL = range(3)
 
@@ -73,6 +72,8 @@ def find(slots: Array, directory: Array, keys: Array, salt: int, ids: Array, row
     cache miss of a look-up, so that the misses of many ids overlap."""
     for i in range(len(ids)):
         rows[i] = _tag(ids[i], salt)
+    for i in range(min(ROWS_AHEAD, len(ids))):
+        prefetch(slots, _home(directory, rows[i]))
     for i in range(len(ids)):
         if i + ROWS_AHEAD < len(ids):
             ahead = _home(directory, rows[i + ROWS_AHEAD])
@@ -82,6 +83,8 @@ def find(slots: Array, directory: Array, keys: Array, salt: int, ids: Array, row
         while slots[u64(slot)] and (slots[u64(slot)] >> 32) & _LOW_HALF != rows[i]:
             slot = _next(slot)
         rows[i] = (slots[u64(slot)] & _LOW_HALF) - 1
+        if i < 2 * ROWS_AHEAD:
+            prefetch(keys, rows[i])
     absent = 0
     for i in range(len(ids)):
         if i + 2 * ROWS_AHEAD < len(ids):
@@ -125,6 +128,7 @@ def insert(
             keys[row], slots[slot] = ids[i], (tag << 32) | (row + 1)
             fills[slot >> PAGE_BITS] += 1
             tally[STORED] += 1
+            tally[VERSION] += 1
         rows[i] = (slots[slot] & _LOW_HALF) - 1
     return len(ids), 0
 
@@ -162,6 +166,7 @@ def remove(
         keys[row] = tally[FIRST_FREE]
         tally[FIRST_FREE] = row + 1
         tally[STORED] -= 1
+        tally[VERSION] += 1
 
 
 # The rows in use form a ring in the order of their stamps. Node 0 closes it, and a row's node is
@@ -281,23 +286,18 @@ def _normal(first: Any, second: Any) -> Any:
     return radius * x * (f32(1) - y * (f32(1 / 6) - y * tail))
 
 
-@kernel("void(i8, f4, f4, u8, i8[::1], i8[::1], i8, f4[::1])")
-def first_values(
-    kind: int, shift: float, scale: float, seed: int, ids: Array, rows: Array, dim: int, to: Array
-) -> None:
-    for i in range(len(ids)):
-        if i + ROWS_AHEAD < len(ids):
-            prefetch_row(to, rows[i + ROWS_AHEAD] * dim, dim)
-        stream, at = mix(mix(seed) ^ mix(ids[i])), u64(rows[i] * dim)
-        low, high = u32(stream), u32(stream >> u64(32))
-        if kind == CONSTANT:
-            for j in range(u64(dim)):
-                to[at + j] = shift
-        elif kind == UNIFORM:
-            for j in range(u64(dim)):
-                to[at + j] = shift + scale * _fraction(_scramble(_scramble(low + u32(j)) ^ high))
-        else:
-            for j in range(u64(dim)):
-                first = _scramble(low + u32(j))
-                second = _scramble(first ^ high)
-                to[at + j] = shift + scale * _normal(_scramble(second + low), second)
+@kernel("void(i8, f4, f4, u8, i8, f4[::1])")
+def first_value(kind: int, shift: float, scale: float, seed: int, key: int, row: Array) -> None:
+    stream = mix(mix(seed) ^ mix(key))
+    low, high = u32(stream), u32(stream >> u64(32))
+    if kind == CONSTANT:
+        for j in range(u64(len(row))):
+            row[j] = shift
+    elif kind == UNIFORM:
+        for j in range(u64(len(row))):
+            row[j] = shift + scale * _fraction(_scramble(_scramble(low + u32(j)) ^ high))
+    else:
+        for j in range(u64(len(row))):
+            first = _scramble(low + u32(j))
+            second = _scramble(first ^ high)
+            row[j] = shift + scale * _normal(_scramble(second + low), second)

@@ -186,7 +186,7 @@ def tuned(optimizer: Optimizer, changes: Mapping[str, Any]) -> Optimizer:
             raise InvalidArgument(
                 f"{key} of {kind.__name__} is fixed at registration: it is {old}, got {new}"
             )
-    return result
+    return _interned(result)
 
 
 def can_tune(optimizer: Optimizer | None, into: Optimizer | None) -> bool:

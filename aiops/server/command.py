@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
-import importlib
 import logging
 import os
 import re
@@ -25,7 +24,7 @@ from aiops.errors import Error, InvalidArgument
 from aiops.protocol import DEFAULT_PORT, READY_LINE
 from aiops.protocol.access import TOKEN_VARIABLE, token_from_environment
 from aiops.protocol.addresses import format_address
-from aiops.server import listening, supervisor
+from aiops.server import first_start, listening, supervisor
 from aiops.server.host_memory import available_bytes, default_limit
 from aiops.server.persistence import privacy
 from aiops.server.policy import (
@@ -253,7 +252,7 @@ def _supervise(
     """Runs each shard as a child process, and serves the metrics on `scrapes`, if given."""
     if scrapes is not None:
         from aiops.server import metrics
-    importlib.import_module("aiops.server.service")  # The kernels load once, for all shards.
+    first_start.load()  # The kernels load once, for all shards.
     address, ports = _address_of(listeners[0]), [each.getsockname()[1] for each in listeners]
     policies = shares(policy, ports) if len(ports) > 1 else [policy]
     state_dir = policy.state_dir if len(ports) > 1 else None
@@ -289,7 +288,8 @@ async def _serve(
     listener: socket.socket, policy: Policy, link: socket.socket | None = None
 ) -> None:
     """Runs one shard until a signal. `link` leads to the supervisor, if there is one."""
-    from aiops.server.service import Service  # Compiles the kernels, after the quick checks.
+    first_start.load()  # After the quick checks, as it may have to compile the kernels.
+    from aiops.server.service import Service
 
     _keep_new_files_private()
     stopped = asyncio.Event()

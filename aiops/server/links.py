@@ -17,7 +17,7 @@ from aiops.server.persistence.states import LinkState
 from aiops.server.requests import dispatch
 from aiops.server.requests.session import Session
 from aiops.server.scheduler import Scheduler
-from wire import Array, Connection, Ledger, Message, Outbox, WireError
+from wire import Array, Connection, DType, Ledger, Message, Outbox, WireError
 from wire.frames import Descriptor, field
 from wire.ledger import HEARTBEAT_SECONDS, SILENCE_SECONDS
 from wire.outbox import release
@@ -212,6 +212,10 @@ class ResumableLink:
             self._touching = True
             asyncio.get_running_loop().call_soon(self._stop_touching, sharing)
         return self._touching
+
+    def shared_array(self, offset: int, dtype: DType, count: int) -> Array | None:
+        segment = self.outbox.segment
+        return None if segment is None else segment.view(offset, dtype, count)
 
     def detach(self, memory: Array) -> None:
         if self._connection is not None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from aiops.protocol import POLL_SECONDS
-from aiops.server.job.job import Job
+from aiops.server.job.job import TURN_BYTES, Job
 from aiops.server.store.memory import Memory
 
 
@@ -38,7 +38,9 @@ class Scheduler:
             start = time.perf_counter()
             # Long work gets one slice for each turn of the loop, however many requests come.
             due = job not in self._busy_jobs or not job.midway
-            if due and job.work() and job not in self._busy_jobs:
+            # What is queued, such as a verdict, must not wait for a whole slice of work.
+            waits = bool(self.unflushed) and job.round.next_bytes > TURN_BYTES
+            if due and (waits or job.work()) and job not in self._busy_jobs:
                 self._busy_jobs.add(job)
                 self._loop.call_soon(self._resume, job)
             self.update_seconds += time.perf_counter() - start

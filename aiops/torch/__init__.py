@@ -1,6 +1,7 @@
 """PyTorch on aiops. It is built on the public client alone, and needs the extra `torch`."""
 
 from aiops.torch.client import shared_client
+from aiops.torch.collection import EmbeddingBagCollection, PooledFeatures
 from aiops.torch.data_parallel import DataParallel
 from aiops.torch.embedding import Embedding, EmbeddingBag
 from aiops.torch.lookups import lookup
@@ -12,6 +13,8 @@ __all__ = [
     "DataParallel",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "PooledFeatures",
     "ServerOptimizer",
     "lookup",
     "pull_state_dict",

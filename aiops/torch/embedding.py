@@ -72,13 +72,20 @@ class EmbeddingBag(TableModule):
                 f"the EmbeddingBag {self.name!r} takes ids, offsets and per_sample_weights; got "
                 f"{1 + len(args)} arguments"
             )
-        offsets, weights, *_ = (*args, None, None)
+        return self._reduce(ids, rows, *self._bags(ids, input, *args))
+
+    def _bags(
+        self, ids: Ids, input: Any, offsets: Any = None, weights: Any = None
+    ) -> tuple[Ids, Tensor | None]:
+        """Checks the arguments of `forward()`, and returns the bags' bounds and flat weights."""
         if is_jagged(input):
             if offsets is not None:
                 raise aiops.InvalidArgument(f"jagged ids of {self.name!r} take no offsets")
             offsets = input.contiguous().offsets()[: None if self.include_last_offset else -1]
             weights = weights.contiguous().values() if is_jagged(weights) else weights
-        starts, weights = self._starts(ids, offsets), self._weights(ids, weights, rows)
+        return self._bounds(ids, offsets), self._weights(ids, weights)
+
+    def _reduce(self, ids: Ids, rows: Tensor, bounds: Ids, weights: Tensor | None) -> Tensor:
         places, padding = np.arange(ids.size), None
         if self.padding_idx is not None and len(padded := np.flatnonzero(ids == self.padding_idx)):
             places[padded] = padding = int(padded[0])
@@ -86,14 +93,15 @@ class EmbeddingBag(TableModule):
         return functional.embedding_bag(
             torch.from_numpy(places).to(rows.device),
             rows,
-            torch.from_numpy(starts).to(rows.device),
+            torch.from_numpy(bounds[:-1]).to(rows.device),
             mode=self.mode,
-            per_sample_weights=weights,
+            # Under autocast they come in 16 bits.
+            per_sample_weights=None if weights is None else weights.to(rows),
             padding_idx=padding,
         )
 
-    def _starts(self, ids: Ids, offsets: Any) -> Ids:
-        """Returns where each bag starts. The offsets are checked, as torch's kernels trust them."""
+    def _bounds(self, ids: Ids, offsets: Any) -> Ids:
+        """Returns where each bag starts and the last ends. torch's kernels would trust offsets."""
         what = f"the offsets of {self.name!r}"
         if ids.ndim != (2 if offsets is None else 1):
             raise aiops.InvalidArgument(
@@ -101,7 +109,7 @@ class EmbeddingBag(TableModule):
                 f"{ids.shape} {'without' if offsets is None else 'with'} offsets"
             )
         if offsets is None:
-            return np.asarray(np.arange(len(ids)) * ids.shape[1])
+            return np.asarray(np.arange(len(ids) + 1) * ids.shape[1])
         try:
             array = torch.as_tensor(offsets).cpu()
         except (TypeError, ValueError, RuntimeError) as error:
@@ -118,9 +126,9 @@ class EmbeddingBag(TableModule):
                 f"{what} must start at 0, never fall, and {end} the number of ids, {ids.size}; "
                 f"got {np.array2string(array.numpy(), threshold=8)}"
             )
-        return bounds[:-1]
+        return bounds
 
-    def _weights(self, ids: Ids, weights: Any, rows: Tensor) -> Tensor | None:
+    def _weights(self, ids: Ids, weights: Any) -> Tensor | None:
         what = f"per_sample_weights of {self.name!r}"
         if weights is None:
             return None
@@ -132,4 +140,4 @@ class EmbeddingBag(TableModule):
             raise aiops.Mismatch(
                 f"{what} must have the ids' shape {ids.shape}, got {tuple(weights.shape)}"
             )
-        return weights.reshape(-1).to(rows)  # Under autocast they come in 16 bits.
+        return weights.reshape(-1)

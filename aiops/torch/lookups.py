@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,23 +19,39 @@ def lookup(*calls: tuple[Any, ...]) -> list[Tensor]:
     the arguments of its `forward()`: `lookup((users, user_ids), (tags, tag_ids, offsets))`."""
     if torch.compiler.is_compiling():  # Asked late, because `disable` loads the whole compiler.
         return list(torch.compiler.disable(lookup)(*calls))
-    tables = [_table_of(call) for call in calls]
-    if any(table.client is not tables[0].client for table in tables):
-        raise aiops.InvalidArgument("these tables have different clients; look them up apart")
+    if not (tables := [_table_of(call) for call in calls]):
+        return []
     all_ids = [table._on_host(call[1]) for table, call in zip(tables, calls, strict=True)]
-    # A checkpoint looks rows up again during backward.
-    adds_gradients = torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
-    wanted: dict[str, list[Ids]] = {}
-    for table, ids in zip(tables, all_ids, strict=True):
-        if adds_gradients and table.anchor.requires_grad:
-            pending.of(table.client).require_room(table.client, table.name, table.max_accumulation)
-        wanted.setdefault(table.name, []).append(ids.reshape(-1))
-    joined = {name: np.concatenate(parts) for name, parts in wanted.items()}
-    left, outputs = dict(tables[0].client.pull_many(joined)) if calls else {}, []
-    for table, ids, call in zip(tables, all_ids, calls, strict=True):
-        rows, left[table.name] = left[table.name][: ids.size], left[table.name][ids.size :]
-        outputs.append(table._output(ids, rows, call[1:]))
+    batch, outputs = pull(tables, all_ids), []
+    for at, (table, ids, (_, *arguments)) in enumerate(zip(tables, all_ids, calls, strict=True)):
+        rows = table._in_graph(ids, batch.rows(at), table._device_for(arguments[0]))
+        outputs.append(table._combine(ids, rows, *arguments))
     return outputs
+
+
+def pull(modules: Sequence[TableModule], all_ids: Sequence[Ids]) -> aiops.RowBatch:
+    """Looks up each module's ids, as one feature each."""
+    client = client_of(modules)
+    # A checkpoint looks rows up again during backward.
+    if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+        limits = [
+            (each.name, each.max_accumulation) for each in modules if each.anchor.requires_grad
+        ]
+        pending.of(client).require_room(client, limits)
+    batch = client.pull_batch([(m.name, ids) for m, ids in zip(modules, all_ids, strict=True)])
+    for module, dim in zip(modules, batch.dims, strict=True):
+        if dim != module.dim:  # A readonly client has not compared the settings.
+            raise aiops.Mismatch(
+                f"{module.name!r} has rows of shape {(dim,)}, and this module has "
+                f"dim={module.dim}; give it the dim that the table was created with"
+            )
+    return batch
+
+
+def client_of(modules: Sequence[TableModule]) -> aiops.BlockingClient:
+    if len({each.client for each in modules}) > 1:
+        raise aiops.InvalidArgument("these tables have different clients; look them up apart")
+    return modules[0].client
 
 
 def tables_in(model: nn.Module) -> set[str]:

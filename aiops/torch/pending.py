@@ -10,7 +10,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from torch.optim.optimizer import (
 import aiops
 from aiops.torch import scaling
 from aiops.torch.table_clipping import DenseOptimizers, TableClipping
-from aiops.torch.table_gradient import Rows, TableGradient, joined, summed
+from aiops.torch.table_gradient import BatchRows, Part, TableGradient, joined, summed
 
 _COMMIT = "call aiops.torch.step() once in each step, or step a ServerOptimizer"
 
@@ -58,8 +58,10 @@ class TableGradients:
         self._tables[name].anchors[id(anchor)] = anchor
         return self._tables[name]
 
-    def add(self, client: aiops.BlockingClient, name: str, anchor: Tensor, rows: Rows) -> None:
-        """Adds a lookup's gradient, during backward."""
+    def add(
+        self, client: aiops.BlockingClient, parts: Sequence[tuple[str, list[Tensor], Part]]
+    ) -> None:
+        """Adds a lookup's gradient, during backward: for each table its name, anchors and rows."""
         with self._lock:
             if self._backward_pass != (current := torch._C._current_graph_task_id()):
                 self._backward_pass = current
@@ -68,8 +70,10 @@ class TableGradients:
                 # Queued from the queue, it runs after DDP's callback, which may replace `.grad`.
                 queue = torch.autograd.Variable._execution_engine.queue_callback
                 queue(lambda: queue(self._show_all))
-            self._tables[name].add(rows)
-            self._tables[name].show(anchor)
+            for name, anchors, rows in parts:
+                (table := self._tables[name]).add(rows)
+                for anchor in anchors:
+                    table.show(anchor)
             self._clipping.forget_means()
 
     def drop(self, name: str) -> None:
@@ -83,8 +87,11 @@ class TableGradients:
 
     def overflowed(self, others: Collection[str] = ()) -> bool:
         """Says whether a gradient has an infinity or a NaN."""
-        values = [part.values for parts in self._parts(others).values() for part in parts]
-        finite = [each.isfinite().all() for each in values]  # Queued on a GPU before any wait.
+        finite = [  # Queued on a GPU before any wait.
+            (isinstance(part, BatchRows) and part.batch.is_finite) or part.values.isfinite().all()
+            for parts in self._parts(others).values()
+            for part in parts
+        ]
         return not all(finite)
 
     def squared_norm(self, others: Collection[str] = ()) -> float:
@@ -107,13 +114,11 @@ class TableGradients:
         step = step or client.step
         for name in () if skip else self._tables.keys() - set(others):
             self._tables[name].require_not_replaced()
-        sent, before = [], client.step_count
+        sent, before = dict[str, object](), client.step_count
         try:
-            for name, parts in {} if skip else self._parts(others).items():
-                ids, values = joined(parts, "cpu")
-                values = values if own_scale == 1 else values / own_scale
-                client.send_grad(name, aiops.SelectedRows(ids, values.numpy()))
-                sent.append(name)
+            if not skip and (grads := _for_sending(self._parts(others), own_scale)):
+                client.send_grads(grads)
+                sent = grads
             return step(skip=skip, grad_scale=grad_scale, max_grad_norm=max_grad_norm)
         finally:
             if client.step_count != before:  # Also after NonFinite, which ends the step.
@@ -124,16 +129,24 @@ class TableGradients:
                     with contextlib.suppress(aiops.Error):
                         client.discard_grads(name)
 
-    def require_room(self, client: aiops.BlockingClient, name: str, max_accumulation: int) -> None:
-        """Raises, before a lookup adds more, if the table's gradients are never being committed."""
+    def require_room(self, client: aiops.BlockingClient, limits: list[tuple[str, int]]) -> None:
+        """Raises, before a lookup adds more, if a table's gradients are never being committed.
+        `limits` has the names of the tables, each with its `max_accumulation`."""
+        if not limits:
+            return
         scaler, self.awaiting_update = self.awaiting_update, None
         if scaler is not None and scaling.owners(scaler) == [id(self)]:
             raise aiops.InvalidArgument(
                 "aiops.torch.step(scaler) must come before scaler.update(), which changes the "
                 "scale; call them in that order, in every step"
             )
-        if not (table := self._tables[name]).parts():
-            return
+        for name, max_accumulation in limits:
+            if (table := self._tables[name]).parts():
+                self._require_recent(client, table, max_accumulation)
+
+    def _require_recent(
+        self, client: aiops.BlockingClient, table: TableGradient, max_accumulation: int
+    ) -> None:
         if client.step_count != self._step_count:
             fault = f"client.step() does not see them; in its place, {_COMMIT}"
         elif max(table.local_steps.values(), default=0) > 1:
@@ -146,8 +159,8 @@ class TableGradients:
         else:
             return
         raise aiops.InvalidArgument(
-            f"the gradients of table {name!r} were never committed: {fault}. To train without "
-            "this table, freeze it with requires_grad_(False)"
+            f"the gradients of table {table.name!r} were never committed: {fault}. To train "
+            "without this table, freeze it with requires_grad_(False)"
         )
 
     def before_local_update(self, optimizer: Optimizer, step: object) -> None:
@@ -172,9 +185,24 @@ class TableGradients:
             for table in self._tables.values():
                 table.show_on_all()
 
-    def _parts(self, others: Collection[str]) -> dict[str, list[Rows]]:
+    def _parts(self, others: Collection[str]) -> dict[str, list[Part]]:
         own = {name: table.parts() for name, table in self._tables.items() if name not in others}
         return {name: parts for name, parts in own.items() if parts}
+
+
+def _for_sending(tables: dict[str, list[Part]], divisor: float) -> dict[str, object]:
+    """Returns each table's gradient. A collection's stays in its batch, unless others add to it."""
+    divided = functools.cache(lambda batch: batch if divisor == 1 else batch.divided(divisor))
+    grads: dict[str, object] = {}
+    for name, parts in tables.items():
+        if len(parts) == 1 and isinstance(parts[0], BatchRows):
+            grads[name] = divided(parts[0].batch)
+        else:
+            ids, values = joined(parts, "cpu")
+            grads[name] = aiops.SelectedRows(
+                ids, (values if divisor == 1 else values / divisor).numpy()
+            )
+    return grads
 
 
 _by_client: weakref.WeakKeyDictionary[aiops.BlockingClient, TableGradients] = (

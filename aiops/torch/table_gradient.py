@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -22,6 +23,29 @@ class Rows(NamedTuple):
 
     ids: Ids
     values: Tensor
+
+
+class BatchRows:
+    """One table's part of a collection's gradient. It is copied out only if it has to be read."""
+
+    def __init__(self, batch: aiops.RowBatch, name: str) -> None:
+        self.batch, self._name = batch, name
+
+    @property
+    def ids(self) -> Ids:
+        return self._rows.ids
+
+    @property
+    def values(self) -> Tensor:
+        return self._rows.values
+
+    @functools.cached_property
+    def _rows(self) -> Rows:
+        selected = self.batch.selected_rows(self._name)
+        return Rows(selected.rows, torch.from_numpy(selected.values))
+
+
+Part: TypeAlias = Rows | BatchRows
 
 
 class Trainers(Protocol):
@@ -48,8 +72,8 @@ class TableGradient:
         self.local_steps: Counter[int] = Counter()  # By each optimizer's id().
         self.scaled = False  # A GradScaler has stepped a local optimizer after this backward.
         self._trainers = trainers
-        self._open: list[Rows] = []
-        self._stepped_on: dict[object, list[Rows]] = {}  # By the local step that took them.
+        self._open: list[Part] = []
+        self._stepped_on: dict[object, list[Part]] = {}  # By the local step that took them.
         self._shown: dict[Tensor, GradProxy] = {}
         self._differentiated: set[Tensor] = set()
         self._zeroed = self._after_local_step = self._was_read = False
@@ -60,13 +84,17 @@ class TableGradient:
     def is_shown(self) -> bool:
         return bool(self._shown or self._differentiated)
 
-    def parts(self) -> list[Rows]:
+    def parts(self) -> list[Part]:
         """Returns what a step would commit now."""
+        if not (self._open or self._stepped_on or self._shown or self._zeroed):
+            return []
         if not self._after_local_step:  # That optimizer's zero_grad() is meant for the next step.
             self._drop_if_zeroed()
+        if not self._stepped_on:
+            return self._open.copy()
         return [part for parts in (*self._stepped_on.values(), self._open) for part in parts]
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Part) -> None:
         """Adds a lookup's gradient, during backward."""
         self._drop_if_zeroed()
         self._open.append(rows)
@@ -179,7 +207,10 @@ class TableGradient:
         return torch.as_tensor(self._unscaling, device=values.device)
 
     def _is_zeroed(self) -> bool:
-        return self._zeroed or any(anchor.grad is None for anchor in self._shown)
+        for anchor in self._shown:
+            if anchor.grad is None:
+                return True
+        return self._zeroed
 
     def _drop_if_zeroed(self) -> None:
         if self._is_zeroed():
@@ -195,14 +226,14 @@ class TableGradient:
         self._zeroed = self._after_local_step = self._was_read = False
 
 
-def joined(parts: list[Rows], device: torch.device | str) -> Rows:
+def joined(parts: list[Part], device: torch.device | str) -> Rows:
     """Returns the parts one after the other."""
     values = [part.values.to(device) for part in parts]
     ids = np.concatenate([part.ids for part in parts])
     return Rows(ids, values[0] if len(values) == 1 else torch.cat(values))
 
 
-def summed(parts: list[Rows]) -> Rows:
+def summed(parts: list[Part]) -> Rows:
     """Joins the parts, with each id's sum where it first occurs, and zeros where it repeats."""
     ids, values = joined(parts, parts[0].values.device)
     _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn, Self, TypeGuard
 
 import numpy as np
@@ -174,23 +174,21 @@ class TableModule(nn.Module):
             ids = ids.numpy(force=True)
         return table_ids(self.name, ids)
 
-    def _output(self, ids: Ids, rows: np.ndarray[Any, Any], call: Sequence[Any]) -> Tensor:
-        if rows.shape[1:] != (self.dim,):  # A readonly client has not compared the settings.
-            raise aiops.Mismatch(
-                f"{self.name!r} has rows of shape {rows.shape[1:]}, and this module has "
-                f"dim={self.dim}; give it the dim that the table was created with"
-            )
+    def _device_for(self, ids: object) -> torch.device:
+        """Returns the output's device: the module's, or if that is the CPU, that of its ids."""
+        device = self.anchor.device
+        return ids.device if device.type == "cpu" and isinstance(ids, Tensor) else device
+
+    def _in_graph(self, ids: Ids, rows: np.ndarray[Any, Any], device: torch.device) -> Tensor:
+        """Makes a tensor of the row of each id, whose gradient comes back to this module."""
         if self.padding_idx is not None:
             rows[ids.reshape(-1) == self.padding_idx] = 0
         if self.max_norm is not None:
             self._renorm(ids.reshape(-1), rows, self.max_norm)
-        device = self.anchor.device
-        if device.type == "cpu" and isinstance(call[0], Tensor):
-            device = call[0].device
         anchor = self.anchor if self._is_trainer else None
         rows = rows.reshape(*ids.shape, self.dim)
-        tensor = _Lookup.apply(anchor, self, ids, rows, device)  # type: ignore[no-untyped-call]
-        return self._combine(ids, tensor, *call)
+        tensor: Tensor = _Lookup.apply(anchor, self, ids, rows, device)  # type: ignore[no-untyped-call]
+        return tensor
 
     def _renorm(self, ids: Ids, rows: np.ndarray[Any, Any], max_norm: float) -> None:
         """Shrinks the rows that are longer than `max_norm`, here and in the table."""
@@ -202,8 +200,7 @@ class TableModule(nn.Module):
 
     def _accumulate(self, ids: Ids, grad: Tensor) -> None:
         """Keeps a copy of a lookup's gradient, whose memory may be shared with a parameter's."""
-        if not self._has_optimizer:
-            self._require_rows()
+        if not self._takes_gradient():
             return
         ids = ids.reshape(-1)
         values = grad.new_empty(grad.shape, dtype=torch.float32).copy_(grad.detach())
@@ -214,10 +211,12 @@ class TableModule(nn.Module):
         if self.scale_grad_by_freq:
             _, inverse, counts = np.unique(ids, return_inverse=True, return_counts=True)
             values /= torch.from_numpy(counts[inverse, None]).to(values.device)
-        pending.of(self.client).add(self.client, self.name, self.anchor, Rows(ids, values))
+        pending.of(self.client).add(self.client, [(self.name, [self.anchor], Rows(ids, values))])
 
-    def _require_rows(self) -> None:
-        """Raises unless this table without an optimizer has rows, such as pretrained ones."""
+    def _takes_gradient(self) -> bool:
+        """Raises for a table without an optimizer, unless it has rows, such as pretrained ones."""
+        if self._has_optimizer:
+            return True
         self._has_rows = self._has_rows or self.client.count_rows(self.name) > 0
         if not self._has_rows:
             raise aiops.InvalidArgument(
@@ -225,6 +224,7 @@ class TableModule(nn.Module):
                 "random, as torch's optimizers do not train it; give it one, such as "
                 "optimizer=aiops.Adagrad(lr=0.05), or load its rows, or call requires_grad_(False)"
             )
+        return False
 
 
 class _Lookup(torch.autograd.Function):
@@ -245,14 +245,14 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         table = ctx.table
-        if _accumulates(ctx.next_functions[0][0]):
+        if accumulates(ctx.next_functions[0][0]):
             table._accumulate(ctx.ids, grad)
         else:
             table._gradient.note_autograd_grad(table.anchor)
         return torch.empty_like(table.anchor), None, None, None, None  # DDP waits for this one.
 
 
-def _accumulates(node: Any) -> bool:
+def accumulates(node: Any) -> bool:
     """Says whether this backward pass adds to the `.grad` of the node's parameter."""
     try:
         return torch._C._will_engine_execute_node(node)

@@ -99,9 +99,11 @@ class Conversation:
         self.say(1, "push_rows", np.array([3, 0]), block, param=0, last=False)
         words = np.ones(Layout("fp16", 4).row_words, WORD)
         self.say(1, "push_rows", np.array([3]), words, param=0, last=True, codec="fp16")
-        self.say(0, "push_ids", ids, counts, np.ones(12, "f4"), table=TABLE, last=True)
-        self.say(1, "push_ids", ids[:1], counts[:1], words, table=TABLE, last=True, codec="fp16")
-        self.say(1, "pull_ids", ids, table=TABLE, after=number)
+        batch, one = {"tables": [TABLE], "sizes": [len(ids)]}, {"tables": [TABLE], "sizes": [1]}
+        self.say(0, "pull_ids", ids, **batch, into=1 << 18)
+        self.say(0, "push_ids", ids, counts, np.ones(12, "f4"), **batch, last=True)
+        self.say(1, "push_ids", ids[:1], words, **one, last=True, codec="fp16")
+        self.say(1, "pull_ids", ids, counts, **batch, after=number)
         sents = [[[0, 1 - rank, rank], [TABLE, 0, 1]] for rank in TRAINERS]
         for rank in TRAINERS if self.shard and getattr(self.mode, "eager", False) else ():
             self.say(rank, "preview", step=number, sent=sents[rank])

@@ -115,6 +115,9 @@ class Speaker(MemoryLink):
             self.dismiss(errors.ProtocolError(str(error)))
             self.hang_up(now)
 
+    def shared_array(self, offset, dtype, count):
+        return None if self._stay is None else SEGMENT.view(offset, dtype, count)
+
     def _share(self, tensor):
         offset, self._offset = self._offset, self._offset + (tensor.nbytes // 16 + 1) * 16
         SEGMENT.view(offset, tensor.dtype, tensor.size)[:] = tensor

@@ -93,7 +93,7 @@ def test_a_lock_that_another_process_has_keeps_this_one_out_on_nfs(start, tmp_pa
     monkeypatch.setattr(fcntl, "flock", flock_as_on_nfs)
     monkeypatch.setattr(cache, "_LOCK_SECONDS", 0)
     start()
-    with (tmp_path / "__pycache__/aiops.lock").open("ab") as lock:
+    with next(tmp_path.glob("__pycache__/*.lock")).open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert not start()
     assert start()

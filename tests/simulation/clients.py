@@ -202,9 +202,9 @@ class Trainer(Client):
                 self.send(shard, "push", fields, [part], bulk=True, tag=(id, block))
             return 1
         if name == "table":
-            op, key, owners = "push_ids", "table", OWNERS[rows - span.start]
+            op, owners = "push_ids", OWNERS[rows - span.start]
         else:
-            op, key, rows = "push_rows", "param", rows - span.start
+            op, rows = "push_rows", rows - span.start
             owners = self.placements[id].owners[rows // ROWS_PER_BLOCK]
         for shard in self.owners(name):
             own = np.flatnonzero(owners == shard)
@@ -213,7 +213,8 @@ class Trainer(Client):
             ):
                 counts = [np.ones(len(part), np.int64)] if name == "table" else []
                 tensors = [rows[part], *counts, values[part].ravel()]
-                self.send(shard, op, {key: id, "last": last}, tensors, bulk=True, tag=(id, None))
+                named = {"tables": [id], "sizes": [len(part)]} if counts else {"param": id}
+                self.send(shard, op, {**named, "last": last}, tensors, bulk=True, tag=(id, None))
         return 2
 
     def discard(self, step, name):
@@ -226,8 +227,9 @@ class Trainer(Client):
     def pull_table(self, after=None):
         call = Call()
         for shard in SHARDS:
-            fields = {"table": self.ids["table"], "after": after}
-            self.send(shard, "pull_ids", fields, [IDS[shard == OWNERS]], call=call)
+            ids = IDS[shard == OWNERS]
+            fields = {"tables": [self.ids["table"]], "sizes": [len(ids)], "after": after}
+            self.send(shard, "pull_ids", fields, [ids], call=call)
         return call
 
     def install_table(self, call):

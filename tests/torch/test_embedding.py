@@ -12,7 +12,14 @@ from torch.utils.checkpoint import checkpoint
 
 import aiops
 import aiops.torch
-from aiops.torch import DataParallel, Embedding, EmbeddingBag, ServerOptimizer, lookup
+from aiops.torch import (
+    DataParallel,
+    Embedding,
+    EmbeddingBag,
+    EmbeddingBagCollection,
+    ServerOptimizer,
+    lookup,
+)
 from tests.torch.models import assert_same
 
 HEIGHT, DIM, STEPS = 12, 4, 5
@@ -64,9 +71,27 @@ class Model(nn.Module):
         places = torch.randint(HEIGHT, (8, 5), generator=torch.Generator().manual_seed(step))
         places = places if rank is None else places.chunk(2)[rank]
         ids, weights = self.ids[places], self.weigh(places[:, :1] / HEIGHT)
-        hidden = self.words(ids[:, 0]) * self.words(ids[:, 1])
-        hidden = hidden + self.tags(ids[:, 2:], per_sample_weights=weights)
-        return self.head(hidden).square().mean()
+        return self.head(self.hidden(ids, weights)).square().mean()
+
+    def hidden(self, ids, weights):
+        product = self.words(ids[:, 0]) * self.words(ids[:, 1])
+        return product + self.tags(ids[:, 2:], per_sample_weights=weights)
+
+
+class Collected(Model):
+    """The same sums from one collection, in which two features share a table."""
+
+    def __init__(self, client):
+        super().__init__(client)
+        bag = EmbeddingBag("words", DIM, aiops.Adagrad(**ADAGRAD), init=INIT, client=client)
+        self.features = EmbeddingBagCollection({"a": bag, "tags": self.tags, "b": bag})
+        self.words = bag
+
+    def hidden(self, ids, weights):
+        pooled = self.features(
+            {"a": ids[:, 0], "b": ids[:, 1], "tags": (ids[:, 2:], None, weights)}
+        )
+        return pooled["a"] * pooled["b"] + pooled["tags"]
 
 
 def reference(rows, steps=range(STEPS)):
@@ -80,9 +105,9 @@ def reference(rows, steps=range(STEPS)):
     return dict(model.state_dict())
 
 
-def train(client, how, scaling=None, store=None):
+def train(client, how, scaling=None, store=None, kind=Model):
     """With `scaling`, rank 1 overflows in a table in step 1, and rank 0 in a layer in step 3."""
-    model = wrapped = Model(client)
+    model = wrapped = kind(client)
     rows = {name: first_rows(client, name) for name in ("words", "tags")}
     optimizer = torch.optim.Adagrad(model.parameters(), **ADAGRAD)
     scaler = torch.amp.GradScaler("cpu", 1024.0, enabled=scaling is not None)
@@ -99,7 +124,7 @@ def train(client, how, scaling=None, store=None):
         optimizer.zero_grad()
         loss = wrapped(step, client.rank)
         if scaling and (step, client.rank) == (1, 1):
-            loss = loss + 1e38 * model.words(IDS[:1]).tanh().sum()
+            loss = loss + 1e38 * model.words(IDS[:1, None]).tanh().sum()
         scaler.scale(loss).backward()
         if scaling == "unscaled":
             scaler.unscale_(optimizer)
@@ -122,8 +147,10 @@ def train(client, how, scaling=None, store=None):
         ("ServerOptimizer", "scaled"),
     ],
 )
-def test_two_trainers_equal_one_process(on_two_trainers, how, scaling, tmp_path):
-    (rows, first, scale), (_, second, other) = on_two_trainers(train, how, scaling, tmp_path / "s")
+@pytest.mark.parametrize("kind", [Model, Collected])
+def test_two_trainers_equal_one_process(on_two_trainers, how, scaling, kind, tmp_path):
+    results = on_two_trainers(train, how, scaling, tmp_path / "s", kind)
+    (rows, first, scale), (_, second, other) = results
     assert_same(first, second, 0)
     assert_same(first, reference(rows, [0, 2, 4] if scaling else range(STEPS)), 1e-5)
     assert scale == other == (256 if scaling else 1)

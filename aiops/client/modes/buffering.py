@@ -58,7 +58,7 @@ class BufferingStepper(Stepper):
                 for part in parts:
                     if not merged.add(self._after_fetch(part)):
                         self._non_finite.add(placement)
-            buffered[:0] = [merged.total()] if merged else []
+            buffered[:0] = merged.gradients() if merged else []
 
     def discard(self, placements: list[Placement] | None) -> None:
         for placement in list(self._buffered) if placements is None else placements:

@@ -175,15 +175,16 @@ class Exchange:
             self.depth -= batch.entries
         self._cluster.monitor.notify()
         for merged in filter(None, batch.merged.values()):
-            self._uplink.push([merged.total()], merged.steps)
+            self._uplink.push(merged.gradients(), merged.steps)
         self._uplink.flush()
-        self._uplink.applied(1.0)
+        self._uplink.send_tables()
         if self._cluster.settings.dry:
             self._slowest = batch.clock
         else:
             # The arbiter comes last: a step counts for staleness once every shard has it.
             await self._advance(self._cluster.channels[1:], batch.clock)
             self._record_progress(*await self._advance([self._cluster.arbiter], batch.clock))
+        self._uplink.applied(1.0)
         with self._lock:
             for placement, merged in batch.merged.items():
                 merged.clear()

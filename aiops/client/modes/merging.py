@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from aiops.client.gradients import Gradient, widened
@@ -65,6 +67,9 @@ class Merged:
             self._blocks.update(everything)
         whole = len(self._blocks) == len(everything)
         return Gradient(placement, self._dense, None, None if whole else sorted(self._blocks))
+
+    def gradients(self) -> Sequence[Gradient]:
+        return [self.total()]
 
     def clear(self) -> None:
         self.steps, self._has_rows = 0, False

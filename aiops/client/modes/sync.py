@@ -20,6 +20,7 @@ from aiops.device import Destination
 from aiops.errors import ClientClosed, Error, InvalidArgument
 from aiops.protocol.modes import Sync
 from aiops.protocol.placement import Placement
+from aiops.protocol.tables import TablePlacement
 from wire import Message
 from wire.frames import items
 from wire.outbox import payload_bytes
@@ -87,9 +88,14 @@ class SyncRounds(Stepper):
         try:
             for gradient in gradients:
                 counts = sent.setdefault(gradient.placement, [gradient.placement.id, 0, 0])
-                counts[1 if gradient.rows is None else 2] += 1
+                if type(gradient.placement) is TablePlacement:
+                    counts[2] = 1  # Its gradients are added up on this side.
+                else:
+                    counts[1 if gradient.rows is None else 2] += 1
             self._step_bytes += self.uplink.push(gradients)
             self.uplink.flush(0 if eager else _WAITING_BYTES_MAX)
+            if eager:
+                self._step_bytes += self.uplink.send_tables()
         except BaseException as error:  # Ctrl-C: some shards would wait for the rest.
             self._cluster.abort(f"send_grad() was interrupted by {type(error).__name__}")
             raise
@@ -99,10 +105,11 @@ class SyncRounds(Stepper):
             raise _not_when_eager("discard_grads()")
         sent = self._sent.keys() if placements is None else self._sent.keys() & placements
         unwanted = set(sent)
+        queued = [each for each in unwanted if type(each) is not TablePlacement]
         if any(placement.small for placement in unwanted):
             self.uplink.recall_packs()
         for shard, channel in enumerate(self._cluster.channels):
-            on_shard = [placement for placement in unwanted if shard in placement.blocks_by_shard]
+            on_shard = [placement for placement in queued if shard in placement.blocks_by_shard]
             if on_shard and not self._cluster.settings.dry:
                 # What has begun to leave arrives before the discard, and the rest never does.
                 channel.withdraw(unwanted.__contains__)
@@ -213,6 +220,7 @@ class SyncRounds(Stepper):
         try:
             if skip:
                 self.discard(None)
+            self._step_bytes += self.uplink.send_tables()
             self.uplink.send_deferred()
             packs = self.uplink.flush(but=cluster.channels[0])
             self.gradient_bytes += self._step_bytes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from aiops.server.job.members import Member
@@ -15,7 +16,7 @@ class Task(NamedTuple):
 
     work: Work[None]
     member: Member | None = None
-    target: Target | None = None
+    targets: Sequence[Target] = ()
 
 
 class Backlog:
@@ -31,8 +32,11 @@ class Backlog:
             self.tasks.append(Task(work))
             return
 
-    def involves(self, party: Member | Target) -> bool:
-        return any(party is task.member or party is task.target for task in self.tasks)
+    def involves(self, member: Member) -> bool:
+        return any(member is task.member for task in self.tasks)
+
+    def updates_any(self, targets: Sequence[Target]) -> bool:
+        return not all({*targets}.isdisjoint(task.targets) for task in self.tasks)
 
     def work(self) -> Task | None:
         """Does one slice, and returns its task if that was the last."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 from aiops.optim import SGD, Optimizer
 from aiops.protocol.modes import Async, Mode
@@ -10,14 +11,15 @@ from aiops.protocol.rows import RowSet
 from aiops.server.job.backlog import Backlog, Task
 from aiops.server.job.link import Reply
 from aiops.server.job.members import Member, Roster
-from aiops.server.job.pending import Pending
+from aiops.server.job.pending import Pending, PendingIds, PendingRows, clear_all
 from aiops.server.job.updates import (
     BucketUpdate,
     Contribution,
     DenseUpdate,
     RowUpdate,
-    SparseUpdate,
+    TableSums,
     TableUpdate,
+    Update,
 )
 from aiops.server.store import slices
 from aiops.server.store.parameter import Parameter
@@ -26,6 +28,7 @@ from aiops.server.store.store import Store
 from wire import Array, Message
 
 _COPIED_ROWS_MAX = 1 << 20
+_Sparse: TypeAlias = RowUpdate | TableSums
 
 
 class ImmediateUpdates:
@@ -44,28 +47,34 @@ class ImmediateUpdates:
             assert pending is not None
             sender = Contribution(member, pending, 1, 0, 1.0)
             # It awaits no block, so it is given no parameters.
-            update = DenseUpdate(store, [], rule, [sender], [member], self._divisor(rule, merged))
+            update = DenseUpdate(store, [], [sender], [member], self._divisor(rule, merged), rule)
             for part in store.plan.part(bucket, [b for b in bucket.blocks if b.param in chosen]):
                 changed = BucketUpdate(update, part).apply(1.0)
                 for each in self._roster:
                     each.mark_stale(changed)
             self._conclude(sender, update.overflowed)
 
-    def apply_rows(self, member: Member, pending: Pending, merged: int) -> None:
+    def apply_rows(self, member: Member, pending: PendingRows, merged: int) -> None:
         """Applies a sparse push, which is the sum of `merged` steps."""
-        target, backlog = pending.target, self._backlog
-        rule, sender = target.rule, Contribution(member, pending, 0, 1, 1.0)
+        parameter, sender = pending.parameter, Contribution(member, pending, 0, 1, 1.0)
+        rule = parameter.rule
         assert rule is not None
-        kind = RowUpdate if isinstance(target, Parameter) else TableUpdate
-        update = kind(
-            self._store, [target.id], rule, [sender], [member], self._divisor(rule, merged)
-        )
-        if update.is_long() or (backlog.tasks and backlog.involves(target)):
-            pending.queued = True
-            backlog.tasks.append(Task(self._applying(update), member, target))
-        else:
-            self._apply(update)
-            self._conclude(sender, update.overflowed)
+        divisor = self._divisor(rule, merged)
+        update = RowUpdate(self._store, [parameter.id], [sender], [member], divisor, rule)
+        self._start(update, update, [pending])
+
+    def apply_tables(self, member: Member, pendings: Sequence[PendingIds], merged: int) -> None:
+        """Does the same for the pushes to these tables."""
+        by_id = {pending.table.id: pending for pending in pendings}
+        by_divisor: dict[int, dict[int, Optimizer]] = {}
+        for rule, ids in self._store.by_rule([*by_id]):
+            by_divisor.setdefault(self._divisor(rule, merged), {}).update(dict.fromkeys(ids, rule))
+        for divisor, rules in by_divisor.items():
+            sender = Contribution(member, pendings[0], 0, 1, 1.0)
+            update = TableUpdate(self._store, [*rules], [sender], [member], divisor, rules)
+            for unit in update.newly_complete():
+                assert isinstance(unit, TableSums)
+                self._start(unit, update, [by_id[table.id] for table in unit.tables])
 
     def refresh(self, member: Member, params: list[int], reply: Reply) -> None:
         """Sends what has changed in these parameters since the member last asked."""
@@ -85,41 +94,58 @@ class ImmediateUpdates:
         reply.link.stream(messages())
         reply.send()
 
-    def _apply(self, update: SparseUpdate) -> None:
-        if update.add_up():
-            update.apply(1.0)
-            if isinstance(update, RowUpdate):
-                self._record(update.parameter, update.changed_rows)
+    def _start(self, unit: _Sparse, update: Update, pendings: Sequence[Pending]) -> None:
+        backlog, targets = self._backlog, [pending.target for pending in pendings]
+        (sender,) = update.contributions
+        if unit.is_long() or (backlog.tasks and backlog.updates_any(targets)):
+            for pending in pendings:
+                pending.queued = True
+            backlog.tasks.append(
+                Task(self._applying(unit, update, pendings), sender.member, targets)
+            )
+        else:
+            self._apply(unit)
+            clear_all(pendings)
+            self._conclude(sender, update.overflowed)
 
-    def _applying(self, update: SparseUpdate) -> slices.Work[None]:
-        (contribution,) = update.contributions
-        target = contribution.pending.target
+    def _apply(self, unit: _Sparse) -> None:
+        if unit.add_up():
+            unit.apply(1.0)
+            if isinstance(unit, RowUpdate):
+                self._record(unit.parameter, unit.changed_rows)
+
+    def _applying(
+        self, unit: _Sparse, update: Update, pendings: Sequence[Pending]
+    ) -> slices.Work[None]:
+        (sender,), holds = update.contributions, self._store.holds
         try:
-            work = self._applying_rows(update)
-            yield from slices.as_long_as(lambda: self._store.holds(target), work)
+            work = self._applying_rows(unit)
+            yield from slices.as_long_as(lambda: any(holds(p.target) for p in pendings), work)
         except MemoryError:
-            contribution.refusal = "the server is out of memory; add servers"
-        contribution.pending.queued = False
-        self._conclude(contribution, update.overflowed)
+            sender.refusal = "the server is out of memory; add servers"
+        for pending in pendings:
+            pending.queued = False
+        clear_all(pendings)
+        self._conclude(sender, update.overflowed)
 
-    def _applying_rows(self, update: SparseUpdate) -> slices.Work[None]:
-        if not update.is_long():
-            self._apply(update)
-        elif (yield from update.adding_up()):
-            yield from update.applying(1.0)
-            if isinstance(update, RowUpdate):
-                for part in slices.cut(len(update.changed_rows), slices.rows_per_slice(0)):
-                    self._record(update.parameter, update.changed_rows[part])
+    def _applying_rows(self, unit: _Sparse) -> slices.Work[None]:
+        if not unit.is_long():
+            self._apply(unit)
+        elif (yield from unit.adding_up()):
+            yield from unit.applying(1.0)
+            if isinstance(unit, RowUpdate):
+                for part in slices.cut(len(unit.changed_rows), slices.rows_per_slice(0)):
+                    self._record(unit.parameter, unit.changed_rows[part])
                     yield
 
     def _conclude(self, contribution: Contribution, overflowed: set[int]) -> None:
+        """Passes on the faults once, although an update of tables may have several units."""
         member = contribution.member
-        if contribution.row_pushes:
-            contribution.pending.clear()
         member.rejected |= contribution.rejected
         member.overflowed |= overflowed
-        if contribution.refusal is not None:
-            member.refusal = contribution.refusal
+        member.refusal = contribution.refusal or member.refusal
+        contribution.rejected, contribution.refusal = set(), None
+        overflowed.clear()
 
     def _divisor(self, rule: Optimizer, merged: int) -> int:
         plain = isinstance(rule, SGD) and not rule.momentum

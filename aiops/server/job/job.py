@@ -428,6 +428,7 @@ class Job:
         for table in self.store.tables.values():
             table.unclaim(member)
         member.dense.clear()
+        member.lookups.clear()
         for param in list(member.gradients):
             member.unbind(param)
 

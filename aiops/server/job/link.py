@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from aiops import errors
 from aiops.server.store.store import Reader
-from wire import Array, Message
+from wire import Array, DType, Message
 
 _RANKS_NAMED_MAX = 16
 
@@ -32,6 +32,9 @@ class Link(Reader, Protocol):
         A client whose step was cancelled has taken them back, though its goodbye may not have
         come."""
 
+    def shared_array(self, offset: int, dtype: DType, count: int) -> Array | None:
+        """Returns a view of the client's shared memory, if it has any. See `may_touch()`."""
+
     def is_alive(self) -> bool:
         """Says whether the client is connected, and has been heard of in the last seconds."""
 
@@ -48,14 +51,16 @@ class Reply:
     deadline: float
     unanswered: dict[int, Message]  # Its session's requests, this one among them.
 
-    def send_in_turn(self, tensor: Callable[[], Array | errors.Error], kept_bytes: int) -> None:
-        """Answers with `tensor()`, which is called once the link has room, and may give an error
+    def send_in_turn(
+        self, tensors: Callable[[], Sequence[Array] | errors.Error], kept_bytes: int
+    ) -> None:
+        """Answers with `tensors()`, which is called once the link has room, and may give an error
         instead. `kept_bytes` is the memory that it takes until then."""
 
         def answer() -> Iterator[Message]:
-            if not isinstance(made := tensor(), errors.Error):
-                message = Message("ok", self.request, {}, (made,))
-                message.lendable = True
+            if not isinstance(made := tensors(), errors.Error):
+                message = Message("ok", self.request, {}, made)
+                message.lendable = bool(made)
                 yield message
             elif not isinstance(made, errors.JobDeleted):  # The session's last message says that.
                 yield Message("error", self.request, errors.to_fields(made))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from aiops.protocol.rows import RowSet
 from aiops.server.job.dense_gradients import DenseGradients
 from aiops.server.job.link import Link
+from aiops.server.job.lookups import Lookups
 from aiops.server.job.pending import Pending, PendingState
 from aiops.server.job.replicas import Replicas
 from aiops.server.store.parameter import Block, Parameter
@@ -61,6 +62,7 @@ class Member:
     timeout: float
     link: Link
     dense: DenseGradients
+    lookups: Lookups
     present: bool = True
     last_push: float = 0.0
     reassured_at: float = 0.0
@@ -98,6 +100,7 @@ class Member:
         """Forgets a parameter or table, and frees the room for its gradient."""
         self.replicas = None
         self.dense.unbind(param)
+        self.lookups.clear()
         self.stale.pop(param, None)
         self.stale_rows.pop(param, None)
         if (pending := self.gradients.pop(param, None)) is not None:

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from aiops.errors import LimitExceeded
 from aiops.kernels import rules
+from aiops.kernels.table_rows import VERSION
+from aiops.protocol import rows_per_chunk
 from aiops.server.job.dense_gradients import DenseGradients
-from aiops.server.store.memory import Memory
+from aiops.server.store.memory import Buffer, Memory
 from aiops.server.store.parameter import Parameter
 from aiops.server.store.row_sums import PushedRows
-from aiops.server.store.slices import finish
+from aiops.server.store.slices import cut, finish
 from aiops.server.store.store import Target
-from aiops.server.store.tables import IdSums, Table
+from aiops.server.store.tables import Push, RowBatch, Segment, Table
 from wire import Array
 
 _KEPT_ROWS_MAX = 1 << 20  # Clearing more takes too long, and their room is worth having back.
+_KEPT_BYTES_MAX, _KEPT_SHARE = 64 << 20, 16  # Room stays up to this, and this part of the limit.
+_BYTES_PER_ID = 64  # Beside its values: in a push and in the sum, its id, count, row and slots.
 
 
 class Counts(NamedTuple):
@@ -41,7 +46,7 @@ class IdsState(NamedTuple):
     """A `PendingIds` as plain values."""
 
     counts: Counts
-    sums: list[Array]  # Ids, their values, and how often each occurred.
+    sums: list[Array]  # Ids, which may repeat, their values, and how often each occurred.
     refusal: str | None
 
 
@@ -49,7 +54,7 @@ PendingState: TypeAlias = BlocksState | IdsState
 
 
 class Pending(ABC):
-    """The sum of a trainer's sparse pushes to one target in this step, and how many there were."""
+    """A trainer's sparse pushes to one target in this step, and how many there were."""
 
     def __init__(self, target: Target, blocks: int) -> None:
         self.target = target
@@ -119,41 +124,89 @@ class PendingRows(Pending):
 
 
 class PendingIds(Pending):
-    """A table's gradient. Its room is not known ahead, so a push may not fit: then `refusal`
-    says why, and the step reports it."""
+    """A table's gradient, which stays in the pushes that it came in. Its room, and that of its sum,
+    is not known ahead, so a push may not fit: then `refusal` says why, and the step reports it."""
 
     def __init__(self, table: Table, memory: Memory) -> None:
         super().__init__(table, 0)
         self.table, self._memory = table, memory
-        self.sums = IdSums(table.spec, memory)
+        self.segments: list[Segment] = []
+        self.count = self.room = 0  # Ids.
         self.refusal: str | None = None
+        self._bytes_per_id = 2 * 4 * table.dim + _BYTES_PER_ID
+        kept_bytes = min(_KEPT_BYTES_MAX, memory.limit_bytes // _KEPT_SHARE)
+        self.kept_room_max = kept_bytes // self._bytes_per_id
 
-    def add(self, ids: Array, counts: Array, values: Array, last: bool) -> None:
-        """Adds a part of a push, which is whole with the `last`."""
+    def grow(self, ids: int) -> None:
+        """Makes room for so many ids in all, or else refuses the gradient."""
+        memory, room, each = self._memory, self.room, self._bytes_per_id
         try:
-            if self.refusal is None:
-                self.sums.add(ids, values, counts)
+            memory.require((ids - room) * each, f"a gradient of {self.table.name!r}")
         except LimitExceeded as error:
-            self.refusal = str(error)
-            self.sums.clear(keep_room=False)
-        self.row_pushes += last
+            self.segments, self.count, self.refusal = [], 0, str(error)
+            self._resize(0)
+        else:
+            spare = min(ids // 4, (memory.free_bytes // each - (ids - room)) // 2)
+            self._resize(max(ids, min(ids + spare, self.kept_room_max)))
 
     def clear(self) -> None:
+        """It keeps the room for the next step, unless that is large."""
         super().clear()
-        self.sums.clear()
-        self.refusal = None
+        self.segments, self.count, self.refusal = [], 0, None
+        if self.room > self.kept_room_max:
+            self._resize(0)
 
     def release(self) -> None:
-        self.sums.release()
-        self.sums = IdSums(self.table.spec, self._memory)
         self.clear()
+        self._resize(0)
 
     def export(self, dense: DenseGradients) -> PendingState:
-        sums = [self.sums.ids, self.sums.values, self.sums.counts]
-        return IdsState(Counts([], self.row_pushes, self.row_pushes), sums, self.refusal)
+        parts, dim = (
+            [[np.empty(0, kind)] for kind in (np.int64, np.float32, np.int64)],
+            self.table.dim,
+        )
+        for push, size, first, first_value, _ in self.segments:
+            if push.values.owner.may_touch():
+                own = slice(first, first + size)
+                parts[0].append(push.batch.ids[own])
+                parts[1].append(push.values.values[first_value : first_value + size * dim])
+                parts[2].append(
+                    np.ones(size, np.int64) if push.counts is None else push.counts[own]
+                )
+        counts = Counts([], self.row_pushes, self.row_pushes)
+        return IdsState(counts, [*map(np.concatenate, parts)], self.refusal)
 
     def restore(self, state: PendingState, dense: DenseGradients) -> None:
         assert isinstance(state, IdsState)
-        ids, values, counts = state.sums
-        self.sums.add(ids, values, counts)
-        self.refusal, self.row_pushes = state.refusal, state.counts.row_pushes
+        (ids, values, counts), dim = state.sums, self.table.dim
+        for part in cut(len(ids), rows_per_chunk(4 * dim)):
+            batch = RowBatch([self.table], [part.stop - part.start], ids[part])
+            rows = Buffer(values[part.start * dim : part.stop * dim], self._memory)
+            add_push([self], Push(batch, counts[part], rows))
+        self.refusal, self.row_pushes = state.refusal or self.refusal, state.counts.row_pushes
+
+    def _resize(self, room: int) -> None:
+        self._memory.refund(self.room * self._bytes_per_id)
+        self._memory.charge(room * self._bytes_per_id)
+        self.room = room
+
+
+def add_push(pendings: Sequence[PendingIds], push: Push) -> None:
+    """Gives each table of a push its rows. One that has the room costs no call."""
+    batch = push.batch
+    columns = batch.sizes, batch.starts, batch.first_values, batch.pieces[:, VERSION].tolist()
+    for pending, size, first, first_value, version in zip(pendings, *columns, strict=False):
+        if pending.count + size > pending.room and pending.refusal is None:
+            pending.grow(pending.count + size)
+        if size and pending.refusal is None:
+            pending.segments.append((push, size, first, first_value, version))
+            pending.count += size
+
+
+def clear_all(pendings: Iterable[Pending]) -> None:
+    """Does `clear()` for each, and for a table without a call."""
+    for each in pendings:
+        if type(each) is PendingIds and each.room <= each.kept_room_max:
+            each.segments, each.count, each.row_pushes, each.refusal = [], 0, 0, None
+        else:
+            each.clear()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,18 +17,19 @@ from aiops.server.job.delivery import Delivery
 from aiops.server.job.link import Reply
 from aiops.server.job.members import Member, Roster
 from aiops.server.job.pauses import Pauses
-from aiops.server.job.pending import Pending
+from aiops.server.job.pending import Pending, clear_all
 from aiops.server.job.previews import Previews
 from aiops.server.job.tuning import Proposals
 from aiops.server.job.updates import (
     BucketUpdate,
     Contribution,
+    DenseUpdate,
     RowUpdate,
-    SparseUpdate,
+    TableSums,
+    TableUpdate,
     Unit,
     Update,
     UpdateState,
-    new_update,
 )
 from aiops.server.store.plan import Bucket
 from aiops.server.store.slices import SLICE_BYTES, Work
@@ -101,21 +102,23 @@ class Round:
                 if block in counts or pushed.get(block.param) == _ONE_SPARSE:
                     raise self._repeated(block.param)
 
-    def admit_rows(self, member: Member, pending: Pending) -> None:
-        """Does the same for a part of a sparse push."""
-        param, commit = pending.target.id, self.commits.get(member)
-        if commit is not None and pending.row_pushes >= commit.sent.get(param, NOTHING)[1]:
-            raise self._unnamed(param)
-        if param in self._pushed.get(member, ()):
-            raise self._repeated(param)
-        self._sparse.add(pending)
+    def admit_rows(self, member: Member, pendings: Sequence[Pending]) -> None:
+        """Does the same for a part of a sparse push to each of these."""
+        commit, pushed = self.commits.get(member), self._pushed.get(member, ())
+        for pending in pendings:
+            param = pending.target.id
+            if commit is not None and pending.row_pushes >= commit.sent.get(param, NOTHING)[1]:
+                raise self._unnamed(param)
+            if param in pushed:
+                raise self._repeated(param)
+        self._sparse.update(pendings)
 
     def pushed(self, member: Member, params: list[int], bucket: Bucket | None) -> None:
-        """Notes that a bucket has come, or else a whole sparse push, which may make units ready."""
+        """Notes that a bucket has come, or else a whole sparse push to each of `params`."""
         if bucket is not None:
             member.dense.count(bucket)
         if (commit := self.commits.get(member)) is not None:
-            commit.outstanding -= 1 if bucket is None else len(bucket.blocks)
+            commit.outstanding -= len(params if bucket is None else bucket.blocks)
         if self.eager:
             counts = _ONE_SPARSE if bucket is None else _ONE_DENSE
             self._pushed.setdefault(member, {}).update(dict.fromkeys(params, counts))
@@ -204,6 +207,11 @@ class Round:
     @property
     def has_work(self) -> bool:
         return bool(self._ready) or self.long_work is not None
+
+    @property
+    def next_bytes(self) -> int:
+        """About how much memory the next unit of ready work touches."""
+        return self._ready[0].nbytes if self._ready else 0
 
     def work(self) -> int:
         """Does one unit of the ready work, or a slice of a long one, and returns about how many
@@ -297,14 +305,13 @@ class Round:
         for member in members.values():
             self._restore_pushes(member)
         for id, saved in state.updates.items():
-            self._updates[id] = update = new_update(
-                self._store,
+            self._updates[id] = update = self._new_update(
                 [id],
-                optimizers.from_fields(saved.optimizer),
+                {id: optimizers.from_fields(saved.optimizer)},
                 [Contribution.restored(c, members[c.member], id) for c in saved.contributions],
                 [members[each] for each in saved.trainers],
                 saved.divisor,
-                dense=_is_dense(saved),
+                _is_dense(saved),
             )
             update.restore(saved)
         if (clipping := self._clipping) is not None:
@@ -352,7 +359,7 @@ class Round:
 
     def _plan(self, wanted: Iterable[int], trainers: list[Member]) -> None:
         """Plans those of the parameters and tables for which every trainer has said what it sends.
-        Those that have the same optimizer and the same senders share one update."""
+        With the same senders, all tables share an update, and so do parameters of one optimizer."""
         params = [param for param in sorted(wanted) if param not in self._updates]
         sents = []
         for member in trainers:
@@ -363,13 +370,18 @@ class Round:
                 params = [*filter(sents[-1].__contains__, params)]
         if not params or not (self.verdict or self._may_run_ahead()):
             return
-        units: list[Unit] = []
+        units, groups = list[Unit](), list[dict[int, Optimizer]]()
+        tables: dict[int, Optimizer] = {}
         for optimizer, group in self._by_optimizer(params):
+            groups.append(rules := dict.fromkeys(group, optimizer))
+            for table in rules.keys() & self._store.tables if self._store.tables else ():
+                tables[table] = rules.pop(table)
+        for rules in filter(None, [*groups, dict(sorted(tables.items()))]):
             alike: dict[tuple[Any, ...], list[int]] = {}
-            for entry in zip(group, *[map(sent.get, group) for sent in sents], strict=True):
+            for entry in zip(rules, *[map(sent.get, rules) for sent in sents], strict=True):
                 alike.setdefault(entry[1:], []).append(entry[0])
             for counts, same in alike.items():
-                units += self._add_updates(same, optimizer, trainers, counts)
+                units += self._add_updates(same, rules, trainers, counts)
         if len(units) > 1:
             units.sort(key=_PRIORITY)
         self._ready += units
@@ -387,7 +399,7 @@ class Round:
     def _add_updates(
         self,
         params: list[int],
-        optimizer: Optimizer,
+        rules: Mapping[int, Optimizer],
         trainers: list[Member],
         counts: tuple[tuple[int, int] | None, ...],
     ) -> list[Unit]:
@@ -399,19 +411,32 @@ class Round:
                 senders.append((member, *count, 1.0 if commit is None else commit.scale))
                 any_dense, any_rows = any_dense | count[0], any_rows | count[1]
         divisor, units = len(self.verdict.members if self.verdict else trainers), []
-        for group in ([[param] for param in params] if any_rows else [params]) if senders else ():
+        singly = any_rows and params[0] not in self._store.tables
+        for group in ([[param] for param in params] if singly else [params]) if senders else ():
             contributions = []
             for member, dense, sparse, scale in senders:
                 pending = member.gradients[group[0]]
                 assert pending is not None
                 contributions.append(Contribution(member, pending, dense, sparse, scale))
-            update = new_update(
-                self._store, group, optimizer, contributions, trainers, divisor, dense=any_dense > 0
-            )
+            update = self._new_update(group, rules, contributions, trainers, divisor, any_dense > 0)
             self._updates.update(dict.fromkeys(group, update))
             self._blocks_left += update.awaited
             units += update.newly_complete()
         return units
+
+    def _new_update(
+        self,
+        params: list[int],
+        rules: Mapping[int, Optimizer],
+        contributions: list[Contribution],
+        trainers: list[Member],
+        divisor: float,
+        has_dense_gradient: bool,
+    ) -> Update:
+        shared = self._store, params, contributions, trainers, divisor
+        if params[0] in self._store.tables:
+            return TableUpdate(*shared, rules)
+        return (DenseUpdate if has_dense_gradient else RowUpdate)(*shared, rules[params[0]])
 
     def _working_on(self, unit: Unit) -> Work[None]:
         shrink = 1.0 if self._clipping is None else self._clipping.shrink
@@ -420,7 +445,7 @@ class Round:
             if shrink is None:
                 assert self._clipping is not None
                 self._clipping.add(unit, (yield from unit.squaring()))
-            elif isinstance(unit, SparseUpdate):
+            elif isinstance(unit, RowUpdate | TableSums):
                 yield from unit.applying(shrink)
                 if isinstance(unit, RowUpdate):
                     self._delivery.send_rows(unit)
@@ -449,8 +474,7 @@ class Round:
     def _finish(self, verdict: Verdict) -> None:
         if self._clipping is not None:  # Nobody may have stayed to bring the norm.
             self._clipping.abandon(overflowed=False)
-        for pending in self._sparse:
-            pending.clear()
+        clear_all(self._sparse)
         for member in self._roster:
             member.dense.clear()
         rejected: dict[Member, list[int]] = {}

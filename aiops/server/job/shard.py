@@ -22,6 +22,7 @@ from aiops.protocol.modes import Mode
 from aiops.server.job.dense_gradients import DenseGradients
 from aiops.server.job.job import Job
 from aiops.server.job.link import Link, Reply
+from aiops.server.job.lookups import Lookups
 from aiops.server.job.members import Member
 from aiops.server.store.memory import Memory
 from wire import WireError
@@ -100,7 +101,9 @@ class Shard:
         _require_same_settings(job, request, running=arbiter.step > arbiter.generation_began_at)
         rank = _rank_for(job, request)
         id, dense = arbiter.next_member_id(), DenseGradients(self.memory)
-        member = Member(id, rank, arbiter.step, request.timeout, reply.link, dense)
+        member = Member(
+            id, rank, arbiter.step, request.timeout, reply.link, dense, Lookups(self.memory)
+        )
         member.guest, member.clock = request.rank is None, arbiter.clocks.start_for(rank)
         member.process, member.watches = request.process, request.watches
         if request.rejoin is not None:
@@ -165,7 +168,9 @@ class Shard:
             if step > undecided:
                 job.skip_to(step, clock)
         dense = DenseGradients(self.memory)
-        member = Member(id, rank, step, request.timeout, reply.link, dense, clock=clock)
+        member = Member(
+            id, rank, step, request.timeout, reply.link, dense, Lookups(self.memory), clock=clock
+        )
         member.seniority = field(ticket, "seniority", int) if "seniority" in ticket else 0
         job.add(member, reply, {}, now)
         return job, member

@@ -190,3 +190,11 @@ _CLIENT = record(
 STOP = record(
     states.StopState, jobs=Key("jobs", map_of(JOB)), clients=Key("lines", list_of(_CLIENT))
 )
+
+
+def upgraded(request: states.MessageState) -> states.MessageState:
+    """Returns a stored request as it is spelled now. In protocol 1, a lookup named one table."""
+    if request.op != "pull_ids" or "table" not in request.fields or not request.tensors:
+        return request
+    tables = {"tables": [request.fields["table"]], "sizes": [len(request.tensors[0])]}
+    return request._replace(fields={"after": request.fields.get("after"), **tables})

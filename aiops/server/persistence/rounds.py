@@ -8,6 +8,7 @@ from aiops.protocol import modes
 from aiops.server.job.dense_gradients import DenseGradients
 from aiops.server.job.job import Job
 from aiops.server.job.link import Link, Reply
+from aiops.server.job.lookups import Lookups
 from aiops.server.job.members import Member, MemberState
 from aiops.server.job.pending import PendingIds
 from aiops.server.persistence.states import Generation, JobState, Joiner
@@ -65,8 +66,9 @@ def resume(
 
 def _rejoin(job: Job, state: MemberState, link: Link) -> Member:
     """Adds a member, with the parameters and tables that it had bound."""
-    store, dense = job.store, DenseGradients(job.store.memory)
-    member = Member(state.id, state.rank, state.first_step, state.timeout, link, dense)
+    store = job.store
+    dense, lookups = DenseGradients(store.memory), Lookups(store.memory)
+    member = Member(state.id, state.rank, state.first_step, state.timeout, link, dense, lookups)
     member.seniority = state.seniority
     job.roster.add(member)
     for id in state.gradients:

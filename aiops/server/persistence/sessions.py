@@ -143,7 +143,7 @@ def _resume(link: StoredLink, state: ClientState, now: float) -> StoredLink:
     link.outbox.put_first(_unpack(job, saved) for saved in state.queued)
     if state.link.open and not session.done:
         for saved in state.unanswered:
-            session.unanswered[saved.request] = _unpack(None, saved)
+            session.unanswered[saved.request] = _unpack(None, format1.upgraded(saved))
     return link
 
 

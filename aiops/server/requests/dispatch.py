@@ -11,6 +11,7 @@ from aiops.server.requests import (
     loading,
     parameters,
     pushes,
+    row_batches,
     saving,
     steps,
     tables,
@@ -20,10 +21,9 @@ from aiops.server.requests.session import Session
 from wire import Array, Message, WireError
 from wire.frames import Descriptor
 
+_MODULES = loading, saving, collectives, joining, parameters, pushes, row_batches, steps, tables
 REQUESTS: dict[str, Request] = {
-    op: request
-    for module in (loading, saving, collectives, joining, parameters, pushes, steps, tables)
-    for op, request in module.requests.by_op.items()
+    op: request for module in _MODULES for op, request in module.requests.by_op.items()
 }
 
 

@@ -146,4 +146,4 @@ def pull_rows(session: Session, message: Message) -> None:
     parameter, (rows,) = session.parameter(message), tensors(message, 1)
     local = parameter.local_rows(rows)
 
-    session.reply(message).send_in_turn(lambda: parameter.gather(local), local.nbytes)
+    session.reply(message).send_in_turn(lambda: [parameter.gather(local)], local.nbytes)

@@ -66,7 +66,7 @@ def push(session: Session, message: Message) -> None:
         buffer = session.take_received(message)
     member.last_push = session.now
     if not job.has_rounds:
-        merged = _merged(job, message)
+        merged = merged_in(job, message)
         member.dense.add(bucket, buffer)
         job.immediate.apply_bucket(member, bucket, merged)
         return
@@ -93,11 +93,13 @@ def push_rows(session: Session, message: Message) -> None:
     if values.dtype == WORD:
         restored = np.empty(len(rows) * parameter.width, parameter.sum_dtype)
         values = codecs.decode(layout_in(message, parameter.width), values, restored)
-    admit_rows(job, member, pending)
+    admit_rows(job, member, [pending])
     pending.add_rows(parameter.local_rows(rows), values, last)
     member.last_push = session.now
-    if last:
-        rows_pushed(job, member, pending, message)
+    if last and job.has_rounds:
+        job.round.pushed(member, [parameter.id], None)
+    elif last:
+        job.immediate.apply_rows(member, pending, merged_in(job, message))
 
 
 @requests.serves("discard", answered=False)
@@ -109,20 +111,13 @@ def discard(session: Session, message: Message) -> None:
     job.round.discard(member, pending)
 
 
-def admit_rows(job: Job, member: Member, pending: Pending) -> None:
-    """Comes before a part of a sparse push is added to `pending`."""
+def admit_rows(job: Job, member: Member, pendings: Sequence[Pending]) -> None:
+    """Comes before a part of a sparse push is added to each of these."""
     if job.has_rounds:
-        job.round.admit_rows(member, pending)
+        job.round.admit_rows(member, pendings)
     else:
-        _wait_for_backlog(job, pending)
-
-
-def rows_pushed(job: Job, member: Member, pending: Pending, message: Message) -> None:
-    """Hands a whole sparse push to the round, or applies it at once where there are no rounds."""
-    if job.has_rounds:
-        job.round.pushed(member, [pending.target.id], None)
-    else:
-        job.immediate.apply_rows(member, pending, _merged(job, message))
+        for pending in pendings if job.backlog.tasks else ():
+            _wait_for_backlog(job, pending)
 
 
 def layout_in(message: Message, width: int) -> Layout:
@@ -131,7 +126,7 @@ def layout_in(message: Message, width: int) -> Layout:
     return Layout(codec, width)
 
 
-def _merged(job: Job, message: Message) -> int:
+def merged_in(job: Job, message: Message) -> int:
     """Counts a push that is applied at once, and returns how many steps it is the sum of."""
     merged = checks.integer("merged", message.fields.get("merged", 1), 1, 1 << 40)
     job.changes += 1

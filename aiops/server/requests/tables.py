@@ -1,4 +1,4 @@
-"""Embedding tables."""
+"""Requests about one embedding table. A step's lookups and gradients are in `row_batches`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from aiops import checks, protocol
-from aiops.errors import Error, JobDeleted, UnknownName
-from aiops.kernels import codecs
-from aiops.protocol.compression import WORD
 from aiops.protocol.placement import BLOCK_BYTES_MAX
 from aiops.protocol.spec import FLOAT32, INT64
 from aiops.protocol.tables import TABLE_IDS, TableSpec
 from aiops.server.job.pending import PendingIds
-from aiops.server.requests.pushes import admit_rows, layout_in, rows_pushed
 from aiops.server.requests.registry import Requests, tensors
 from aiops.server.requests.session import Session
 from aiops.server.store.changes import AssignIds, DeleteIds
@@ -28,16 +24,11 @@ requests = Requests()
 
 
 def _for_rows(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-    """Gives room for ids; in a push, their counts; and in a push or an assignment, their values."""
-    count, width, dtype = wanted[0][1], table_in(session, message).spec.dim, FLOAT32
-    if count * (width * dtype.itemsize + INT64.itemsize) > BLOCK_BYTES_MAX:
-        raise WireError(f"{count} rows in one message: the limit is {BLOCK_BYTES_MAX} bytes")
-    if len(wanted) == 3 and wanted[-1][0] == WORD:
-        width, dtype = layout_in(message, width).row_words, WORD
-    integers = [np.empty(count, INT64) for _ in range(2 if len(wanted) == 3 else 1)]
-    if message.op == "push_ids" and message.shared and wanted[-1] == (dtype, count * width):
-        return [*integers, message.shared[-1]]  # They are added to the server's own at once.
-    return integers if len(wanted) == 1 else [*integers, np.empty(count * width, dtype)]
+    """Gives room for ids, and in an assignment for their values."""
+    count, width = wanted[0][1], table_in(session, message).dim
+    require_fit(count, count * width)
+    ids = np.empty(count, INT64)
+    return [ids] if len(wanted) == 1 else [ids, np.empty(count * width, FLOAT32)]
 
 
 @requests.serves("declare_table", changes=True)
@@ -68,47 +59,6 @@ def open_table(session: Session, message: Message) -> None:
         if id not in gradients:
             gradients[id] = PendingIds(table, job.store.memory)
     session.reply(message).send()
-
-
-@requests.serves("pull_ids", _for_rows)
-def pull_ids(session: Session, message: Message) -> None:
-    table, (ids,), reply = table_in(session, message), tensors(message, 1), session.reply(message)
-    require_own(table, ids)
-    job = session.job
-    assert job is not None
-
-    def rows() -> Array | Error:
-        if job.store.tables.get(table.id) is table:
-            return table.gather(ids)
-        gone = UnknownName if table.id in job.store.dropped else JobDeleted
-        return gone(f"table {table.name!r} was dropped meanwhile")
-
-    def answer() -> None:
-        reply.send_in_turn(rows, ids.nbytes)
-
-    if message.fields.get("after") is None:
-        answer()
-    else:
-        job.after_round(message.get("after", int), session.trainer()[1], answer, ids.nbytes)
-
-
-@requests.serves("push_ids", _for_rows, answered=False)
-def push_ids(session: Session, message: Message) -> None:
-    (job, member), (ids, counts, values) = session.trainer(), tensors(message, 3)
-    pending, last = member.gradients.get(message.get("table", int)), message.get("last", bool)
-    if not isinstance(pending, PendingIds):
-        raise WireError("this session has not opened that table, or it has no optimizer")
-    require_own(pending.table, ids)
-    if counts.min(initial=1) < 1:
-        raise WireError("each id of a push has occurred at least once")
-    if values.dtype == WORD:
-        dim = pending.table.spec.dim
-        values = codecs.decode(layout_in(message, dim), values, np.empty(len(ids) * dim, FLOAT32))
-    admit_rows(job, member, pending)
-    pending.add(ids, counts, values, last)
-    member.last_push = session.now
-    if last:
-        rows_pushed(job, member, pending, message)
 
 
 @requests.serves("claim_ids", _for_rows)
@@ -173,11 +123,20 @@ def _scan(session: Session, message: Message) -> tuple[Chunk, int | None]:
 
 
 def table_in(session: Session, message: Message) -> Table:
-    job, id = session.find_job(), message.get("table", int)
+    return table_of(session, message.get("table", int))
+
+
+def table_of(session: Session, id: int) -> Table:
+    job = session.find_job()
     if job is None or id not in job.store.tables:
         session.require_not_dropped(id)
         raise WireError(f"table {id} is not open on this server")
     return job.store.tables[id]
+
+
+def require_fit(ids: int, values: int) -> None:
+    if ids * INT64.itemsize + values * FLOAT32.itemsize > BLOCK_BYTES_MAX:
+        raise WireError(f"{ids} rows in one message: the limit is {BLOCK_BYTES_MAX} bytes")
 
 
 def require_own(table: Table, ids: Array) -> None:

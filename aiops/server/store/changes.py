@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from aiops.errors import BadCheckpoint, LimitExceeded
+from aiops.errors import BadCheckpoint
 from aiops.kernels import arithmetic, blocks, rules
 from aiops.optim import Optimizer, optimizers
 from aiops.protocol import rows_per_chunk
@@ -19,7 +19,8 @@ from aiops.server.store import contents
 from aiops.server.store.parameter import Parameter
 from aiops.server.store.plan import Bucket, StepPlan
 from aiops.server.store.slices import Work
-from aiops.server.store.tables import Chunk, Table
+from aiops.server.store.tables import Chunk, Sums, Table, stepping
+from aiops.server.store.tables.stepping import Outcome
 from wire import BFLOAT16, Array
 
 T = TypeVar("T")
@@ -210,40 +211,27 @@ class LoadBlock(Change[None]):
 
 
 @dataclass(slots=True)
-class UpdateTable(Change[bool]):
-    """An optimizer's step on distinct ids of a table, which occurred `counts` times. Gives False
-    as `UpdateRows` does."""
+class UpdateTables(Change[Outcome]):
+    """A step of each table that `sums` has, with its own optimizer."""
 
-    table: Table
-    ids: Array
-    optimizer: Optimizer
-    grad: Array
+    sums: Sums
+    optimizers: list[Optimizer]
     divisor: float
-    counts: Array
 
-    def write(self) -> bool:
-        try:
-            return self.table.update(self.ids, self.grad, self.counts, self.divisor, self.optimizer)
-        except LimitExceeded:
-            self.table.step += 1  # The other shards take this step, and all must count alike.
-            raise
+    def write(self) -> Outcome:
+        return stepping.step(self.sums, self.optimizers, self.divisor)
 
 
 @dataclass(slots=True)
-class UpdateTableInSlices(Change[Work[bool]]):
-    """An `UpdateTable`, as work that is done over several turns of the loop."""
+class UpdateTableInSlices(Change[Work[Outcome]]):
+    """A step of one table, as work that is done over several turns of the loop."""
 
-    update: UpdateTable
+    sums: Sums
+    optimizer: Optimizer
+    divisor: float
 
-    def write(self) -> Work[bool]:
-        one, table = self.update, self.update.table
-        try:
-            return (
-                yield from table.updating(one.ids, one.grad, one.counts, one.divisor, one.optimizer)
-            )
-        except LimitExceeded:
-            table.step += 1
-            raise
+    def write(self) -> Work[Outcome]:
+        return stepping.stepping(self.sums, self.optimizer, self.divisor)
 
 
 @dataclass(slots=True)

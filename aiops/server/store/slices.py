@@ -30,6 +30,17 @@ def cut_flat(count: int, item_bytes: int) -> list[slice]:
     return cut(count, max(1, SLICE_BYTES // item_bytes))
 
 
+def fill(costs: list[int], most: int) -> list[slice]:
+    """Cuts a list into runs that cost at most that much. A dearer entry is a run of its own."""
+    runs, start, total = [], 0, 0
+    for at, cost in enumerate(costs):
+        if at > start and total + cost > most:
+            runs.append(slice(start, at))
+            start, total = at, 0
+        total += cost
+    return [*runs, slice(start, len(costs))]
+
+
 def finish(work: Work[T]) -> T:
     """Does all that is left at once, and returns the result."""
     try:

@@ -79,7 +79,7 @@ class Store:
         groups: dict[int, tuple[Optimizer, list[int]]] = {}
         for each in ids:
             parameter = self.parameters.get(each)
-            rule = parameter.outer or parameter.optimizer if parameter else self.tables[each].rule
+            rule = (parameter and parameter.outer) or (parameter or self.tables[each]).optimizer
             if rule is not None:  # By identity, since hashing an optimizer costs a call.
                 groups.setdefault(id(rule), (rule, []))[1].append(each)
         return [*groups.values()]

@@ -184,7 +184,8 @@ class Trainer:
                     own = np.isin(rows[part], IDS_BY_SHARD[shard]) | (self.sample.shards == 1)
                     ids = rows[part][own]
                     tensors = ids, np.ones_like(ids), values[part][own]
-                    send("push_ids", tensors, table=id, last=last)
+                    # `table` is for protocol 1, in which the samples were written.
+                    send("push_ids", tensors, table=id, tables=[id], sizes=[len(ids)], last=last)
 
     def commit(self, shard=0, skip=False, **more):
         sample = self.sample

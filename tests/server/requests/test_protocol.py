@@ -165,6 +165,7 @@ async def test_ids_that_are_sent_to_the_wrong_shard_are_refused(connect, servers
     with RawClient(servers[0]) as a, RawClient(servers[1]) as b:
         a, b = sorted([a.hello(job), b.hello(job)], key=lambda link: link.id)
         a.join([a.id, b.id], 0, 1)
-        a.send(op, [ids], table=a.ask("lookup", name="t")["table"])
+        table = a.ask("lookup", name="t")["table"]
+        a.send(op, [ids], table=table, tables=[table], sizes=[len(ids)])
         assert "belongs to another server" in a.last_words()
     assert await (await connect(readonly=True)).count_rows("t") == 50

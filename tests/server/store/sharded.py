@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from aiops.kernels.routing import IdRouting, shards_of
-from aiops.server.store.memory import Memory
+from aiops.errors import LimitExceeded
+from aiops.kernels.routing import shards_of
+from aiops.server.store.memory import Buffer, Memory
 from aiops.server.store.slices import finish
-from aiops.server.store.tables import IdSums, Table
+from aiops.server.store.tables import Push, RowBatch, Sums, Table, stepping
 
 EDGE_IDS = np.array([0, -1, 2**31, 2**32, 2**63 - 1, -(2**63)])
 
@@ -32,27 +33,55 @@ def contents(*tables):
     return dict(pairs)
 
 
+def gather(table, ids):
+    return RowBatch([table], [len(ids)], ids.copy()).gather(np.empty(len(ids) * table.dim, "f4"))
+
+
+def summed(table, *gradients, scale=1.0):
+    """Takes each trainer's ids and values."""
+    segments = []
+    for ids, values in gradients:
+        buffer = Buffer(np.ascontiguousarray(values, "f4").ravel(), None)
+        push = Push(RowBatch([table], [len(ids)], ids.copy()), None, buffer)
+        segments.append((0, (push, len(ids), 0, 0, 0)))
+    sums = Sums([table], [sum(len(ids) for ids, _ in gradients)])
+    return sums, finish(sums.adding(segments, [scale] * len(segments), in_slices=False))
+
+
+def step(table, sums, divisor=1.0):
+    """Says whether no element was left alone."""
+    outcome = stepping.step(sums, [table.optimizer], divisor)
+    if outcome.refusal:
+        raise LimitExceeded(outcome.refusal)
+    return not outcome.overflowed
+
+
+class LoneTable(Table):
+    """Has shorthands for batches that have nothing else."""
+
+    gather = gather
+
+    def update(self, ids, grad, counts=1, divisor=1.0):
+        return step(self, Sums.restored(self, ids, grad, counts), divisor)
+
+
 class Sharded:
     def __init__(self, spec, shards):
         self.spec, self.memory = spec, Memory(1 << 30)
-        self.tables = [Table(spec, self.memory, shard, shards) for shard in range(shards)]
-        self.sums = IdSums(spec, self.memory)
+        self.tables = [LoneTable(spec, self.memory, shard, shards) for shard in range(shards)]
 
     def pull(self, ids):
-        route = IdRouting(ids, len(self.tables))
-        parts = [table.gather(route.ids[route.part(k)]) for k, table in enumerate(self.tables)]
-        return route.expand(np.concatenate(parts), self.spec.dim)
+        rows, owners = np.empty((len(ids), self.spec.dim), "f4"), shards_of(ids, len(self.tables))
+        for shard, table in enumerate(self.tables):
+            rows[owners == shard] = table.gather(ids[owners == shard]).reshape(-1, self.spec.dim)
+        return rows
 
     def step(self, *gradients):
         """Takes each trainer's ids and values."""
-        routes = [IdRouting(ids, len(self.tables)) for ids, _ in gradients]
         for shard, table in enumerate(self.tables):
-            self.sums.clear()
-            for route, (_, values) in zip(routes, gradients, strict=True):
-                part, summed = route.part(shard), route.sum(values, self.spec.dim)
-                self.sums.add(route.ids[part], summed[part], route.counts[part])
-            assert table.owns(self.sums.ids)
-            assert table.update(self.sums.ids, self.sums.values, self.sums.counts, len(routes))
+            chosen = [shards_of(ids, len(self.tables)) == shard for ids, _ in gradients]
+            own = [(ids[at], rows[at]) for (ids, rows), at in zip(gradients, chosen, strict=True)]
+            assert step(table, summed(table, *own)[0], len(gradients))
 
     def tune(self, optimizer):
         for table in self.tables:

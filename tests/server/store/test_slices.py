@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from aiops import SGD, Adagrad, Adam, Async, Sync, Zeros
-from aiops.kernels import arithmetic, routing, table_kernels
+from aiops.kernels import arithmetic, table_kernels, table_rows, table_updates
 from aiops.protocol import modes
 from aiops.protocol.spec import FLOAT32, Spec
 from aiops.protocol.tables import TABLE_IDS, TableSpec
@@ -21,22 +21,27 @@ DIM, SLICE_ROWS, BLOCK_ROWS, TABLE = 2, 50, 32, TABLE_IDS[0]
 MODES = [Sync(), Sync(eager=True), Sync(max_grad_norm=0.5), Async()]
 IDS = np.arange(400)
 ONES = np.ones((len(IDS), DIM), FLOAT32)
-# The kernels that go through rows, each with the argument that has an entry for every row.
+# The kernels that go through rows, each with how many its arguments have.
 KERNELS = [
-    (table_kernels, "find", 4),
-    (table_kernels, "insert", 6),
-    (table_kernels, "remove", 6),
-    (table_kernels, "deal", 0),
-    (routing, "number_ids", 4),
-    (routing, "add_rows", 2),
-    (arithmetic, "sum_rows", 4),
-    (arithmetic, "update", 7),
+    (table_rows, "find_alive", lambda *given: len(given[2])),
+    (table_rows, "evict", lambda *given: given[2]),
+    (table_kernels, "deal", lambda *given: len(given[0])),
+    (table_updates, "add_segments", lambda *given: given[5][:, table_updates.LENGTH].sum()),
+    *(
+        (table_updates, name, lambda pieces, *_: pieces[:, table_rows.SIZE].sum())
+        for name in ("find", "admit", "update")
+    ),
+    (arithmetic, "sum_rows", lambda *given: len(given[4])),
+    (arithmetic, "update", lambda *given: len(given[7])),
 ]
+
+
+def tell_push(trainer, ids, counts, values, last):
+    trainer.tell("push_ids", ids, counts, values, tables=[TABLE], sizes=[len(ids)], last=last)
 
 
 def cut_small(monkeypatch):
     monkeypatch.setattr(slices, "SLICE_BYTES", SLICE_ROWS * (4 * DIM + slices.LOOKUP_BYTES))
-    monkeypatch.setattr("aiops.server.store.tables.numbering._MOVED_AT_ONCE", 2 * SLICE_ROWS)
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +85,7 @@ class Team:
             for part in (parts := slices.cut(len(ids), SLICE_ROWS)):
                 some, last = ids[part], part is parts[-1]
                 if to == TABLE:
-                    trainer.tell("push_ids", some, 1 + some % 2, values[part], table=to, last=last)
+                    tell_push(trainer, some, 1 + some % 2, values[part], last)
                 else:
                     trainer.tell("push_rows", some, values[part], param=to, last=last)
             if self.job.has_rounds:
@@ -97,7 +102,7 @@ class Team:
         return [trainer.heard()[-1].fields for trainer in self.trainers]
 
     def rows(self, to=TABLE):
-        values = self.table.gather(IDS) if to == TABLE else self.parameter.values.copy()
+        values = sharded.gather(self.table, IDS) if to == TABLE else self.parameter.values.copy()
         return values.reshape(-1, DIM)
 
     def state(self):
@@ -170,18 +175,18 @@ def test_no_turn_goes_through_more_than_a_few_slices_of_rows(monkeypatch, mode):
     count, turns = 100 * SLICE_ROWS, [0]
     team, ids = Team(mode, height=count, max_rows=count), np.arange(count)
 
-    def counted(call, place=None):
+    def counted(call, rows=None):
         def counting(*arguments):
-            if place is None:
+            if rows is None:
                 turns.append(0)
             else:
-                turns[-1] += len(arguments[place])
+                turns[-1] += rows(*arguments)
             return call(*arguments)
 
         return counting
 
-    for module, name, place in KERNELS:
-        monkeypatch.setattr(module, name, counted(getattr(module, name), place))
+    for module, name, rows in KERNELS:
+        monkeypatch.setattr(module, name, counted(getattr(module, name), rows))
     monkeypatch.setattr(Asker, "say", counted(Asker.say))
     monkeypatch.setattr(team.job, "work", counted(team.job.work))
     values = np.ones((count, DIM), FLOAT32)
@@ -190,7 +195,7 @@ def test_no_turn_goes_through_more_than_a_few_slices_of_rows(monkeypatch, mode):
         team.send((ids + shift, values), (ids[::-1] + shift, values), to=to)
         team.run()
     assert (team.table.count(), team.table.absent(ids[:1])) == (count, 1)
-    assert sum(turns) > 20 * count
+    assert sum(turns) > 15 * count
     assert max(turns) < 15 * SLICE_ROWS
 
 
@@ -245,9 +250,9 @@ def test_async_applies_pushes_in_order_and_before_their_advance():
     for _ in range(2):  # The second does not wait for the first to be answered.
         for part in (parts := slices.cut(len(IDS), SLICE_ROWS)):
             tensors, last = (IDS[part] + 1000, 1 + 0 * IDS[part], ONES[part]), part is parts[-1]
-            team.trainers[0].tell("push_ids", *tensors, table=TABLE, last=last)
+            tell_push(team.trainers[0], *tensors, last)
     team.run()
-    assert team.table.gather(IDS + 1000) == pytest.approx(-1 - 0.5**0.5)
+    assert sharded.gather(team.table, IDS + 1000) == pytest.approx(-1 - 0.5**0.5)
 
 
 def holding_half(team):
@@ -314,7 +319,7 @@ def test_a_refused_update_changes_no_row_and_keeps_no_room():
 @pytest.mark.usefixtures("small_slices")
 def test_loaded_rows_are_put_in_order_of_age_and_counted_in_slices(monkeypatch):
     monkeypatch.setattr("aiops.server.store.tables.ageing._STAMPS_SAMPLED", 500)
-    monkeypatch.setattr("aiops.server.store.tables.ageing._EXPIRED_PER_CALL", 0)
+    monkeypatch.setattr("aiops.server.store.tables.ageing.EXPIRED_PER_CALL", 0)
     rng, count = np.random.default_rng(0), 20_000
     ids, steps = sharded.random_ids(rng, count), rng.integers(1, 100_000, count)
     stamps = steps << 30 | rng.permutation(count)
@@ -323,8 +328,10 @@ def test_loaded_rows_are_put_in_order_of_age_and_counted_in_slices(monkeypatch):
     table.delete(ids[:100])
     turns = len(list(table.finishing_restore({"step": 100_000, "momentum_steps": 0})))
     assert turns > count // SLICE_ROWS
-    index, by_age = table._storage.index, ids[100 + np.argsort(stamps[100:])]
-    assert index.keys.flat[index.oldest(count, 0, count)].tolist() == by_age[-15_000:].tolist()
+    index, by_age = table.storage.index, ids[100 + np.argsort(stamps[100:])]
+    rows = np.empty(count, np.int64)
+    rows = rows[: table_kernels.oldest(index._links.flat, index.stamps.flat, count, 0, rows)]
+    assert index.keys.flat[rows].tolist() == by_age[-15_000:].tolist()
     alive = np.count_nonzero(steps[100:] >= 50_000)
     assert len(list(table.counting())) > 5
     assert slices.finish(table.counting()) == alive

@@ -90,35 +90,26 @@ class UpdateState(NamedTuple):
     table_sum: list[Array] | None = None  # Ids, values and counts.
 
 
+@dataclass(eq=False)
 class Update(ABC):
-    """Combines the trainers' gradients of `params`, and applies them with one optimizer.
+    """Combines the trainers' gradients of `params`, and applies them.
 
     Contributions are in rank order, so each element is summed in the same order however the
     parameters are spread. Where a trainer's gradient of a block has NaN or infinity, it counts as
     not sent.
     """
 
-    def __init__(
-        self,
-        store: Store,
-        params: list[int],
-        optimizer: Optimizer,
-        contributions: list[Contribution],
-        trainers: list[Member],
-        divisor: float,
-    ) -> None:
-        self.store = store
-        self.params = params
-        self.optimizer = optimizer
-        self.contributions = contributions
-        self.trainers = trainers
-        self.divisor = divisor
-        self.overflowed: set[int] = set()
+    store: Store
+    params: list[int]
+    contributions: list[Contribution]
+    trainers: list[Member]
+    divisor: float
+    overflowed: set[int] = field(default_factory=set, init=False)
 
     @property
     @abstractmethod
     def awaited(self) -> int:
-        """How many blocks lack gradients. A sparse update counts as one."""
+        """How many blocks lack gradients. A table, or a sparse update, counts as one."""
 
     @abstractmethod
     def newly_complete(self, pushed: Bucket | None = None) -> list[Unit]:
@@ -129,20 +120,23 @@ class Update(ABC):
     def summed_unit(self, index: int, state: UpdateState) -> Unit:
         """Returns a unit that was waiting for a norm when the update was stored."""
 
-    def export(self, param: int) -> UpdateState:
+    @abstractmethod
+    def export(self, param: int) -> UpdateState: ...
+
+    def restore(self, state: UpdateState) -> None:
+        """Takes what the constructor was not given."""
+        if state.overflowed:
+            self.overflowed.update(self.params)
+
+    def _state(self, param: int, optimizer: Optimizer) -> UpdateState:
         return UpdateState(
-            optimizers.to_fields(self.optimizer),
+            optimizers.to_fields(optimizer),
             self.divisor,
             [],
             [member.id for member in self.trainers if member.present],
             [each.export(param) for each in self.contributions if each.member.present],
             param in self.overflowed,
         )
-
-    def restore(self, state: UpdateState) -> None:
-        """Takes what the constructor was not given."""
-        if state.overflowed:
-            self.overflowed.update(self.params)
 
     def _has_all_rows(self) -> bool:
         for each in self.contributions:
@@ -152,7 +146,7 @@ class Update(ABC):
 
 
 class Unit(ABC):
-    """What a round applies at once: a bucket, or all the rows of a sparse update.
+    """What a round applies at once: a bucket, the rows of one parameter, or some tables.
 
     Where sparse gradients make it `is_long()`, the methods that give `Work` take the place of
     their namesakes. A trainer that leaves meanwhile counts wholly or not at all.
@@ -206,56 +200,10 @@ class Unit(ABC):
         """Adds its sums to its update's states, and returns the id and the index of each."""
 
 
-class SparseUpdate(Update, Unit):
-    """An update of one parameter or table for which nobody has sent a dense gradient."""
-
-    _is_awaited = True
-
-    @property
-    def awaited(self) -> int:
-        return self._is_awaited
-
-    @property
-    def count(self) -> int:
-        return 1
-
-    @property
-    def priority(self) -> int:
-        return self.params[0]
-
-    def newly_complete(self, pushed: Bucket | None = None) -> list[Unit]:
-        if not (self._is_awaited and self._has_all_rows()):
-            return []
-        self._is_awaited = False
-        return [self]
-
-    @abstractmethod
-    def applying(self, shrink: float) -> Work[None]: ...
-
-    def abandon(self, *, overflowed: bool) -> None:
-        if overflowed:
-            self.overflowed.update(self.params)
-
-    def summed_unit(self, index: int, state: UpdateState) -> Unit:
-        return self
-
-    def export_sums(self, updates: dict[int, UpdateState]) -> list[tuple[int, int]]:
-        return [(self.params[0], ROWS)]
-
-    def export(self, param: int) -> UpdateState:
-        return super().export(param)._replace(awaited=[ROWS] * self._is_awaited)
-
-    def restore(self, state: UpdateState) -> None:
-        super().restore(state)
-        self._is_awaited = bool(state.awaited)
-
-    def _note(self, fine: bool) -> None:
-        if not fine:
-            self.overflowed.update(self.params)
-
-    def _squaring(self, values: Array) -> Work[list[float]]:
-        total = 0.0
-        for part in cut_flat(values.size, values.itemsize):
-            total += arithmetic.sum_of_squares(values[part])
-            yield
-        return [total / self.divisor**2]
+def squaring(values: Array, divisor: float) -> Work[list[float]]:
+    """Gives the squared norm of `values / divisor`, as `Unit.squaring()` does."""
+    total = 0.0
+    for part in cut_flat(values.size, values.itemsize):
+        total += arithmetic.sum_of_squares(values[part])
+        yield
+    return [total / divisor**2]

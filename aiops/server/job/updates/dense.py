@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from aiops.kernels import arithmetic
 from aiops.kernels import blocks as kernel
 from aiops.optim import Optimizer
 from aiops.protocol.spec import FLOAT64, INT64
-from aiops.server.job.members import Member
 from aiops.server.job.pending import PendingRows
 from aiops.server.job.updates.base import Contribution, Unit, Update, UpdateState
 from aiops.server.store.changes import KINDS, UpdateBlocks
@@ -19,27 +19,20 @@ from aiops.server.store.parameter import Block
 from aiops.server.store.plan import Bucket
 from aiops.server.store.row_sums import PushedRows
 from aiops.server.store.slices import Work
-from aiops.server.store.store import Store
 from wire import Array
 
 
+@dataclass(eq=False)
 class DenseUpdate(Update):
     """Covers any number of parameters that the same trainers have sent equally often. Rows that a
     trainer has sent for such a parameter join its dense gradient."""
 
-    def __init__(
-        self,
-        store: Store,
-        params: list[int],
-        optimizer: Optimizer,
-        contributions: list[Contribution],
-        trainers: list[Member],
-        divisor: float,
-    ) -> None:
-        super().__init__(store, params, optimizer, contributions, trainers, divisor)
-        self.with_rows = [each for each in contributions if each.row_pushes]
-        parameters = store.parameters
-        self._awaited = {block: None for param in params for block in parameters[param].blocks}
+    optimizer: Optimizer
+
+    def __post_init__(self) -> None:
+        self.with_rows = [each for each in self.contributions if each.row_pushes]
+        parameters = self.store.parameters
+        self._awaited = {block: None for id in self.params for block in parameters[id].blocks}
 
     @property
     def awaited(self) -> int:
@@ -70,7 +63,7 @@ class DenseUpdate(Update):
     def export(self, param: int) -> UpdateState:
         blocks = self.store.parameters[param].blocks
         awaited = [block.index for block in blocks if block in self._awaited]
-        return super().export(param)._replace(awaited=awaited, sums={})
+        return self._state(param, self.optimizer)._replace(awaited=awaited, sums={})
 
     def restore(self, state: UpdateState) -> None:
         super().restore(state)

@@ -2,41 +2,49 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from aiops.kernels import arithmetic
 from aiops.kernels.sums import RowSums
 from aiops.optim import Optimizer
-from aiops.server.job.members import Member
 from aiops.server.job.pending import PendingRows
-from aiops.server.job.updates.base import ROWS, Contribution, SparseUpdate, UpdateState
+from aiops.server.job.updates.base import ROWS, Contribution, Unit, Update, UpdateState, squaring
 from aiops.server.store import slices
 from aiops.server.store.changes import UpdateRows
+from aiops.server.store.plan import Bucket
 from aiops.server.store.slices import Work
-from aiops.server.store.store import Store
 from wire import Array
 
 _COLD_BLOCKS = 4  # Those in a slice whose optimizer state is written for the first time.
 
 
-class RowUpdate(SparseUpdate):
+@dataclass(eq=False)
+class RowUpdate(Update, Unit):
     """Only the rows that were sent move, but every block counts the step."""
 
-    def __init__(
-        self,
-        store: Store,
-        params: list[int],
-        optimizer: Optimizer,
-        contributions: list[Contribution],
-        trainers: list[Member],
-        divisor: float,
-    ) -> None:
-        super().__init__(store, params, optimizer, contributions, trainers, divisor)
-        self.parameter = store.parameters[params[0]]
+    optimizer: Optimizer
+
+    def __post_init__(self) -> None:
+        self.parameter = self.store.parameters[self.params[0]]
+        self._is_awaited = True
         # These are set by adding up.
         self._row_sums: Array | None = None
         self._rows: Array | None = None
         self._blocks_sent: Array | None = None
+
+    @property
+    def awaited(self) -> int:
+        return self._is_awaited
+
+    @property
+    def count(self) -> int:
+        return 1
+
+    @property
+    def priority(self) -> int:
+        return self.params[0]
 
     @property
     def nbytes(self) -> int:
@@ -47,6 +55,12 @@ class RowUpdate(SparseUpdate):
         """Local rows."""
         assert self._rows is not None
         return self._rows
+
+    def newly_complete(self, pushed: Bucket | None = None) -> list[Unit]:
+        if not (self._is_awaited and self._has_all_rows()):
+            return []
+        self._is_awaited = False
+        return [self]
 
     def is_long(self) -> bool:
         rows = 0
@@ -59,7 +73,7 @@ class RowUpdate(SparseUpdate):
 
     def squaring(self) -> Work[list[float]]:
         assert self._row_sums is not None
-        return self._squaring(self._row_sums)
+        return squaring(self._row_sums, self.divisor)
 
     def applying(self, shrink: float) -> Work[None]:
         """Takes whole blocks in each slice, so that none is ever read half-updated."""
@@ -96,16 +110,26 @@ class RowUpdate(SparseUpdate):
             self.store.apply(UpdateRows(self.parameter, rows, self.optimizer, grad, divisor, sent))
         )
 
+    def abandon(self, *, overflowed: bool) -> None:
+        self._note(not overflowed)
+
+    def summed_unit(self, index: int, state: UpdateState) -> Unit:
+        return self
+
+    def export_sums(self, updates: dict[int, UpdateState]) -> list[tuple[int, int]]:
+        return [(self.params[0], ROWS)]
+
     def export(self, param: int) -> UpdateState:
-        sums = {} if self._row_sums is None else {ROWS: self._row_sums}
-        return (
-            super()
-            .export(param)
-            ._replace(sums=sums, rows=self._rows, blocks_sent=self._blocks_sent)
+        return self._state(param, self.optimizer)._replace(
+            awaited=[ROWS] * self._is_awaited,
+            sums={} if self._row_sums is None else {ROWS: self._row_sums},
+            rows=self._rows,
+            blocks_sent=self._blocks_sent,
         )
 
     def restore(self, state: UpdateState) -> None:
         super().restore(state)
+        self._is_awaited = bool(state.awaited)
         self._row_sums = (state.sums or {}).get(ROWS)
         self._rows, self._blocks_sent = state.rows, state.blocks_sent
 
@@ -158,6 +182,10 @@ class RowUpdate(SparseUpdate):
             yield
         self._row_sums = total.values
         return True
+
+    def _note(self, fine: bool) -> None:
+        if not fine:
+            self.overflowed.update(self.params)
 
     def _mark_sent(self, contribution: Contribution, blocks: Array) -> None:
         sent = np.ones(len(blocks), bool)

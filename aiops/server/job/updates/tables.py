@@ -1,141 +1,172 @@
-"""One step's update of a table."""
+"""One step's update of tables, many to a kernel call."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast
+
 import numpy as np
 
-from aiops.errors import LimitExceeded
-from aiops.kernels import arithmetic
 from aiops.optim import Optimizer
-from aiops.server.job.members import Member
 from aiops.server.job.pending import PendingIds
-from aiops.server.job.updates.base import Contribution, SparseUpdate, UpdateState
-from aiops.server.store.changes import UpdateTable, UpdateTableInSlices
-from aiops.server.store.slices import LOOKUP_BYTES, Work, finish
-from aiops.server.store.store import Store
-from aiops.server.store.tables import IdSums
+from aiops.server.job.updates.base import ROWS, Unit, Update, UpdateState, squaring
+from aiops.server.store import slices
+from aiops.server.store.changes import UpdateTableInSlices, UpdateTables
+from aiops.server.store.memory import Owner
+from aiops.server.store.plan import Bucket
+from aiops.server.store.slices import Work, finish
+from aiops.server.store.tables import Segment, Sums, Table, stepping
+from aiops.server.store.tables.stepping import Outcome
 
-_NO_IDS, _NO_VALUES = np.empty(0, np.int64), np.empty(0, np.float32)
+# Each unit runs through its Python with cold caches, so a usual step should be just one.
+_SLICES_PER_TURN = 3
 
 
-class TableUpdate(SparseUpdate):
-    """The table takes a step even without rows, as all shards must."""
+@dataclass(eq=False)
+class TableUpdate(Update):
+    """Covers any number of tables that the same trainers have sent equally often. Each has its
+    own optimizer, and takes a step even without rows, as all shards must."""
 
-    def __init__(
-        self,
-        store: Store,
-        params: list[int],
-        optimizer: Optimizer,
-        contributions: list[Contribution],
-        trainers: list[Member],
-        divisor: float,
-    ) -> None:
-        super().__init__(store, params, optimizer, contributions, trainers, divisor)
-        self._table = store.tables[params[0]]
-        self._total = _NO_IDS, _NO_VALUES, _NO_IDS
-        self._summed: IdSums | None = None  # It keeps the memory of `_total` mapped.
+    optimizers: Mapping[int, Optimizer]
+
+    def __post_init__(self) -> None:
+        self._awaited = dict.fromkeys(self.params)
+        self.pendings = [
+            cast("dict[int, PendingIds]", {id: each.member.gradients[id] for id in self.params})
+            for each in self.contributions
+        ]
 
     @property
-    def nbytes(self) -> int:
-        return self._total[1].nbytes + LOOKUP_BYTES * len(self._total[0])
+    def awaited(self) -> int:
+        return len(self._awaited)
 
-    def is_long(self) -> bool:
-        ids = 0
-        for contribution in self.contributions:
-            ids += len(_pending(contribution).sums)
-        return self._table.is_long_update(max(ids, len(self._total[0])), self.optimizer)
+    def newly_complete(self, pushed: Bucket | None = None) -> list[Unit]:
+        complete, counts = [*self._awaited], dict.fromkeys(self._awaited, 0)
+        for each, pendings in zip(self.contributions, self.pendings, strict=True):
+            if each.member.present:
+                complete = [id for id in complete if pendings[id].row_pushes >= each.row_pushes]
+                for id in complete:
+                    counts[id] += pendings[id].count
+        if not complete:
+            return []
+        for id in complete:
+            del self._awaited[id]
+        tables = [*map(self.store.tables.__getitem__, complete)]
+        costs = stepping.costs(tables, counts, self.optimizers)
+        parts = slices.fill(costs, _SLICES_PER_TURN * slices.SLICE_BYTES)
+        return [TableSums(self, tables[part], sum(costs[part])) for part in parts]
 
-    def add_up(self) -> bool:
-        total: IdSums | None = None
-        for contribution in self.contributions:
-            if (sums := _sums_of(contribution)) is None:
-                continue
-            if not (sums.all_finite() or finish(sums.screening())):
-                contribution.rejected.add(self._table.id)
-            if total is None:
-                total = sums
-                total.divide(contribution.scale)
-            elif _has_room(total, sums, contribution):
-                total.add(sums.ids, sums.values, sums.counts, contribution.scale)
-        return self._keep(total)
-
-    def adding_up(self) -> Work[bool]:
-        total: IdSums | None = None
-        for contribution in self.contributions:
-            if (sums := _sums_of(contribution)) is None:
-                continue
-            if not (yield from sums.screening()):
-                contribution.rejected.add(self._table.id)
-            if total is None:
-                total = sums
-                for part in sums.cut() if contribution.scale != 1 else ():
-                    total.divide(contribution.scale, part)
-                    yield
-            elif _has_room(total, sums, contribution):
-                for part in sums.cut():
-                    total.add(*sums.entries(part), contribution.scale)
-                    yield
-        return self._keep(total)
-
-    def squared_norms(self) -> list[float]:
-        return [arithmetic.sum_of_squares(self._total[1]) / self.divisor**2]
-
-    def squaring(self) -> Work[list[float]]:
-        return self._squaring(self._total[1])
-
-    def apply(self, shrink: float) -> None:
-        try:
-            self._note(self.store.apply(self._change(shrink)))
-        except LimitExceeded as error:
-            self._refuse(error)
-
-    def applying(self, shrink: float) -> Work[None]:
-        try:
-            change = UpdateTableInSlices(self._change(shrink))
-            self._note((yield from self.store.apply(change)))
-        except LimitExceeded as error:
-            self._refuse(error)
+    def summed_unit(self, index: int, state: UpdateState) -> Unit:
+        assert state.table_sum is not None
+        table, (ids, values, counts) = self.store.tables[self.params[0]], state.table_sum
+        (cost,) = stepping.costs([table], {table.id: len(ids)}, self.optimizers)
+        return TableSums(self, [table], cost, Sums.restored(table, ids, values, counts))
 
     def export(self, param: int) -> UpdateState:
-        return super().export(param)._replace(table_sum=list(self._total))
+        nothing = [np.empty(0, dtype) for dtype in (np.int64, np.float32, np.int64)]
+        state = self._state(param, self.optimizers[param])
+        return state._replace(awaited=[ROWS] * (param in self._awaited), table_sum=nothing)
 
     def restore(self, state: UpdateState) -> None:
         super().restore(state)
-        if state.table_sum is not None:
-            ids, values, counts = state.table_sum
-            self._total = ids, values, counts
-
-    def _keep(self, total: IdSums | None) -> bool:
-        if total is not None:
-            self._summed, self._total = total, (total.ids, total.values, total.counts)
-        return True
-
-    def _change(self, shrink: float) -> UpdateTable:
-        (ids, grad, counts), divisor = self._total, self.divisor * shrink
-        return UpdateTable(self._table, ids, self.optimizer, grad, divisor, counts)
-
-    def _refuse(self, error: LimitExceeded) -> None:
-        for contribution in self.contributions:
-            contribution.refusal = str(error)
+        self._awaited = dict.fromkeys(self.params if state.awaited else ())
 
 
-def _pending(contribution: Contribution) -> PendingIds:
-    assert isinstance(contribution.pending, PendingIds)
-    return contribution.pending
+class TableSums(Unit):
+    """Tables that have all their gradients: as many as one turn can take, or one that is long."""
 
+    __slots__ = ("_cost", "_sums", "tables", "update")
 
-def _sums_of(contribution: Contribution) -> IdSums | None:
-    """Returns a trainer's gradient, unless it has left or there was no room for that."""
-    if not contribution.member.present:
-        return None
-    pending = _pending(contribution)
-    contribution.refusal = pending.refusal
-    return pending.sums if pending.refusal is None else None
+    def __init__(
+        self, update: TableUpdate, tables: list[Table], cost: int, sums: Sums | None = None
+    ) -> None:
+        self.update, self.tables = update, tables
+        self._cost, self._sums = cost, sums
 
+    @property
+    def count(self) -> int:
+        return len(self.tables)
 
-def _has_room(total: IdSums, sums: IdSums, contribution: Contribution) -> bool:
-    try:
-        total.reserve(len(sums))
-    except LimitExceeded as error:
-        contribution.refusal = str(error)
-    return contribution.refusal is None
+    @property
+    def priority(self) -> int:
+        return self.tables[0].id
+
+    @property
+    def nbytes(self) -> int:
+        return self._cost
+
+    def is_long(self) -> bool:
+        return self._cost > _SLICES_PER_TURN * slices.SLICE_BYTES
+
+    def add_up(self) -> bool:
+        return finish(self.adding_up())
+
+    def adding_up(self) -> Work[bool]:
+        stored = self.update.store.tables  # Without rounds, one may be dropped while it waits.
+        tables = [table for table in self.tables if stored.get(table.id) is table]
+        while tables and self._sums is None:
+            self._sums = yield from self._summing(tables)
+        return bool(tables)
+
+    def squared_norms(self) -> list[float]:
+        return [norm / self.update.divisor**2 for norm in self._summed().squared_norms()]
+
+    def squaring(self) -> Work[list[float]]:
+        return squaring(self._summed().of_table(0)[1], self.update.divisor)
+
+    def apply(self, shrink: float) -> None:
+        update, sums = self.update, self._summed()
+        optimizers = [update.optimizers[table.id] for table in sums.batch.tables]
+        self._note(update.store.apply(UpdateTables(sums, optimizers, update.divisor * shrink)))
+
+    def applying(self, shrink: float) -> Work[None]:
+        update, (table,) = self.update, self.tables
+        if update.store.holds(table):
+            optimizer, divisor = update.optimizers[table.id], update.divisor * shrink
+            change = UpdateTableInSlices(self._summed(), optimizer, divisor)
+            self._note((yield from update.store.apply(change)))
+
+    def abandon(self, *, overflowed: bool) -> None:
+        if overflowed:
+            self.update.overflowed.update(table.id for table in self.tables)
+
+    def export_sums(self, updates: dict[int, UpdateState]) -> list[tuple[int, int]]:
+        for at, table in enumerate(self.tables):
+            table_sum = [*self._summed().of_table(at)]
+            updates[table.id] = updates[table.id]._replace(table_sum=table_sum)
+        return [(table.id, ROWS) for table in self.tables]
+
+    def _summed(self) -> Sums:
+        assert self._sums is not None
+        return self._sums
+
+    def _summing(self, tables: list[Table]) -> Work[Sums | None]:
+        """Gives None if a trainer has meanwhile taken back the memory that its gradient is in."""
+        update, senders, owners = self.update, [], set[Owner]()
+        for each, pendings in zip(update.contributions, update.pendings, strict=True):
+            own = {segment[0].values.owner for t in tables for segment in pendings[t.id].segments}
+            if each.member.present and all(owner.may_touch() for owner in own):
+                senders.append((each, pendings))
+                owners |= own
+        segments, origins, sizes = list[tuple[int, Segment]](), [], []
+        for at, table in enumerate(tables):
+            size = 0
+            for each, pendings in senders:
+                each.refusal = (pending := pendings[table.id]).refusal or each.refusal
+                size += pending.count
+                for segment in pending.segments:
+                    segments.append((at, segment))
+                    origins.append(each)
+            sizes.append(size)
+        sums = Sums(tables, sizes)
+        work = sums.adding(segments, [each.scale for each in origins], self.is_long())
+        spoiled = yield from slices.as_long_as(lambda: all(o.may_touch() for o in owners), work)
+        for at in spoiled or ():
+            origins[at].rejected.add(tables[segments[at][0]].id)
+        return None if spoiled is None else sums
+
+    def _note(self, outcome: Outcome) -> None:
+        self.update.overflowed |= outcome.overflowed
+        for contribution in self.update.contributions if outcome.refusal else ():
+            contribution.refusal = outcome.refusal

@@ -1,6 +1,7 @@
-"""One shard's part of an embedding table, and the sums of gradients that wait for it."""
+"""One shard's part of an embedding table, and batches of the rows of several."""
 
-from aiops.server.store.tables.sums import IdSums
+from aiops.server.store.tables.batches import RowBatch
+from aiops.server.store.tables.sums import Push, Segment, Sums
 from aiops.server.store.tables.table import Chunk, Table
 
-__all__ = ["Chunk", "IdSums", "Table"]
+__all__ = ["Chunk", "Push", "RowBatch", "Segment", "Sums", "Table"]

@@ -8,6 +8,7 @@ from aiops.kernels import table_kernels
 from aiops.kernels.primitives import PARTITIONS
 from aiops.kernels.table_kernels import BUCKET
 from aiops.protocol.tables import TableSpec
+from aiops.server.store.tables.header import Header
 from wire import Array
 
 
@@ -27,8 +28,12 @@ class Candidates:
         self.nbytes = 12 * self.places
         self._keys, self._seen = np.zeros(0, np.int64), np.zeros(0, np.int32)
 
-    def allocate(self) -> None:
+    def allocate(self, header: Header) -> None:
         self._keys, self._seen = np.zeros(self.places, np.int64), np.zeros(self.places, np.int32)
+        first, buckets_each, min_count = self._settings
+        header.point_to(candidates=self._keys, seen=self._seen)
+        header.set(places=self.places, first_partition=first, buckets_each=buckets_each)
+        header.set(min_count=min_count)
 
     def admit(self, ids: Array, counts: Array) -> Array:
         """Adds the occurrences, and marks the ids that now have enough."""

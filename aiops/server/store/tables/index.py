@@ -7,10 +7,10 @@ import functools
 import numpy as np
 
 from aiops.kernels import table_kernels
-from aiops.kernels.routing import SALT
 from aiops.kernels.table_kernels import PAGE_BITS, PAGE_SLOTS
 from aiops.server.store import slices
 from aiops.server.store.tables.column import Column
+from aiops.server.store.tables.header import Header
 from wire import Array
 
 ROWS_MAX = 1 << 30  # With more, a page's number would need the bits of a tag that choose its slot.
@@ -24,76 +24,57 @@ class Index:
     A full page splits in two, so growth never moves more than one page at a time. A row keeps its
     number until it is removed.
 
-    A row's *stamp* is zero while it is free. If `ordered`, stamps rise with each `touch()`.
+    A row's *stamp* is zero while it is free. If `ordered`, stamps rise with each touch.
     """
 
-    def __init__(self, ordered: bool) -> None:
-        self.ordered = ordered
+    def __init__(self, header: Header, ordered: bool) -> None:
+        self.header, self.ordered = header, ordered
         self.bytes_per_row = _MAP_BYTES_PER_ROW + (24 if ordered else 16)
         self.keys, self.stamps = Column(np.int64), Column(np.int64)
         self._links = Column(np.int32, 2)
         self._slots, self._fills = Column(np.int64, PAGE_SLOTS), Column(np.int32)
-        self._directory = np.zeros(1, np.int32)
+        self._use(np.zeros(1, np.int32))
         self._depths = [0]  # How many of a tag's high bits each page's entries share.
-        self._tally = np.zeros(3, np.int64)
         self.grow(0)
 
     def __len__(self) -> int:
-        return int(self._tally[table_kernels.STORED])
+        return self.header.get("stored")
 
     @property
     def height(self) -> int:
         """One more than the highest row that was ever used."""
-        return int(self._tally[table_kernels.HEIGHT])
+        return self.header.get("height")
 
     @property
     def columns(self) -> list[Column]:
         return [self.keys, self.stamps, self._links, self._slots, self._fills]
 
     def grow(self, rows: int) -> None:
-        self.keys.grow(rows)
-        self.stamps.grow(rows)
-        if self.ordered:
-            self._links.grow(rows + 1)
+        keys, stamps, links = self.keys, self.stamps, self._links
+        try:
+            keys.grow(rows)
+            stamps.grow(rows)
+            if self.ordered:
+                links.grow(rows + 1)
+        finally:  # Some may have moved before another was refused.
+            self.header.point_to(keys=keys.flat, stamps=stamps.flat, links=links.flat)
         self._grow_pages(4 + 3 * rows // PAGE_SLOTS)  # So that no split has to ask for memory.
 
-    def find(self, ids: Array) -> tuple[Array, int]:
-        """Returns each id's row or -1, and how many have none."""
-        rows = np.empty_like(ids)
-        return rows, table_kernels.find(*self._map(), ids, rows)
-
-    def insert(self, ids: Array) -> Array:
-        """Gives new ids rows, and returns them. There must be room, and `touch()` must follow."""
-        rows, done = np.empty_like(ids), 0
-        while True:
-            count, tag = table_kernels.insert(
-                *self._map(), self._fills.flat, self._tally, ids[done:], rows[done:]
-            )
-            done += count
-            if done == len(ids):
-                break
-            self._split(tag)
-        if not self.ordered:
-            self.stamps.flat[rows] = 1
-        return rows
-
-    def remove(self, rows: Array) -> None:
-        """Frees these rows, which must be distinct and in use."""
-        if self.ordered:
-            table_kernels.restamp(self._links.flat, self.stamps.flat, rows, 0)
-        else:
-            self.stamps.flat[rows] = 0
-        table_kernels.remove(*self._map(), self._fills.flat, self._tally, rows)
-
-    def touch(self, rows: Array, clock: int) -> None:
-        if self.ordered:
-            table_kernels.restamp(self._links.flat, self.stamps.flat, rows, clock)
-
-    def oldest(self, at_least: int, horizon: int, at_most: int) -> Array:
-        rows = np.empty(at_most, np.int64)
-        return rows[
-            : table_kernels.oldest(self._links.flat, self.stamps.flat, at_least, horizon, rows)
-        ]
+    def split(self, tag: int) -> None:
+        """Splits the full page that a new id with this tag has met."""
+        page, sibling = self._directory.item(tag * len(self._directory) >> 32), len(self._depths)
+        depth = self._depths[page] + 1
+        assert depth <= 32 - PAGE_BITS
+        self._grow_pages(sibling + 1)
+        if 1 << depth > len(self._directory):
+            self._use(self._directory.repeat(2))
+        self._directory.reshape(1 << depth, -1)[tag >> (32 - depth) | 1] = sibling
+        self._depths[page] = depth
+        self._depths.append(depth)
+        slots = self._slots.rows[page]
+        entries = slots[slots != 0]
+        slots[:] = self._fills.flat[page] = 0
+        table_kernels.refile(self._slots.flat, self._directory, self._fills.flat, entries)
 
     def sorting(self) -> slices.Work[int]:
         """Puts the rows in the order of stamps that were written from outside, by a radix sort,
@@ -118,27 +99,16 @@ class Index:
         links[0, 0], links[newest, 1] = newest, 0
         return highest
 
-    def _map(self) -> tuple[Array, Array, Array, int]:
-        return self._slots.flat, self._directory, self.keys.flat, SALT
+    def _use(self, directory: Array) -> None:
+        self._directory = directory
+        self.header.point_to(directory=directory)
+        self.header.set(directory_size=len(directory))
 
     def _grow_pages(self, pages: int) -> None:
         self._slots.grow(pages)
+        self.header.point_to(slots=self._slots.flat)
         self._fills.grow(pages)
-
-    def _split(self, tag: int) -> None:
-        page, sibling = self._directory.item(tag * len(self._directory) >> 32), len(self._depths)
-        depth = self._depths[page] + 1
-        assert depth <= 32 - PAGE_BITS
-        self._grow_pages(sibling + 1)
-        if 1 << depth > len(self._directory):
-            self._directory = self._directory.repeat(2)
-        self._directory.reshape(1 << depth, -1)[tag >> (32 - depth) | 1] = sibling
-        self._depths[page] = depth
-        self._depths.append(depth)
-        slots = self._slots.rows[page]
-        entries = slots[slots != 0]
-        slots[:] = self._fills.flat[page] = 0
-        table_kernels.refile(self._slots.flat, self._directory, self._fills.flat, entries)
+        self.header.point_to(fills=self._fills.flat)
 
 
 def _digits(stamps: Array, shift: int, rows: Array) -> Array:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 
 import numpy as np
 
 from aiops.errors import LimitExceeded
-from aiops.kernels import routing, rules, table_kernels
-from aiops.optim import Optimizer, RowwiseAdagrad
+from aiops.kernels import rules, table_kernels, table_rows
+from aiops.optim import SGD, RMSprop, RowwiseAdagrad
 from aiops.protocol.tables import Normal, TableSpec, Uniform
 from aiops.server.store import slices
 from aiops.server.store.memory import Memory
 from aiops.server.store.tables.column import Column, discard
+from aiops.server.store.tables.header import Header
 from aiops.server.store.tables.index import ROWS_MAX, Index
 from wire import Array
 
@@ -48,17 +50,18 @@ class Storage:
     def __init__(self, spec: TableSpec, memory: Memory, other_bytes: int) -> None:
         self._spec, self._memory, self._what = spec, memory, f"table {spec.name!r}"
         memory.require(_EMPTY_BYTES + other_bytes, self._what)
-        self.index = Index(ordered=spec.ttl_steps is not None or spec.max_rows is not None)
+        self.header = Header()
+        self.index = Index(self.header, spec.ttl_steps is not None or spec.max_rows is not None)
         optimizer, dim, slots = spec.optimizer, spec.dim, []
         apart = hasattr(optimizer, "momentum") or isinstance(optimizer, RowwiseAdagrad)
         if optimizer is not None and not apart:
             slots = list(filter(None, rules.slots(optimizer)))
-        self._stride = 1 + len(slots)  # From one row to the next, in widths of a field.
-        column = Column(np.float32, self._stride * dim)
+        column = Column(np.float32, (1 + len(slots)) * dim)
         self.values = Field(column, 0, dim)
         self.state = {slot: Field(column, i * dim, dim) for i, slot in enumerate(slots, 1)}
         self.claims: Counter[object] = Counter()  # Rows, by who has claimed them.
-        self.nbytes = self._room = 0
+        self.nbytes = self.room = 0
+        self._describe(stride=1 + len(slots))
         self._charge(_EMPTY_BYTES + other_bytes)
 
     @property
@@ -69,7 +72,7 @@ class Storage:
     def reserve(self, new_rows: int) -> None:
         """Makes room for that many rows beyond those that are stored or claimed."""
         needed = len(self.index) + new_rows + (self.claims.total() if self.claims else 0)
-        if needed <= self._room:
+        if needed <= self.room:
             return
         if needed > ROWS_MAX:
             raise LimitExceeded(
@@ -77,14 +80,17 @@ class Storage:
                 "add servers, or give it max_rows"
             )
         memory, each = self._memory, self.bytes_per_row
-        memory.require((needed - self._room) * each, self._what)
-        slab = min(max(self._room * each // 64, _SLAB_BYTES_MIN), _SLAB_BYTES_MAX)
-        room = max(needed, self._room + min(slab, memory.free_bytes) // each)
+        memory.require((needed - self.room) * each, self._what)
+        slab = min(max(self.room * each // 64, _SLAB_BYTES_MIN), _SLAB_BYTES_MAX)
+        room = max(needed, self.room + min(slab, memory.free_bytes) // each)
         self.index.grow(room)
-        for field in (self.values, *self.state.values()):
-            field.column.grow(room)
-        self._charge((room - self._room) * each)
-        self._room = room
+        try:
+            for field in (self.values, *self.state.values()):
+                field.column.grow(room)
+        finally:  # Some may have moved before another was refused.
+            self._point_to_fields()
+        self._charge((room - self.room) * each)
+        self.room = room
 
     def fits_easily(self, new_rows: int) -> bool:
         few = len(self.index) + new_rows <= ROWS_MAX // 2
@@ -99,8 +105,8 @@ class Storage:
         """Ends a claim, and gives back the room that no row has ever used."""
         if self.claims.pop(owner, None) is not None:
             room = max(self.index.height, len(self.index) + self.claims.total())
-            self._memory.refund(unused := (self._room - room) * self.bytes_per_row)
-            self.nbytes, self._room = self.nbytes - unused, room
+            self._memory.refund(unused := (self.room - room) * self.bytes_per_row)
+            self.nbytes, self.room = self.nbytes - unused, room
 
     def filling(self, slot: str) -> slices.Work[None]:
         """Adds a column of state, and makes its pages resident. An update of scattered rows would
@@ -114,56 +120,22 @@ class Storage:
     def add_state(self, slot: str) -> None:
         """Adds a column of optimizer state. Rows that exist already get zeros in it."""
         if slot not in self.state:
-            width = 1 if isinstance(self._spec.optimizer, RowwiseAdagrad) else self._spec.dim
-            self._memory.require(4 * width * self._room, f"{slot} of {self._what}")
+            width = self.header.get("state_width")
+            self._memory.require(4 * width * self.room, f"{slot} of {self._what}")
             column = Column(np.float32, width)
-            column.grow(self._room)
+            column.grow(self.room)
             self.state[slot] = Field(column, 0, width)
-            self._charge(4 * width * self._room)
+            self._point_to_fields()
+            self._charge(4 * width * self.room)
 
     def create(self, ids: Array) -> Array:
         """Gives new ids rows with fresh state, and returns those. Their values are not set."""
-        rows = self.index.insert(ids)
-        optimizer = self._spec.optimizer
-        initial = 0.0 if optimizer is None else rules.initial_state(optimizer)
-        for field in self.state.values():
-            table_kernels.first_values(
-                table_kernels.CONSTANT,
-                initial,
-                0.0,
-                0,
-                ids,
-                rows * self._stride,
-                field.width,
-                field.flat,
-            )
-        return rows
-
-    def initialize(self, ids: Array, rows: Array) -> None:
-        self.write_first_values(ids, rows * self._stride, self.values.flat)
-
-    def take(self, rows: Array, target: Array) -> int:
-        """Copies rows to `target`. Negative ones are skipped, and their number is returned."""
-        return routing.take_rows(self.values.flat, rows * self._stride, self._spec.dim, target)
-
-    def write_first_values(self, ids: Array, rows: Array, target: Array) -> None:
-        match self._spec.init:
-            case Normal(std, mean):
-                draw = table_kernels.NORMAL, mean, std
-            case Uniform(low, high):
-                draw = table_kernels.UNIFORM, low, high - low
-            case _:
-                draw = table_kernels.CONSTANT, 0.0, 0.0
-        table_kernels.first_values(*draw, self._spec.seed, ids, rows, self._spec.dim, target)
-
-    def update(
-        self, optimizer: Optimizer, step: int, divisor: float, rows: Array, grad: Array
-    ) -> bool:
-        state = [self.state[slot].flat if slot else grad[:0] for slot in rules.slots(optimizer)]
-        values = self.values
-        return rules.update_rows(
-            optimizer, step, divisor, grad, values.flat, state, rows * self._stride, values.width
-        )
+        rows, done = np.empty_like(ids), 0
+        while True:
+            count, tag = table_rows.create(self.header.address, ids[done:], rows[done:], False)
+            if (done := done + count) == len(ids):
+                return rows
+            self.index.split(tag)
 
     def release(self) -> None:
         self._memory.refund(self.nbytes)
@@ -171,9 +143,39 @@ class Storage:
         self.claims.clear()
         columns = {field.column for field in (self.values, *self.state.values())}
         discard([*columns, *self.index.columns], self._memory)
-        self.index, dim = Index(self.index.ordered), self._spec.dim
+        self.header, dim = Header(), self._spec.dim
+        self.index = Index(self.header, self.index.ordered)
         self.values = Field(Column(np.float32, dim), 0, dim)
-        self.state, self._room = {}, 0
+        self.state, self.room = {}, 0
+        self._describe(stride=1)
+
+    def _describe(self, stride: int) -> None:
+        """Tells the kernels how rows are laid out, and how they begin."""
+        spec, optimizer = self._spec, self._spec.optimizer
+        match spec.init:
+            case Normal(std, mean):
+                self.header.set(init=table_kernels.NORMAL, shift=mean, scale=std)
+            case Uniform(low, high):
+                self.header.set(init=table_kernels.UNIFORM, shift=low, scale=high - low)
+            case _:
+                self.header.set(init=table_kernels.CONSTANT)
+        self.header.set(
+            dim=spec.dim,
+            stride=stride,
+            state_width=1 if isinstance(optimizer, RowwiseAdagrad) else spec.dim,
+            seed=spec.seed,
+            initial_state=0.0 if optimizer is None else rules.initial_state(optimizer),
+            is_sgd=isinstance(optimizer, SGD),
+        )
+        if isinstance(optimizer, SGD | RMSprop):  # Momentum may be switched on later.
+            optimizer = dataclasses.replace(optimizer, momentum=optimizer.momentum or 0.5)
+        self._slots = (None,) * 3 if optimizer is None else rules.slots(optimizer)
+
+    def _point_to_fields(self) -> None:
+        first, second, third = (
+            self.state[slot].flat if slot in self.state else None for slot in self._slots
+        )
+        self.header.point_to(values=self.values.flat, first=first, second=second, third=third)
 
     def _charge(self, nbytes: int) -> None:
         self.nbytes += nbytes

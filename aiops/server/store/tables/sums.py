@@ -1,129 +1,104 @@
-"""Gradient rows of a table, added up by id."""
+"""The trainers' gradients of some tables, added up by id."""
 
 from __future__ import annotations
 
-import sys
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from aiops.kernels import arithmetic, routing
-from aiops.protocol.tables import TableSpec, flat_integers, flat_rows
+from aiops.kernels import routing, table_updates
+from aiops.kernels.table_rows import ROOM, SIZE
 from aiops.server.store import slices
-from aiops.server.store.memory import Memory
-from aiops.server.store.tables.column import Column, discard
-from aiops.server.store.tables.numbering import Numbering
+from aiops.server.store.memory import Buffer
+from aiops.server.store.tables.batches import RowBatch
+from aiops.server.store.tables.table import Table
 from wire import Array
-
-_SLOT_BYTES_PER_ID = 32  # The most that a `Numbering` takes.
-_KEPT_BYTES_MAX, _KEPT_SHARE = 64 << 20, 16  # Room stays up to this, and this part of the limit.
+from wire.dtypes import address_of
 
 
-class IdSums:
-    """Distinct ids in order of arrival, with their sums and how often they occurred. It grows as
-    far as `memory` allows. `ids`, `values` and `counts` hold until the next change."""
+class Push:
+    """One message's gradient rows. Without `counts`, each id has occurred once."""
 
-    def __init__(self, spec: TableSpec, memory: Memory) -> None:
-        self._name, self._dim, self._memory = spec.name, spec.dim, memory
-        self._bytes_per_id = 4 * spec.dim + 16 + _SLOT_BYTES_PER_ID
-        self._count = self._room = 0
-        self._start_empty()
+    __slots__ = ("addresses", "batch", "counts", "values")
 
-    def __len__(self) -> int:
-        return self._count
+    def __init__(self, batch: RowBatch, counts: Array | None, values: Buffer) -> None:
+        self.batch, self.counts, self.values = batch, counts, values
+        seen = 0 if counts is None else address_of(counts)
+        self.addresses = (
+            address_of(batch.ids),
+            seen,
+            address_of(batch.found),
+            address_of(values.values),
+        )
+
+
+# One table's rows in a push: their number, the first id and value, and the version they were found
+# at. It is a plain tuple, because making a named one costs a call.
+Segment: TypeAlias = tuple[Push, int, int, int, int]
+
+
+class Sums:
+    """For each table, the distinct ids in order of arrival, their sums and how often they occurred.
+    A table has room for `sizes[i]` ids, and its piece says how many there are."""
+
+    def __init__(self, tables: Sequence[Table], sizes: Sequence[int]) -> None:
+        self.batch = batch = RowBatch(tables, sizes, np.empty(sum(sizes), np.int64))
+        self.counts = np.zeros(len(batch.ids), np.int64)
+        self.values = np.empty(batch.size, np.float32)
+        batch.pieces[:, ROOM], batch.pieces[:, SIZE] = sizes, 0
 
     @property
-    def ids(self) -> Array:
-        return self._ids.flat[: self._count]
+    def arrays(self) -> tuple[Array, Array, Array, Array]:
+        """Those that the kernels take after the pieces."""
+        return self.batch.ids, self.counts, self.batch.found, self.values
 
-    @property
-    def values(self) -> Array:
-        return self._sums.flat[: self._count * self._dim]
-
-    @property
-    def counts(self) -> Array:
-        return self._counts.flat[: self._count]
-
-    def all_finite(self) -> bool:
-        return arithmetic.all_finite(self.values)
-
-    def reserve(self, count: int) -> None:
-        """Makes room to add `count` more ids, or raises `LimitExceeded` and changes nothing."""
-        if (needed := self._count + count) > self._room:
-            self._grow(needed)
-
-    def add(
-        self, ids: Array, values: Array, counts: Array | None = None, divisor: float = 1.0
-    ) -> None:
-        """Adds `values / divisor`. Without `counts`, each row is one occurrence."""
-        ids = flat_integers(ids)
-        values = flat_rows(values, len(ids), self._dim)
-        counts = routing.NO_COUNTS if counts is None else flat_integers(counts, len(ids))
-        self.reserve(len(ids))
-        places = np.empty_like(ids)
-        self._count = self._numbering.number(self._ids.flat, self._count, ids, places)
-        sums, seen = self._sums.flat, self._counts.flat
-        routing.add_rows(sums, seen, places, values, counts, self._dim, divisor)
-
-    def divide(self, divisor: float, part: slice = slice(None)) -> None:
-        if divisor != 1.0:
-            values = self.values.reshape(-1, self._dim)[part]
-            with np.errstate(all="ignore"):  # The update refuses what overflows.
-                np.divide(values, np.float32(divisor), out=values)
-
-    def cut(self) -> list[slice]:
-        return slices.cut(self._count, slices.rows_per_slice(4 * self._dim))
-
-    def entries(self, part: slice) -> tuple[Array, Array, Array]:
-        """Returns views of some ids, their values and their counts, as `add()` takes them."""
-        return self._ids.flat[part], self._sums.rows[part], self._counts.flat[part]
-
-    def screening(self) -> slices.Work[bool]:
-        """Drops the ids whose sums hold NaN or infinity, and says whether there were none. It
-        drops single ones, so that the result does not depend on the number of servers."""
-        for part in slices.cut_flat(self.values.size, 4):
-            if not arithmetic.all_finite(self.values[part]):
-                break
+    def adding(
+        self, segments: list[tuple[int, Segment]], scales: list[float], in_slices: bool
+    ) -> slices.Work[list[int]]:
+        """Adds each segment, divided by its scale, to the table at that position, where those of
+        one table follow each other. Gives the positions of the segments that had rows with NaN or
+        infinity. Single rows are left out, so that no result depends on the number of servers."""
+        if not segments:
+            return []
+        slots = np.empty(routing.slots_for(max(self.batch.sizes)), np.int32)
+        for part in slices.cut_flat(len(slots), slots.itemsize) if in_slices else ():
+            slots[part] = 0
             yield
-        else:
-            return True
-        parts = self.cut()
-        self._numbering, self._count = Numbering(0), 0
-        for part in parts:
-            ids, values, counts = self.entries(part)
-            finite = np.isfinite(values).all(axis=1)
-            kept = ids[finite], values[finite], counts[finite]
-            counts.fill(0)
-            self.add(*kept)
-            yield
-        return False
+        rows, lengths = [], []
+        for piece, (push, length, first, first_value, version) in segments:
+            ids, counts, found, values = push.addresses
+            at = 8 * first
+            addresses = ids + at, counts and counts + at, found + at
+            rows.append((piece, length, *addresses, version, values + 4 * first_value, 0))
+            lengths.append(length)
+        matrix, divisors = np.array(rows, np.int64), np.array(scales, np.float32)
+        places, size = np.empty(max(lengths), np.int64), self.batch.tables[0].rows_per_slice
+        for part in slices.fill(lengths, size) if in_slices else [slice(None)]:
+            pieces, some = self.batch.current_pieces(), (matrix[part], divisors[part])
+            table_updates.add_segments(pieces, *self.arrays, *some, slots, not in_slices, places)
+            if in_slices:
+                yield
+        spoiled: list[int] = matrix[:, table_updates.SPOILED].nonzero()[0].tolist()
+        return spoiled
 
-    def clear(self, keep_room: bool = True) -> None:
-        """Forgets the sums. It keeps their room for the next step, unless that is large."""
-        nbytes, memory = self._room * self._bytes_per_id, self._memory
-        if not keep_room or nbytes > _KEPT_BYTES_MAX or nbytes * _KEPT_SHARE > memory.limit_bytes:
-            memory.refund(nbytes)
-            self._count = self._room = 0
-            discard([self._ids, self._counts, self._sums], memory)
-            self._start_empty()
-        elif self._count:
-            self.counts.fill(0)
-            self._numbering, self._count = Numbering(self._count), 0
+    def squared_norms(self) -> list[float]:
+        norms = np.empty(len(self.batch.tables))
+        table_updates.squared_norms(self.batch.current_pieces(), self.values, norms)
+        found: list[float] = norms.tolist()
+        return found
 
-    def release(self) -> None:
-        """Ends its charge. The sums stay whole for an update that has begun to use them."""
-        self._memory.refund(self._room * self._bytes_per_id)
-        self._memory = Memory(sys.maxsize)
+    def of_table(self, position: int) -> tuple[Array, Array, Array]:
+        """Returns views of one table's ids, values and counts."""
+        size, start = self.batch.pieces.item(position, SIZE), self.batch.starts[position]
+        first = self.batch.first_values[position]
+        values = self.values[first : first + size * self.batch.tables[position].dim]
+        return self.batch.ids[start : start + size], values, self.counts[start : start + size]
 
-    def _start_empty(self) -> None:
-        self._ids, self._counts = Column(np.int64), Column(np.int64)
-        self._sums = Column(np.float32, self._dim)
-        self._numbering = Numbering(0)
-
-    def _grow(self, needed: int) -> None:
-        memory, room, each = self._memory, self._room, self._bytes_per_id
-        memory.require((needed - room) * each, f"a gradient of {self._name!r}")
-        room = max(needed, room + min(room, memory.free_bytes // each // 2))
-        for column in (self._ids, self._counts, self._sums):
-            column.grow(room)
-        memory.charge((room - self._room) * each)
-        self._room = room
+    @classmethod
+    def restored(cls, table: Table, ids: Array, values: Array, counts: Array) -> Sums:
+        """Takes what `of_table()` gave."""
+        sums = cls([table], [len(ids)])
+        sums.batch.ids[:], sums.values[:], sums.counts[:] = ids, values.reshape(-1), counts
+        sums.batch.pieces[:, SIZE] = len(ids)
+        return sums
