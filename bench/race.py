@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import multiprocessing
 import statistics
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from aiops.spawn import ServerProcess
-from bench import delay, isolation, network, race_trainer, record, sleeping, steps
+from bench import delay, isolation, network, race_trainer, record, sleeping, steps, trainers
 from bench.neighbours import Gauge
-from bench.race_trainer import DDP, WAYS, Race, Turn
+from bench.race_trainer import DDP, WAYS, Race
 from bench.turns import Plan, planned
 
 
@@ -82,28 +81,13 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
             patience_seconds=args.patience,
             servers=",".join(server.wait_until_ready() for server in servers),
         )
-        taken = _run_trainers(race)
+        taken = trainers.run(partial(race_trainer.train, race), race.trainers)
     shown = "trainers", "colocated", "model", "shrink", "mbit", "load", "round_trip_ms"
     setting = {name: getattr(args, name) for name in shown} | {"congestion_control": control}
     return setting | {
         key: {name: [turn[at] for turn in turns] for name, turns in taken.items()}
         for at, key in enumerate(("step_ms", "slowdown", "all_steps_ms"))
     }
-
-
-def _run_trainers(race: Race) -> dict[str, list[Turn]]:
-    """Returns rank 0's turns. Forking saves each trainer the import of torch."""
-    pool = ProcessPoolExecutor(race.trainers, multiprocessing.get_context("fork"))
-    running = [pool.submit(race_trainer.train, race, rank) for rank in range(race.trainers)]
-    try:
-        for done in as_completed(running):
-            done.result()
-    except BaseException:
-        for child in multiprocessing.active_children():  # They would wait for the one that failed.
-            child.kill()
-        raise
-    pool.shutdown()
-    return running[0].result()
 
 
 def show(times: dict[str, list[float]], slowdowns: dict[str, list[float]]) -> None:
