@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from aiops.server.policy import CONNECTIONS_MAX
-from bench import projection, step_races, workloads
+from bench import projection, step_races, table_races, workloads
 from bench.field import BLOCKING, EMPTY, FLOOR, HOST, OURS, PEERS, PREFETCHING, TCP
 from bench.record import Sections
 from bench.standings import Entry, Ratio, fastest, median_ms, races, standings
@@ -54,6 +54,11 @@ def steps(sections: Sections) -> str:
             for title, ddp_ms, speedups in step_races.results(sections)
         ),
     )
+
+
+def recommenders(sections: Sections) -> str:
+    found = table(table_races.HEAD, table_races.rows(sections))
+    return f"{found}\n\n{table_races.one_table(sections)}".strip()
 
 
 def _named(entry: Entry) -> str:
@@ -201,5 +206,5 @@ def large_machine(sections: Sections) -> str:
 
 def parts(sections: Sections) -> dict[str, str]:
     """By the name of their markers. One whose sections are missing is empty."""
-    makers = machines, steps, speedups, times, under_load, on_paper, large_machine
+    makers = machines, steps, recommenders, speedups, times, under_load, on_paper, large_machine
     return {make.__name__: make(sections) for make in makers}

@@ -26,6 +26,7 @@ import aiops.torch
 
 NUMBERS, CATEGORIES, MISSING = 13, [f"C{index + 1}" for index in range(26)], -1
 COLUMNS = ["LABEL", *(f"I{index + 1}" for index in range(NUMBERS)), *CATEGORIES]
+NUMBERED = [*map(str, range(len(COLUMNS)))]
 DIM, BATCH, TABLE_LR, DENSE_LR = 16, 512, 0.02, 0.001  # The batch is over all trainers.
 
 
@@ -45,7 +46,13 @@ def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
         delimiter = max("\t,;", key="".join(start).count)
         rows = csv.reader(itertools.chain(start, file), delimiter=delimiter, skipinitialspace=True)
         for row in rows:
-            if any(cells := [cell.strip() for cell in row]):
+            if delimiter == ";" and any("." in cell for cell in row[: 2 + NUMBERS]):
+                sys.exit(
+                    f"line {rows.line_num} of {path} has semicolons, so its point may separate "
+                    "thousands or decimals; save the numbers as plain integers"
+                )
+            # pandas numbers the columns that have no names.
+            if any(cells := [cell.strip() for cell in row]) and cells != NUMBERED:
                 yield rows.line_num, cells
 
 
@@ -67,7 +74,8 @@ def read(path: Path, most: int) -> Clicks:
             if len(row) != width:
                 sys.exit(
                     f"{where} has {len(row)} cells, and needs {width}: a label, 13 numbers and 26 "
-                    "categories, with a tab or a comma even beside those that are empty"
+                    "categories, with a tab or a comma even beside those that are empty. Unpack "
+                    "an archive first"
                 )
             label, *cells = (row[column] for column in order)
             try:

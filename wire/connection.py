@@ -136,8 +136,9 @@ class Connection(asyncio.BufferedProtocol):
     def take_turns(self) -> None:
         """Pauses reading for one turn of the loop once this peer has had its share. Call it after a
         read, or the loop would read a fast peer dozens of times in a row."""
-        if self.bytes_received - self._turn_began >= _READ_TURN_BYTES and not self._yielding:
-            self._turn_began, self._yielding = self.bytes_received, True
+        moved = self.bytes_received + self.bytes_sent  # A short request may have a long answer.
+        if moved - self._turn_began >= _READ_TURN_BYTES and not self._yielding:
+            self._turn_began, self._yielding = moved, True
             self._apply_back_pressure()
             self._loop.call_soon(self._end_yield)
 

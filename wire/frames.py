@@ -55,6 +55,7 @@ class Message:
         "tag",
         "tensors",
         "wants_slot",
+        "written_bytes",
     )
 
     def __init__(
@@ -75,6 +76,7 @@ class Message:
         self.lendable = False  # Its last tensor is unlikely to change, so may be sent uncopied.
         self.lasting = False  # If its tensors are in a segment, the peer may read them there later.
         self.wants_slot = False
+        self.written_bytes = 0  # What its sender has put into shared memory, in place of a tensor.
         self.places: list[Place] | None = None  # Where its tensors lie in a segment.
         self.shared: list[Array] | None = (
             None  # Views of those places, valid until it is delivered.

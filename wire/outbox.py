@@ -228,6 +228,7 @@ class Outbox:
                     shared_bytes += nbytes
                     copied_bytes += 0 if places[0][1] == LASTING else nbytes
                     full = copied_bytes >= _COPIED_BYTES_PER_FRAME or header_bytes > SMALL_BYTES
+                    full |= shared_bytes >= RING_BYTES  # The peer handles a frame in one turn.
                     if full or len(places) > 1:  # Rows go singly, so both sides work at once.
                         break
                     continue
@@ -261,7 +262,8 @@ class Outbox:
                 return frame
             header_bytes += len(entry)
             tensor_bytes += nbytes
-            if header_bytes + tensor_bytes > frames.PACKED_BYTES_MAX // 2:
+            shared_bytes += message.written_bytes
+            if header_bytes + tensor_bytes > frames.PACKED_BYTES_MAX // 2 or message.written_bytes:
                 break
         if not entries and not flags and (ledger is None or not ledger.owes_receipt):
             return None

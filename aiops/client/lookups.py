@@ -19,6 +19,7 @@ from aiops.protocol.tables import TablePlacement
 from wire import Array
 
 PREFETCHES_MAX = 64  # Calls for one table. An older one is forgotten.
+_EARLY_MAX = 4  # Calls for one table in a step. Both sides keep each until the round ends.
 
 
 @dataclass(eq=False)
@@ -40,7 +41,9 @@ class Lookups:
         self.buffers = RowBuffers(cluster)
         self.latest: Routing | None = None
         self._cluster = cluster
-        self._prefetches: list[_Prefetch] = []
+        self._prefetches: dict[_Prefetch, None] = {}  # Oldest first.
+        self._by_table: dict[Placement, dict[_Prefetch, list[int]]] = {}  # With its features.
+        self._early: Counter[Placement] = Counter()
 
     async def pull(
         self, features: Sequence[Feature], doing: str, out: Array | None = None
@@ -84,23 +87,28 @@ class Lookups:
     def prefetch(self, features: Sequence[Feature], at_once: bool, round: int | None) -> None:
         """Announces the next step's lookup. It is requested `at_once` if its rows may be stale.
         Else it waits for the step's end, unless rows can set out before that `round` ends."""
-        self._make_room_for({table for table, _ in features})
+        tables = {table for table, _ in features}
+        for table in tables:
+            if len(known := self._by_table.get(table, {})) >= PREFETCHES_MAX:
+                self._remove(next(iter(known)))
         # The caller may refill its arrays.
         prefetch = _Prefetch([(table, ids.copy()) for table, ids in features], len(features) == 1)
-        self._prefetches.append(prefetch)
+        self._add(prefetch)
         if at_once:
             self._request(prefetch, None)
             prefetch.is_usable = True
         elif round is not None and any(map(fetches.is_far, self._cluster.channels)):
-            self._request(prefetch, round, early=True)
+            self._early.update(tables)
+            if max(self._early[table] for table in tables) <= _EARLY_MAX:
+                self._request(prefetch, round, early=True)
 
     def send_prefetches(self, after: int | None) -> None:
         """Requests the announced rows, those of single features in one batch. The shards answer
         when round `after` has ended, or for None at once."""
         singles = [each for each in self._prefetches if each.fetch is None and each.is_single]
-        for single in singles[1:]:
-            singles[0].features += single.features
-            self._prefetches.remove(single)
+        if len(singles) > 1:
+            self._add(_Prefetch([each.features[0] for each in singles], is_single=False))
+            self._remove(*singles)
         for prefetch in self._prefetches:
             if prefetch.fetch is None:
                 self._request(prefetch, after)
@@ -109,22 +117,22 @@ class Lookups:
         """Drops the prefetches that have gone unused for a whole step, and requests the others."""
         if not taken:
             self.drop_fetched()
-        elif self._prefetches:
-            self._prefetches = [each for each in self._prefetches if not each.steps]
+            return
+        self._early.clear()
+        if self._prefetches:
+            self._remove(*[each for each in self._prefetches if each.steps])
             self.send_prefetches(None)
             for prefetch in self._prefetches:
                 prefetch.steps, prefetch.is_usable = 1, True
 
     def drop_fetched(self) -> None:
         """Drops the prefetches whose rows may have been read already, as those may have changed."""
-        self._prefetches = [each for each in self._prefetches if not each.is_usable]
+        self._remove(*[each for each in self._prefetches if each.is_usable])
 
     def forget(self, table: Placement) -> None:
         """Drops what is kept for a table that is about to be removed."""
         self.latest = None
-        self._prefetches = [
-            each for each in self._prefetches if all(own is not table for own, _ in each.features)
-        ]
+        self._remove(*self._by_table.get(table, ()))
 
     def route(self, features: Sequence[Feature]) -> Routing:
         return Routing(features, len(self._cluster.channels), self.buffers.take)
@@ -135,37 +143,37 @@ class Lookups:
         prefetch.fetch = Fetch(routing, self.buffers.take(routing.size))
         prefetch.fetch.ask(self._cluster, after, early)
 
-    def _make_room_for(self, tables: set[TablePlacement]) -> None:
-        if len(self._prefetches) >= PREFETCHES_MAX:
-            calls, kept = Counter(tables), []
-            for prefetch in reversed(self._prefetches):
-                calls.update(own := {table for table, _ in prefetch.features} & tables)
-                if all(calls[table] <= PREFETCHES_MAX for table in own):
-                    kept.append(prefetch)
-            self._prefetches = kept[::-1]
+    def _add(self, prefetch: _Prefetch) -> None:
+        self._prefetches[prefetch] = None
+        for index, (table, _) in enumerate(prefetch.features):
+            self._by_table.setdefault(table, {}).setdefault(prefetch, []).append(index)
+
+    def _remove(self, *prefetches: _Prefetch) -> None:
+        for prefetch in prefetches:
+            del self._prefetches[prefetch]
+            for table in {table for table, _ in prefetch.features}:
+                del self._by_table[table][prefetch]
+                if not self._by_table[table]:
+                    del self._by_table[table]
 
     def _take_prefetched(self, features: Sequence[Feature]) -> list[tuple[Fetch, int] | None]:
         """Finds each feature among those that were announced and that no pull has taken yet."""
-        found: list[tuple[Fetch, int] | None] = [None] * len(features)
         if not self._prefetches:
-            return found
-        offers: dict[tuple[TablePlacement, int], list[tuple[_Prefetch, Fetch, int]]] = {}
-        for prefetch in self._prefetches:
-            if not prefetch.is_usable or (fetch := prefetch.fetch) is None:
-                continue
-            if not prefetch.used and fetch.routing.has(features):
-                self._prefetches.remove(prefetch)
+            return [None] * len(features)
+        for prefetch in self._by_table.get(features[0][0], ()):
+            fetch = prefetch.fetch
+            if fetch and prefetch.is_usable and not prefetch.used and fetch.routing.has(features):
+                self._remove(prefetch)
                 return [(fetch, index) for index in range(len(features))]
-            for index, (table, ids) in enumerate(prefetch.features):
-                if index not in prefetch.used:
-                    offers.setdefault((table, len(ids)), []).append((prefetch, fetch, index))
-        for at, (table, ids) in enumerate(features):
-            for prefetch, fetch, index in offers.get((table, len(ids)), ()):
+        return [self._take_feature(table, ids) for table, ids in features]
+
+    def _take_feature(self, table: TablePlacement, ids: Array) -> tuple[Fetch, int] | None:
+        for prefetch, indices in self._by_table.get(table, {}).items():
+            for index in indices if prefetch.is_usable else ():
                 if index not in prefetch.used and np.array_equal(prefetch.features[index][1], ids):
                     prefetch.used.add(index)
-                    found[at] = fetch, index
-                    break
-        self._prefetches = [
-            each for each in self._prefetches if len(each.used) < len(each.features)
-        ]
-        return found
+                    if len(prefetch.used) == len(prefetch.features):
+                        self._remove(prefetch)
+                    assert prefetch.fetch is not None
+                    return prefetch.fetch, index
+        return None

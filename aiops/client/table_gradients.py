@@ -113,7 +113,7 @@ class MergedIds:
     def borrow(self, gradient: TableGradient) -> None:
         """Adds a gradient as it is. The parts are summed once they far outweigh the first."""
         self.parts.append(gradient)
-        if not len(self.parts) % _WAITING_MAX:
+        if len(self.parts) >= _WAITING_MAX and len(self.parts).bit_count() == 1:
             first, *rest = [part.nbytes for part in self.parts]
             if sum(rest) >= first:
                 self.parts = [_summed(self.parts).unpacked()]

@@ -25,7 +25,8 @@ PAGE_SLOTS = 1 << PAGE_BITS
 _PAGE_FULL = PAGE_SLOTS * 4 // 5
 _IN_PAGE = PAGE_SLOTS - 1
 _LOW_HALF = (1 << 32) - 1
-HEIGHT, FIRST_FREE, STORED, VERSION = range(TALLY := 4)  # The places in `tally`.
+TALLY_NAMES = "height", "first_free", "stored", "version"  # That rises if a row comes or goes.
+_HEIGHT, _FIRST_FREE, _STORED, _VERSION = range(TALLY := len(TALLY_NAMES))
 BUCKET = 8
 CONSTANT, UNIFORM, NORMAL = range(3)
 
@@ -119,16 +120,16 @@ def insert(
         if not slots[slot]:
             if fills[slot >> PAGE_BITS] >= _PAGE_FULL:
                 return i, tag
-            if tally[FIRST_FREE]:
-                row = tally[FIRST_FREE] - 1
-                tally[FIRST_FREE] = keys[row]
+            if tally[_FIRST_FREE]:
+                row = tally[_FIRST_FREE] - 1
+                tally[_FIRST_FREE] = keys[row]
             else:
-                row = tally[HEIGHT]
-                tally[HEIGHT] += 1
+                row = tally[_HEIGHT]
+                tally[_HEIGHT] += 1
             keys[row], slots[slot] = ids[i], (tag << 32) | (row + 1)
             fills[slot >> PAGE_BITS] += 1
-            tally[STORED] += 1
-            tally[VERSION] += 1
+            tally[_STORED] += 1
+            tally[_VERSION] += 1
         rows[i] = (slots[slot] & _LOW_HALF) - 1
     return len(ids), 0
 
@@ -163,10 +164,10 @@ def remove(
             slot = _next(slot)
         slots[gap] = 0
         fills[gap >> PAGE_BITS] -= 1
-        keys[row] = tally[FIRST_FREE]
-        tally[FIRST_FREE] = row + 1
-        tally[STORED] -= 1
-        tally[VERSION] += 1
+        keys[row] = tally[_FIRST_FREE]
+        tally[_FIRST_FREE] = row + 1
+        tally[_STORED] -= 1
+        tally[_VERSION] += 1
 
 
 # The rows in use form a ring in the order of their stamps. Node 0 closes it, and a row's node is

@@ -13,14 +13,13 @@ import numpy as np
 from aiops.kernels import table_kernels
 from aiops.kernels.compiler import inlined, kernel, linked
 from aiops.kernels.primitives import ROWS_AHEAD, add_row, array_at, prefetch, prefetch_row
-from aiops.kernels.table_kernels import TALLY
+from aiops.kernels.table_kernels import TALLY, TALLY_NAMES
 from wire import Array
 
 # All that the kernels know of a table. An array is given by its address, which is 0 for none.
 HEADER_TYPE = np.dtype(
     [
-        # The index's tally. `version` rises whenever a row comes or goes.
-        *((name, np.int64) for name in ("height", "first_free", "stored", "version")),
+        *((name, np.int64) for name in TALLY_NAMES),  # First, so the header is also the `tally`.
         *((name, np.int64) for name in ("slots", "directory", "directory_size", "salt")),
         *((name, np.int64) for name in ("keys", "stamps", "links", "fills")),
         # The optimizer's state, in the order of `rules.slots()`. A stride counts in fields.

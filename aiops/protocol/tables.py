@@ -216,15 +216,6 @@ def flat_integers(values: Array, count: int | None = None) -> Array:
     return _plain(values)
 
 
-def flat_target(out: Array | None, count: int, dim: int) -> Array:
-    """Returns room for `count` rows: `out`, if it is given."""
-    if out is None:
-        return np.empty(count * dim, np.float32)
-    if not out.flags.carray:
-        raise InvalidArgument("out must be contiguous and writable; pass np.empty(), or none")
-    return flat_rows(out, count, dim)
-
-
 def _plain(array: Array) -> Array:
     return (array if array.flags.carray else array.copy()).reshape(-1)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 import aiops
+from aiops import checks
 from aiops.torch import features, lookups, pooling
 from aiops.torch.embedding import EmbeddingBag
 from aiops.torch.features import Feature
+from aiops.torch.table_module import uncompiled
 
 
 @dataclass(eq=False)  # So that wrappers such as DDP find its tensor.
@@ -39,6 +41,9 @@ class PooledFeatures:
     def __getitem__(self, key: str) -> Tensor:
         return self._by_key[key]
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._dims)
+
     @functools.cached_property
     def _by_key(self) -> dict[str, Tensor]:
         """One split, since the backward of each single slice would fill a tensor of full size."""
@@ -48,10 +53,16 @@ class PooledFeatures:
 
 class EmbeddingBagCollection(nn.Module):
     """Pools each feature of a batch with the `EmbeddingBag` of its name. Features may share a
-    module, or a table. The modules' own forward hooks do not run."""
+    module, or a table. The modules' own forward hooks do not run.
 
-    def __init__(self, features: Mapping[str, EmbeddingBag]) -> None:
+    A KeyedJaggedTensor's weights count, unless `is_weighted` is False. If True, it must have some.
+    """
+
+    def __init__(
+        self, features: Mapping[str, EmbeddingBag], is_weighted: bool | None = None
+    ) -> None:
         super().__init__()
+        self.is_weighted = None if is_weighted is None else checks.flag("is_weighted", is_weighted)
         if not isinstance(features, Mapping | nn.ModuleDict) or not len(features):
             raise aiops.InvalidType(
                 "an EmbeddingBagCollection takes a dict of at least one feature's name and "
@@ -60,10 +71,10 @@ class EmbeddingBagCollection(nn.Module):
         # Not a ModuleDict, which refuses names such as "items".
         self.embedding_bags = nn.Module()
         for key, module in features.items():
-            if not isinstance(key, str) or not key or "." in key:
+            if not isinstance(key, str) or key in ("", "training") or "." in key:
                 raise aiops.InvalidArgument(
-                    f"a feature's name must be text without a dot, as it is part of a state "
-                    f"dict's keys; got {key!r}"
+                    f"a feature's name names its module, so it must be text without a dot, and not "
+                    f"'training'; got {key!r}"
                 )
             if not isinstance(module, EmbeddingBag):
                 raise aiops.InvalidType(
@@ -77,19 +88,18 @@ class EmbeddingBagCollection(nn.Module):
         """Returns a feature's module."""
         return self._bags[key]
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._bags)
+
     def forward(self, batch: Any) -> PooledFeatures:
         """Takes a KeyedJaggedTensor, or a dict with each feature's ids, `(ids, offsets)` or
         `(ids, offsets, weights)`."""
-        pool = self._pool
-        if torch.compiler.is_compiling():  # Asked late, because `disable` loads the whole compiler.
-            pool = torch.compiler.disable(pool)
-        return PooledFeatures(pool(batch), {key: each.dim for key, each in self._bags.items()})
+        dims = {key: each.dim for key, each in self._bags.items()}
+        return PooledFeatures(uncompiled(self._pool)(batch), dims)
 
     def prefetch(self, batch: Any) -> None:
         """Announces the next step's batch. The sooner in this step, the more can be hidden."""
-        modules, (found, _) = [*self._bags.values()], self._read(batch)
-        wanted = [(module.name, each.ids) for module, each in zip(modules, found, strict=True)]
-        modules[0].client.prefetch_batch(wanted)
+        uncompiled(self._prefetch)(batch)
 
     @property
     def _bags(self) -> dict[str, EmbeddingBag]:
@@ -104,11 +114,17 @@ class EmbeddingBagCollection(nn.Module):
         )
 
     def _read(self, batch: Any) -> tuple[list[Feature], object]:
-        found, first_ids = features.read(self._bags, batch)
+        found, first_ids = features.read(self._bags, batch, self.is_weighted)
         if self._is_plain:
             pairs = zip(found, self._bags.values(), strict=True)
             found = [each.without(module.padding_idx) for each, module in pairs]
         return found, first_ids
+
+    def _prefetch(self, batch: Any) -> None:
+        modules, (found, _) = [*self._bags.values()], self._read(batch)
+        if modules[0]._is_trainer:
+            wanted = [(module.name, each.ids) for module, each in zip(modules, found, strict=True)]
+            modules[0].client.prefetch_batch(wanted)
 
     def _pool(self, batch: Any) -> Tensor:
         modules, (found, first_ids) = [*self._bags.values()], self._read(batch)

@@ -33,29 +33,43 @@ class Feature(NamedTuple):
         return Feature(self.ids[kept], bounds, weights)
 
 
-def read(modules: Mapping[str, EmbeddingBag], batch: Any) -> tuple[list[Feature], object]:
+def read(
+    modules: Mapping[str, EmbeddingBag], batch: Any, is_weighted: bool | None
+) -> tuple[list[Feature], object]:
     """Returns a feature for each module, and the ids of the first as they were given."""
     if isinstance(batch, Mapping):
         _require_all(modules, batch)
-        calls = [each if type(each) is tuple else (each,) for each in map(batch.get, modules)]
+        calls = [_arguments(module, batch[key]) for key, module in modules.items()]
         features = [
             _from_call(*each) for each in zip(modules, modules.values(), calls, strict=True)
         ]
         _require_same_samples(modules, features)
         return features, calls[0][0]
     if all(callable(getattr(batch, method, None)) for method in _KEYED_METHODS):
-        return _from_keyed(modules, batch), batch.values()
+        return _from_keyed(modules, batch, is_weighted), batch.values()
     raise aiops.InvalidType(
         "an EmbeddingBagCollection takes a KeyedJaggedTensor, or a dict with each feature's ids, "
         f"(ids, offsets) or (ids, offsets, weights); got {type(batch).__name__}"
     )
 
 
+def _arguments(module: EmbeddingBag, given: Any) -> tuple[Any, ...]:
+    """Returns a dict's entry as the arguments of its module."""
+    if isinstance(given, Tensor):
+        return (given,)
+    if isinstance(given, list) and given and isinstance(given[0], Tensor) and given[0].ndim:
+        return tuple(given)  # A DataLoader makes lists of tuples.
+    if hasattr(given, "weights_or_none"):  # TorchRec's JaggedTensor.
+        offsets = given.offsets()[: None if module.include_last_offset else -1]
+        return given.values(), offsets, given.weights_or_none()
+    return given if isinstance(given, tuple) else (given,)
+
+
 def _from_call(key: str, module: EmbeddingBag, call: tuple[Any, ...]) -> Feature:
     if not 1 <= len(call) <= 3:
         raise aiops.InvalidType(
-            f"feature {key!r} takes ids, (ids, offsets) or (ids, offsets, weights); got a tuple of "
-            f"{len(call)}. Give ids as a tensor or a list"
+            f"feature {key!r} takes ids, (ids, offsets) or (ids, offsets, weights); got "
+            f"{len(call)} entries. Give the ids of all samples as one tensor"
         )
     given, offsets, weights, *_ = (*call, None, None)
     ids = module._on_host(given)
@@ -64,16 +78,23 @@ def _from_call(key: str, module: EmbeddingBag, call: tuple[Any, ...]) -> Feature
     return Feature(ids.reshape(-1), *module._bags(ids, given, offsets, weights))
 
 
-def _from_keyed(modules: Mapping[str, EmbeddingBag], batch: Any) -> list[Feature]:
+def _from_keyed(
+    modules: Mapping[str, EmbeddingBag], batch: Any, is_weighted: bool | None
+) -> list[Feature]:
     places = {key: place for place, key in enumerate(batch.keys())}
     _require_all(modules, places)
+    if len(places) != len(batch.keys()):
+        raise aiops.InvalidArgument(
+            f"the KeyedJaggedTensor repeats a key, in {batch.keys()}; give each its own name"
+        )
     if getattr(batch, "variable_stride_per_key", bool)():
         raise aiops.InvalidArgument(
             "the KeyedJaggedTensor has a variable stride, and an EmbeddingBagCollection needs one "
             "bag of each feature for each sample; make it without stride_per_key_per_rank"
         )
     ids = next(iter(modules.values()))._on_host(batch.values())
-    lengths, weights = batch.lengths().numpy(force=True).reshape(-1), batch.weights_or_none()
+    lengths = batch.lengths().numpy(force=True).reshape(-1)
+    weights = _keyed_weights(modules, batch, is_weighted)
     bounds = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=bounds[1:])
     samples, odd = divmod(len(lengths), len(places))
@@ -96,6 +117,24 @@ def _from_keyed(modules: Mapping[str, EmbeddingBag], batch: Any) -> list[Feature
         own_weights = None if shares is None else module._weights(own, shares[place])
         features.append(Feature(own, bounds[place * samples :][: samples + 1], own_weights))
     return features
+
+
+def _keyed_weights(
+    modules: Mapping[str, EmbeddingBag], batch: Any, is_weighted: bool | None
+) -> Any:
+    weights = None if is_weighted is False else batch.weights_or_none()
+    if weights is None and is_weighted:
+        raise aiops.InvalidArgument(
+            "the collection has is_weighted=True, and the KeyedJaggedTensor has no weights; give "
+            "it some, or leave is_weighted out"
+        )
+    for key, module in () if weights is None else modules.items():
+        if module.mode != "sum":
+            raise aiops.InvalidArgument(
+                f"the KeyedJaggedTensor has weights, which need mode='sum', and feature {key!r} "
+                f"has mode={module.mode!r}; to ignore them, give the collection is_weighted=False"
+            )
+    return weights
 
 
 def _require_all(modules: Mapping[str, EmbeddingBag], given: Mapping[Any, Any]) -> None:

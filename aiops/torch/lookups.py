@@ -11,14 +11,16 @@ from torch import Tensor, nn
 import aiops
 from aiops.torch import pending
 from aiops.torch.table_gradient import Ids
-from aiops.torch.table_module import TableModule
+from aiops.torch.table_module import TableModule, uncompiled
 
 
 def lookup(*calls: tuple[Any, ...]) -> list[Tensor]:
     """Returns the outputs of several tables, fetched in one round trip. Each call is a module and
     the arguments of its `forward()`: `lookup((users, user_ids), (tags, tag_ids, offsets))`."""
-    if torch.compiler.is_compiling():  # Asked late, because `disable` loads the whole compiler.
-        return list(torch.compiler.disable(lookup)(*calls))
+    return uncompiled(_lookup)(calls)
+
+
+def _lookup(calls: Sequence[tuple[Any, ...]]) -> list[Tensor]:
     if not (tables := [_table_of(call) for call in calls]):
         return []
     all_ids = [table._on_host(call[1]) for table, call in zip(tables, calls, strict=True)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn, Self, TypeGuard
+from typing import Any, NoReturn, Self, TypeGuard, TypeVar, cast
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from aiops.torch import anchors, pending, table_settings
 from aiops.torch.client import trainer
 from aiops.torch.table_gradient import Ids, Rows
 from aiops.torch.table_state import MAX_STATE_BYTES, TableState
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class TableModule(nn.Module):
@@ -100,8 +102,9 @@ class TableModule(nn.Module):
         return self.dim
 
     def prefetch(self, ids: Any) -> None:
-        """Announces the ids of the next step's lookup. Call it before this step ends."""
-        self.client.prefetch_rows(self.name, self._on_host(ids).reshape(-1))
+        """Announces the ids of the next step's lookup. Call it before this step ends. On a
+        readonly client, which takes no steps, it does nothing."""
+        uncompiled(self._prefetch)(ids)
 
     def set_hyperparameters(self, **values: Any) -> None:
         """Changes settings of the table's optimizer, such as `lr=`, from this step on."""
@@ -155,6 +158,10 @@ class TableModule(nn.Module):
         """Makes the output from a row for each id, and from the arguments of `forward()`."""
         raise NotImplementedError
 
+    def _prefetch(self, ids: Any) -> None:
+        if self._is_trainer:
+            self.client.prefetch_rows(self.name, self._on_host(ids))
+
     def _on_host(self, ids: Any) -> Ids:
         """Returns a copy of the ids, since a loader may refill its buffer before backward."""
         if isinstance(ids, torch.masked.MaskedTensor) or np.ma.is_masked(ids):
@@ -165,7 +172,8 @@ class TableModule(nn.Module):
         if isinstance(ids, Tensor):
             if is_jagged(ids):
                 ids = ids.contiguous().values()
-            if ids.is_floating_point() or ids.is_nested or ids.layout != torch.strided:
+            is_float = ids.is_floating_point() and ids.numel()  # torch.tensor([]) is float32.
+            if is_float or ids.is_nested or ids.layout != torch.strided:
                 raise aiops.InvalidType(
                     f"ids of table {self.name!r} must be a plain or jagged tensor of integers, got "
                     f"dtype {ids.dtype} and layout {ids.layout}; keep them as int64 from the "
@@ -262,3 +270,8 @@ def accumulates(node: Any) -> bool:
 
 def is_jagged(value: object) -> TypeGuard[Any]:
     return isinstance(value, Tensor) and value.layout == torch.jagged
+
+
+def uncompiled(function: F) -> F:
+    """Keeps `torch.compile` out of a function. Call it late, as `disable` loads the compiler."""
+    return cast(F, torch.compiler.disable(function)) if torch.compiler.is_compiling() else function

@@ -175,6 +175,21 @@ async def test_across_a_network_only_changed_rows_follow_the_step(connect, serve
         await client.delete_job()
 
 
+async def test_prefetches_without_a_step_pile_up_on_neither_side(team, far):
+    (client,) = await with_tables(team, tables=plain("t"), transport="tcp", shards=1)
+    waiting = []
+    for _ in range(2):
+        for start in range(100):
+            await client.prefetch_rows("t", IDS + start)
+        await client.pull_rows("t", [0])
+        waiting.append(len(client._state.cluster.arbiter._requests))
+    assert waiting == [4 * far] * 2
+    assert len(client._state.tables.lookups._prefetches) == 64
+    await client.send_grad("t", ones(IDS))
+    await client.step()
+    assert (await client.pull_rows("t", IDS + 99))[[0, -1], 0].tolist() == [-1, 0]
+
+
 async def test_a_dropped_prefetch_never_writes_into_a_later_lookup(team):
     first, second = clients = await with_tables(team, 2, plain("a", "b"), transport="shm")
     await first.assign_rows("a", IDS, ones(IDS).values)

@@ -148,6 +148,38 @@ def test_ids_may_be_flat_a_matrix_jagged_or_a_list(client):
     torch.testing.assert_close(pair.features(batch).values(), pair.expected(theirs))
 
 
+def test_a_data_loaders_lists_and_torchrecs_jagged_tensors_are_ids_with_offsets(client):
+    pair, batch = Pair(client), make_batch(0)
+    (given,) = torch.utils.data.DataLoader([with_ids(batch)], batch_size=None)
+    ids, offsets = given["a"]
+    bounds = torch.cat([offsets, torch.tensor([len(ids)])])
+    given["a"] = SimpleNamespace(
+        values=lambda: ids, offsets=lambda: bounds, weights_or_none=lambda: None
+    )
+    torch.testing.assert_close((pooled := pair.features(given)).values(), pair.expected(batch))
+    assert [*pooled] == [*pair.features] == [*FEATURES]
+
+
+def test_weights_may_be_ignored_or_demanded(client):
+    pair, batch = Pair(client), {key: each[:2] for key, each in make_batch(0).items()}
+    weighted = keyed(batch, torch.rand(len(keyed(batch).values())))
+    modules = {key: pair.features[key] for key in FEATURES}
+    ignoring = EmbeddingBagCollection(modules, is_weighted=False)
+    torch.testing.assert_close(ignoring(weighted).values(), pair.expected(batch))
+    with pytest.raises(aiops.InvalidArgument, match=r"'items' has mode='mean'.*is_weighted=False"):
+        pair.features(weighted)
+    with pytest.raises(aiops.InvalidArgument, match="has no weights"):
+        EmbeddingBagCollection(modules, is_weighted=True)(keyed(batch))
+
+
+def test_a_model_that_prefetches_can_be_served(client, servers, job):
+    pair, batch = Pair(client), with_ids(make_batch(0))
+    with aiops.connect_blocking(servers[:2], job=job, readonly=True) as reader:
+        (features := Pair(reader).features).prefetch(batch)
+        features["a"].prefetch(IDS)
+        assert torch.equal(features(batch).values(), pair.features(batch).values())
+
+
 def test_accumulation_checkpointing_clipping_and_a_module_beside_it_add_up(client):
     pair = Pair(client)
     for step in range(2):
@@ -234,6 +266,7 @@ def test_mistakes_are_named(client):
         (lambda: features(IDS), "takes a KeyedJaggedTensor"),
         (lambda: features(keyed(batch, values=IDS)), r"values of shape \(30,\)"),
         (lambda: features(keyed(batch, variable_stride_per_key=True)), "variable stride"),
+        (lambda: features(keyed(batch, keys=[*batch, "a"])), "repeats a key"),
         (lambda: EmbeddingBagCollection({"a.b": features["a"]}), "without a dot"),
         (lambda: EmbeddingBagCollection({"a": pair.theirs["a"]}), "got torch.nn"),
         (lambda: EmbeddingBagCollection({}), "at least one"),

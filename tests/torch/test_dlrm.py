@@ -39,10 +39,11 @@ def test_auc_counts_pairs_and_half_of_the_ties():
     ("name", "content"),
     [
         ("a.txt", "\ufeff" + lines(ROWS, end="\r\n") + "\r\n"),
+        ("a.csv", lines([dlrm.NUMBERED, *ROWS], ";")),
         ("a.gz", gzip.compress(lines(ROWS).encode())),
         ("a.csv", lines([["Id", *dlrm.COLUMNS[::-1]], *(["7", *row[::-1]] for row in ROWS)], ", ")),
     ],
-    ids=["from Windows", "gzipped", "with a header"],
+    ids=["from Windows", "from pandas", "gzipped", "with a header"],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, content):
     clean, other = (
@@ -60,9 +61,10 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, content):
         (lines([ROWS[0], ROWS[1][1:]]), "line 2 .* has 39 cells, and needs 40"),
         (lines([["2", *ROWS[0][1:]]]), "line 1 .* a label of 0 or 1"),
         (lines([["1", "nan", *ROWS[0][2:]]]), "line 1 .* 13 numbers"),
+        (lines([["1", "1.382", *ROWS[0][2:]]], ";"), "line 1 .* thousands or decimals"),
         (lines(ROWS).encode("utf-16"), "in UTF-8"),
     ],
-    ids=["short", "label", "nan", "UTF-16"],
+    ids=["short", "label", "nan", "thousands", "UTF-16"],
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, content, words):
     with pytest.raises(SystemExit, match=words):

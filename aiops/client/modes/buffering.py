@@ -49,7 +49,8 @@ class BufferingStepper(Stepper):
             gradient = dataclasses.replace(gradient, values=fetch.values)
         buffered = self._buffered.setdefault(placement, [])
         buffered.append(gradient)
-        if len(buffered) > _BUFFERED_MAX:
+        # A table's sum may stay in many parts, which are gone through again once they have doubled.
+        if len(buffered) > _BUFFERED_MAX and (len(buffered) - 1).bit_count() == 1:
             merged, parts = merger_for(placement), buffered[:]
             with self._closing_on_failure("send_grad()"):
                 buffered.clear()

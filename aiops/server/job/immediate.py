@@ -22,6 +22,7 @@ from aiops.server.job.updates import (
     Update,
 )
 from aiops.server.store import slices
+from aiops.server.store.memory import OUT_OF_MEMORY
 from aiops.server.store.parameter import Parameter
 from aiops.server.store.plan import Bucket
 from aiops.server.store.store import Store
@@ -122,7 +123,7 @@ class ImmediateUpdates:
             work = self._applying_rows(unit)
             yield from slices.as_long_as(lambda: any(holds(p.target) for p in pendings), work)
         except MemoryError:
-            sender.refusal = "the server is out of memory; add servers"
+            sender.refusal = OUT_OF_MEMORY
         for pending in pendings:
             pending.queued = False
         clear_all(pendings)

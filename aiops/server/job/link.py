@@ -52,15 +52,19 @@ class Reply:
     unanswered: dict[int, Message]  # Its session's requests, this one among them.
 
     def send_in_turn(
-        self, tensors: Callable[[], Sequence[Array] | errors.Error], kept_bytes: int
+        self,
+        tensors: Callable[[], Sequence[Array] | errors.Error],
+        kept_bytes: int,
+        written_bytes: int = 0,
     ) -> None:
         """Answers with `tensors()`, which is called once the link has room, and may give an error
-        instead. `kept_bytes` is the memory that it takes until then."""
+        instead. `kept_bytes` is the memory that it takes until then. If it gives no tensors, it
+        has put `written_bytes` into shared memory."""
 
         def answer() -> Iterator[Message]:
             if not isinstance(made := tensors(), errors.Error):
                 message = Message("ok", self.request, {}, made)
-                message.lendable = bool(made)
+                message.lendable, message.written_bytes = bool(made), 0 if made else written_bytes
                 yield message
             elif not isinstance(made, errors.JobDeleted):  # The session's last message says that.
                 yield Message("error", self.request, errors.to_fields(made))

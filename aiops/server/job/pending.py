@@ -24,6 +24,8 @@ from wire import Array
 _KEPT_ROWS_MAX = 1 << 20  # Clearing more takes too long, and their room is worth having back.
 _KEPT_BYTES_MAX, _KEPT_SHARE = 64 << 20, 16  # Room stays up to this, and this part of the limit.
 _BYTES_PER_ID = 64  # Beside its values: in a push and in the sum, its id, count, row and slots.
+_BYTES_PER_PUSH, _BYTES_PER_TABLE = 2048, 128  # What a push takes, however few ids it has.
+NO_ROWS = np.empty(0, np.int64), np.empty(0, np.float32), np.empty(0, np.int64)
 
 
 class Counts(NamedTuple):
@@ -131,15 +133,15 @@ class PendingIds(Pending):
         super().__init__(table, 0)
         self.table, self._memory = table, memory
         self.segments: list[Segment] = []
-        self.count = self.room = 0  # Ids.
+        self.count = self.room = 0  # In ids, with some for the pushes themselves.
         self.refusal: str | None = None
-        self._bytes_per_id = 2 * 4 * table.dim + _BYTES_PER_ID
+        self.bytes_per_id = 2 * 4 * table.dim + _BYTES_PER_ID
         kept_bytes = min(_KEPT_BYTES_MAX, memory.limit_bytes // _KEPT_SHARE)
-        self.kept_room_max = kept_bytes // self._bytes_per_id
+        self.kept_room_max = kept_bytes // self.bytes_per_id
 
-    def grow(self, ids: int) -> None:
-        """Makes room for so many ids in all, or else refuses the gradient."""
-        memory, room, each = self._memory, self.room, self._bytes_per_id
+    def grow(self, ids: int) -> bool:
+        """Makes room for so many ids in all, or else refuses the gradient. Says whether it fits."""
+        memory, room, each = self._memory, self.room, self.bytes_per_id
         try:
             memory.require((ids - room) * each, f"a gradient of {self.table.name!r}")
         except LimitExceeded as error:
@@ -148,6 +150,7 @@ class PendingIds(Pending):
         else:
             spare = min(ids // 4, (memory.free_bytes // each - (ids - room)) // 2)
             self._resize(max(ids, min(ids + spare, self.kept_room_max)))
+        return self.refusal is None
 
     def clear(self) -> None:
         """It keeps the room for the next step, unless that is large."""
@@ -161,10 +164,7 @@ class PendingIds(Pending):
         self._resize(0)
 
     def export(self, dense: DenseGradients) -> PendingState:
-        parts, dim = (
-            [[np.empty(0, kind)] for kind in (np.int64, np.float32, np.int64)],
-            self.table.dim,
-        )
+        parts, dim = [[each] for each in NO_ROWS], self.table.dim
         for push, size, first, first_value, _ in self.segments:
             if push.values.owner.may_touch():
                 own = slice(first, first + size)
@@ -186,21 +186,23 @@ class PendingIds(Pending):
         self.refusal, self.row_pushes = state.refusal or self.refusal, state.counts.row_pushes
 
     def _resize(self, room: int) -> None:
-        self._memory.refund(self.room * self._bytes_per_id)
-        self._memory.charge(room * self._bytes_per_id)
+        self._memory.refund(self.room * self.bytes_per_id)
+        self._memory.charge(room * self.bytes_per_id)
         self.room = room
 
 
 def add_push(pendings: Sequence[PendingIds], push: Push) -> None:
     """Gives each table of a push its rows. One that has the room costs no call."""
-    batch = push.batch
+    batch, overhead = push.batch, _BYTES_PER_PUSH + _BYTES_PER_TABLE * len(pendings)
     columns = batch.sizes, batch.starts, batch.first_values, batch.pieces[:, VERSION].tolist()
     for pending, size, first, first_value, version in zip(pendings, *columns, strict=False):
-        if pending.count + size > pending.room and pending.refusal is None:
-            pending.grow(pending.count + size)
-        if size and pending.refusal is None:
-            pending.segments.append((push, size, first, first_value, version))
-            pending.count += size
+        if not size or pending.refusal is not None:
+            continue
+        count = pending.count + size + overhead // pending.bytes_per_id
+        if count > pending.room and not pending.grow(count):
+            continue
+        pending.segments.append((push, size, first, first_value, version))
+        pending.count, overhead = count, 0
 
 
 def clear_all(pendings: Iterable[Pending]) -> None:

@@ -18,6 +18,7 @@ from aiops.server.requests import (
 )
 from aiops.server.requests.registry import Request
 from aiops.server.requests.session import Session
+from aiops.server.store.memory import OUT_OF_MEMORY
 from wire import Array, Message, WireError
 from wire.frames import Descriptor
 
@@ -59,7 +60,7 @@ def handle(session: Session, message: Message, now: float) -> None:
         if request.changes and session.job is not None:
             session.job.changes += 1
     except MemoryError:
-        _refuse(session, message, LimitExceeded("the server is out of memory; add servers"))
+        _refuse(session, message, LimitExceeded(OUT_OF_MEMORY))
     except Error as error:
         _refuse(session, message, error)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from operator import attrgetter, mul
 from typing import cast
 
@@ -75,11 +76,11 @@ def pull_ids(session: Session, message: Message) -> None:
         return tensors
 
     reply, nbytes = session.reply(message), ids.nbytes * (1 + len(message.tensors))
+    answer = partial(reply.send_in_turn, rows, nbytes, FLOAT32.itemsize * batch.size)
     if message.fields.get("after") is None:
-        reply.send_in_turn(rows, nbytes)
+        answer()
     else:
-        after, trainer = message.get("after", int), session.trainer()[1]
-        job.after_round(after, trainer, lambda: reply.send_in_turn(rows, nbytes), nbytes)
+        job.after_round(message.get("after", int), session.trainer()[1], answer, nbytes)
 
 
 @requests.serves("push_ids", _for_push, answered=False)

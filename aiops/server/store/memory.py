@@ -12,6 +12,7 @@ from aiops.errors import LimitExceeded
 from aiops.server.store.slices import Work
 from wire import Array, DType
 
+OUT_OF_MEMORY = "the server is out of memory; add servers"  # The system has refused some.
 _SPARE_BYTES = 16 << 20  # Kept beyond the reservations, for sums and conversions.
 
 

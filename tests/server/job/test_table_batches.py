@@ -9,6 +9,7 @@ from aiops.protocol import modes
 from aiops.protocol.tables import TABLE_IDS, TableSpec
 from aiops.server.job.shard import Shard
 from aiops.server.store.memory import Memory
+from aiops.server.store.tables import Sums
 from tests.fuzz.handlers import Asker
 from tests.server.job.test_buckets import python_calls
 from tests.server.store.sharded import gather
@@ -96,3 +97,36 @@ def test_a_table_without_room_is_refused_and_the_others_of_its_batch_are_not():
     assert [(gather(each, IDS)[0], each.step) for each in tables] == [(-2, 2), (-1, 2), (-2, 2)]
     team.shard.delete(team.job)
     assert team.shard.memory.used_bytes == 0
+
+
+@pytest.mark.parametrize("mode", [Sync(), Async()], ids=str)
+@pytest.mark.parametrize("slice_bytes", [300, 1 << 20], ids=["long", "short"])
+def test_a_sum_that_the_system_has_no_memory_for_is_refused(monkeypatch, mode, slice_bytes):
+    def refusing(tables, sizes):
+        if any(sizes):
+            raise MemoryError
+        return Sums(tables, sizes)
+
+    team = Team(KINDS[:1], mode)
+    monkeypatch.setattr("aiops.server.store.slices.SLICE_BYTES", slice_bytes)
+    monkeypatch.setattr("aiops.server.job.updates.tables.Sums", refusing)
+    assert "out of memory" in team.step([IDS])["refusal"]
+    (table,) = team.job.store.tables.values()
+    assert (table.count(), table.step) == (0, 1 if team.job.has_rounds else 2)
+
+
+def test_many_small_pushes_are_charged_for_what_they_keep():
+    team = Team(KINDS, Sync())
+    before, batch = team.shard.memory.used_bytes, {"tables": team.tables, "sizes": [0, 0, 1]}
+    for _ in range(100):
+        team.trainers[0].tell("push_ids", IDS[:1], np.ones(9, "f4"), **batch, last=False)
+    assert team.shard.memory.used_bytes - before > 100 * 2000
+
+
+def test_a_lookup_into_shared_memory_counts_against_a_turn():
+    team = Team(KINDS[:1], Sync())
+    trainer = team.trainers[0]
+    trainer.shared_array = lambda offset, dtype, count: np.empty(count, dtype)
+    for _ in range(2):
+        trainer.tell("pull_ids", IDS, tables=team.tables, sizes=[3], into=0)
+    assert [trainer.outbox.next_frame().shared_bytes for _ in range(2)] == [3 * 2 * 4] * 2

@@ -224,6 +224,19 @@ def read_sessions(folder):
     return record | {"lines": {line["id"]: line for line in record["lines"]}}
 
 
+def as_written_now(sessions):
+    """A table's sum is kept only until it is applied, and a lookup names a list of tables."""
+    for job in sessions["jobs"].values():
+        for id, update in job["round"]["updates"].items():
+            if "_total" in update and [id, -1] not in job["round"]["unclipped"]:
+                update["_total"] = [(dtype, b"") for dtype, _ in update["_total"]]
+    for line in sessions["lines"].values():
+        for op, _, fields, tensors in line["unanswered"]:
+            if op == "pull_ids":
+                fields |= {"tables": [fields.pop("table")], "sizes": [len(tensors[0][1]) // 8]}
+    return sessions
+
+
 def read_snapshot(folder):
     with Reader(next(folder.glob("job-*"))) as reader:
         return {
@@ -247,7 +260,7 @@ async def test_a_start_and_a_stop_write_back_every_key(sample, restored):
     for shard, server in enumerate(restored):
         await server.stop()
         stored = FOLDER / sample.name / str(shard)
-        assert read_sessions(server.folder) == read_sessions(stored)
+        assert read_sessions(server.folder) == as_written_now(read_sessions(stored))
         assert read_snapshot(server.folder) == read_snapshot(stored)
 
 

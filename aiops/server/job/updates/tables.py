@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
-import numpy as np
-
 from aiops.optim import Optimizer
-from aiops.server.job.pending import PendingIds
+from aiops.server.job.pending import NO_ROWS, PendingIds
 from aiops.server.job.updates.base import ROWS, Unit, Update, UpdateState, squaring
 from aiops.server.store import slices
 from aiops.server.store.changes import UpdateTableInSlices, UpdateTables
-from aiops.server.store.memory import Owner
+from aiops.server.store.memory import OUT_OF_MEMORY, Owner
 from aiops.server.store.plan import Bucket
 from aiops.server.store.slices import Work, finish
 from aiops.server.store.tables import Segment, Sums, Table, stepping
@@ -64,9 +62,8 @@ class TableUpdate(Update):
         return TableSums(self, [table], cost, Sums.restored(table, ids, values, counts))
 
     def export(self, param: int) -> UpdateState:
-        nothing = [np.empty(0, dtype) for dtype in (np.int64, np.float32, np.int64)]
         state = self._state(param, self.optimizers[param])
-        return state._replace(awaited=[ROWS] * (param in self._awaited), table_sum=nothing)
+        return state._replace(awaited=[ROWS] * (param in self._awaited), table_sum=[*NO_ROWS])
 
     def restore(self, state: UpdateState) -> None:
         super().restore(state)
@@ -106,7 +103,11 @@ class TableSums(Unit):
         stored = self.update.store.tables  # Without rounds, one may be dropped while it waits.
         tables = [table for table in self.tables if stored.get(table.id) is table]
         while tables and self._sums is None:
-            self._sums = yield from self._summing(tables)
+            try:
+                self._sums = yield from self._summing(tables)
+            except MemoryError:  # The tables still count the step.
+                self._note(Outcome(refusal=OUT_OF_MEMORY))
+                self._sums = Sums(tables, [0] * len(tables))
         return bool(tables)
 
     def squared_norms(self) -> list[float]:

@@ -107,8 +107,7 @@ def _apply(
     """Makes and updates the rows of pieces that have been found, and that have room. Returns the
     rules that it used."""
     tables, used = sums.batch.tables, _rules(pieces, optimizers, divisor)
-    scratch = np.empty((4, max(pieces[:, SIZE].tolist())), np.int64)
-    progress = np.zeros(2, np.int64)
+    scratch, progress = sums.scratch, np.zeros(2, np.int64)
     while (full := table_updates.admit(pieces, *sums.arrays, scratch, progress))[0] >= 0:
         tables[full[0]].storage.index.split(full[1])
     table_updates.update(pieces, sums.batch.found, sums.values, used, scratch[0])

@@ -46,6 +46,7 @@ class Sums:
         self.batch = batch = RowBatch(tables, sizes, np.empty(sum(sizes), np.int64))
         self.counts = np.zeros(len(batch.ids), np.int64)
         self.values = np.empty(batch.size, np.float32)
+        self.scratch = np.empty((4, max(sizes)), np.int64)  # Here, so that no step fails half-way.
         batch.pieces[:, ROOM], batch.pieces[:, SIZE] = sizes, 0
 
     @property
@@ -73,7 +74,7 @@ class Sums:
             rows.append((piece, length, *addresses, version, values + 4 * first_value, 0))
             lengths.append(length)
         matrix, divisors = np.array(rows, np.int64), np.array(scales, np.float32)
-        places, size = np.empty(max(lengths), np.int64), self.batch.tables[0].rows_per_slice
+        places, size = self.scratch[0], self.batch.tables[0].rows_per_slice
         for part in slices.fill(lengths, size) if in_slices else [slice(None)]:
             pieces, some = self.batch.current_pieces(), (matrix[part], divisors[part])
             table_updates.add_segments(pieces, *self.arrays, *some, slots, not in_slices, places)
