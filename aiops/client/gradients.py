@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from aiops.client import lazy_imports
 from aiops.client.channel import Channel
 from aiops.client.parameters import Parameters
 from aiops.client.replicas import require_shape, row_chunks
 from aiops.client.transfers import Transfers
+from aiops.client.waiting import Monitor
 from aiops.device import AnyArray, Flat, flattened, readable, wire_dtype
 from aiops.device.arrays import is_tensor
 from aiops.errors import InvalidArgument
@@ -20,6 +22,8 @@ from aiops.protocol.placement import Placement
 from aiops.protocol.rows import SelectedRows
 from aiops.protocol.spec import sum_dtype
 from wire import Array, Message
+
+_SUMMED_ROWS_MIN = 1024  # For fewer, it is not worth loading the kernels.
 
 
 @dataclass(slots=True)
@@ -111,6 +115,16 @@ async def checked(
         # Fresh weights would overwrite it before it has left.
         values = flattened(what, array, dtype, copy=True)
     return Gradient(placement, values, rows)
+
+
+async def sum_repeats(monitor: Monitor, gradient: Gradient) -> None:
+    """Makes each row of a large sparse gradient travel once. 16-bit values would lose by it."""
+    rows, values = gradient.rows, gradient.values
+    if rows is not None and len(rows) >= _SUMMED_ROWS_MIN and values.dtype.itemsize > 2:
+        sums = await lazy_imports.load(monitor, "aiops.kernels.sums")
+        gradient.rows, gradient.values = sums.without_repeats(
+            rows, values, gradient.placement.width
+        )
 
 
 def plain(parameters: Parameters, grads: Mapping[str, Any]) -> dict[str, Gradient]:

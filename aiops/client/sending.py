@@ -28,6 +28,8 @@ async def send(state: ClientState, grads: Mapping[str, Any], copy: bool, doing: 
             gradient = plain[name]
         elif (table := parameters.known_table(name)) is None:
             gradient = await gradients.checked(parameters, state.transfers, name, grad, copy)
+            if gradient.rows is not None and type(cluster.settings.mode) is Sync:
+                await gradients.sum_repeats(cluster.monitor, gradient)  # Other modes merge anyway.
         else:
             state.require_mode_for_tables()
             tables = state.tables or await state.table_access()

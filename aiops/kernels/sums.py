@@ -4,8 +4,22 @@ from __future__ import annotations
 
 import numpy as np
 
-from aiops.kernels import arithmetic
+from aiops.kernels import arithmetic, routing
 from wire import Array, DType
+
+_DISTINCT_SHARE_MAX = 0.9  # With fewer repeats, summing costs more than sending them does.
+
+
+def without_repeats(rows: Array, values: Array, width: int) -> tuple[Array, Array]:
+    """Adds up the values of repeated rows, in their order, if there are enough of those."""
+    slots = np.zeros(routing.slots_for(len(rows)), np.int32)
+    distinct, places = np.empty_like(rows), np.empty_like(rows)
+    count = routing.number_ids(slots, routing.SALT, distinct, 0, rows, places)
+    if count > _DISTINCT_SHARE_MAX * len(rows):
+        return rows, values
+    sums = RowSums(count, width, values.dtype)
+    sums.add(places, np.require(values, None, ("A", "W")))
+    return distinct[:count], sums.values
 
 
 class RowSums:

@@ -203,6 +203,19 @@ async def test_a_dropped_prefetch_never_writes_into_a_later_lookup(team):
     assert (later == 7).all()
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+async def test_the_repeated_rows_of_a_registered_array_travel_once(team, dtype):
+    (client,) = await team(1, {"w": np.zeros((5000, 16), dtype)}, transport="tcp")
+    rng, expected = np.random.default_rng(0), np.zeros((5000, 16), dtype)
+    rows, values = rng.integers(500, size=4000) * 10, rng.normal(size=(4000, 16)).astype(dtype)
+    values.flags.writeable = False
+    await client.send_grad("w", aiops.SelectedRows(rows, values))
+    await client.step()
+    np.add.at(expected, rows, values)
+    np.testing.assert_array_equal(client.w["w"], -expected)
+    assert (await client.stats())["gradient_bytes"] < values.nbytes / 6
+
+
 async def test_mistakes_are_named(team):
     (client,) = await with_tables(team, tables=plain("a", "b"))
     batch, bags = await client.pull_batch([("a", [1, 2]), ("a", [3])]), aiops.Bags
