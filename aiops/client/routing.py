@@ -140,6 +140,13 @@ class Routing:
             rows.append((first, size, bags, cuts, width, pooled, stride, factors, is_mean))
         return np.array(rows, np.int64).reshape(-1, pooling.COLUMNS)
 
+    @staticmethod
+    def moved(features: Array, nbytes: int) -> Array:
+        """Returns `features` for pooled rows that lie so much further on."""
+        moved = features.copy()
+        moved[:, pooling.POOLED] += nbytes
+        return moved
+
     def pool(self, features: Array, values: Array) -> None:
         pooling.pool(features, self.inverse, self.starts, values)
 

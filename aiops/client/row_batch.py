@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,6 +32,16 @@ class Bags(NamedTuple):
     mean: bool = False
 
 
+class _Pooled(NamedTuple):
+    """What `pool()` has checked and described, for a `gradient()` with the very same bags."""
+
+    bags: tuple[Bags, ...]
+    arrays: list[Bags | None]  # They keep alive what `features` points to.
+    shape: tuple[int, int]
+    features: Array
+    address: int
+
+
 class RowBatch:
     """One row for each distinct id of some *features*, which are a table and ids of it. Get one
     from `pull_batch()`. It never changes, and it may be sent as the gradient of its tables."""
@@ -38,6 +49,7 @@ class RowBatch:
     def __init__(self, routing: Routing, values: Array, counts: Array | None = None) -> None:
         self._routing, self._values = routing, values
         self._counts = routing.counts if counts is None else counts
+        self._pooled: _Pooled | None = None
 
     @property
     def names(self) -> list[str]:
@@ -73,26 +85,33 @@ class RowBatch:
     def pool(self, bags: Sequence[Bags]) -> Array:
         """Returns each feature's pooled rows, side by side: `[bags, sum(dims)]`."""
         arrays = self._checked(bags, may_lack=False)
-        shape = self._count_bags(arrays), sum(self.dims)
+        shape = self._shape(arrays)
         pooled = _aligned(shape[0] * shape[1]).reshape(shape)
-        self._routing.pool(self._described(self._routing, arrays, pooled), self._values)
+        features = self._described(self._routing, arrays, pooled)
+        self._routing.pool(features, self._values)
+        self._pooled = _Pooled(tuple(bags), arrays, shape, features, address_of(pooled))
         return pooled
 
     def gradient(self, bags: Sequence[Bags | None], grad: Any) -> RowBatch:
         """Turns the gradient of what `pool()` has returned into that of the rows. It leaves out
         the features whose entry of `bags` is None."""
-        routing, arrays = self._routing, self._checked(bags, may_lack=True)
-        grad = self._like_pooled(arrays, grad)
-        if not all(arrays):
-            routing = routing.subset(at for at, each in enumerate(arrays) if each is not None)
-        features = self._described(routing, arrays, grad)
-        return RowBatch(routing, routing.spread(features, self._routing.allocate(routing.size)))
+        routing, known = self._routing, self._pooled
+        if known and len(bags) == len(known.bags) and all(map(operator.is_, bags, known.bags)):
+            grad = _of_shape(grad, known.shape)
+            features = routing.moved(known.features, address_of(grad) - known.address)
+        else:
+            arrays = self._checked(bags, may_lack=True)
+            grad = _of_shape(grad, self._shape(arrays))
+            if not all(arrays):
+                routing = routing.subset(at for at, each in enumerate(arrays) if each is not None)
+            features = self._described(routing, arrays, grad)
+        return RowBatch(routing, routing.spread(features, routing.allocate(routing.size)))
 
     def weights_gradient(self, feature: int, bags: Sequence[Bags], grad: Any) -> Array:
         """Turns the same gradient into that of a feature's weights, where it is pooled by sum."""
         routing, index, arrays = self._routing, self._index(feature), self._checked(bags, False)
         grad, found = (
-            self._like_pooled(arrays, grad),
+            _of_shape(grad, self._shape(arrays)),
             np.empty(len(routing.feature(index)[1]), np.float32),
         )
         arrays[index] = self._one(index, bags[index])._replace(weights=found)
@@ -182,7 +201,8 @@ class RowBatch:
                 )
         return Bags(offsets, weights, bool(mean))
 
-    def _count_bags(self, arrays: list[Bags | None]) -> int:
+    def _shape(self, arrays: list[Bags | None]) -> tuple[int, int]:
+        """Returns that of the pooled rows."""
         bounds, counts = self._routing.bounds, dict[int, int]()
         for at, each in enumerate(arrays):
             if each is not None:
@@ -194,13 +214,7 @@ class RowBatch:
                 f"{self._named(first)} has {count} bags, and {self._named(others[0][1])} has "
                 f"{others[0][0]}; give each feature one bag for each sample, empty if need be"
             )
-        return count
-
-    def _like_pooled(self, arrays: list[Bags | None], grad: Any) -> Array:
-        grad, shape = np.asarray(grad), (self._count_bags(arrays), sum(self.dims))
-        if grad.shape != shape:
-            raise Mismatch(f"the gradient of the pooled rows needs shape {shape}, got {grad.shape}")
-        return np.require(grad, np.float32, ("C", "A"))
+        return count, sum(self.dims)
 
     def _described(self, routing: Routing, arrays: list[Bags | None], pooled: Array) -> Array:
         """Describes the features that have bags. `routing` has just those."""
@@ -222,6 +236,16 @@ class RowBatch:
 
     def _named(self, index: int) -> str:
         return f"feature {index}, of table {self.names[index]!r},"
+
+
+def _of_shape(grad: Any, shape: tuple[int, int]) -> Array:
+    if (array := np.asarray(grad)).shape != shape:
+        raise Mismatch(f"the gradient of the pooled rows needs shape {shape}, got {array.shape}")
+    return (
+        array
+        if array.dtype == FLOAT32 and array.flags.carray
+        else np.array(array, FLOAT32, order="C")
+    )
 
 
 def _aligned(count: int) -> Array:

@@ -115,9 +115,13 @@ class EmbeddingBagCollection(nn.Module):
 
     def _read(self, batch: Any) -> tuple[list[Feature], object]:
         found, first_ids = features.read(self._bags, batch, self.is_weighted)
-        if self._is_plain:
-            pairs = zip(found, self._bags.values(), strict=True)
-            found = [each.without(module.padding_idx) for each, module in pairs]
+        padded = [
+            (at, m.padding_idx)
+            for at, m in enumerate(self._bags.values())
+            if m.padding_idx is not None
+        ]
+        for at, padding in padded if padded and self._is_plain else ():
+            found[at] = found[at].without(padding)
         return found, first_ids
 
     def _prefetch(self, batch: Any) -> None:

@@ -23,8 +23,8 @@ class Feature(NamedTuple):
     bounds: Ids
     weights: Tensor | None
 
-    def without(self, padding: int | None) -> Feature:
-        if padding is None or (kept := self.ids != padding).all():
+    def without(self, padding: int) -> Feature:
+        if (kept := self.ids != padding).all():
             return self
         bounds = np.append(0, kept.cumsum())[self.bounds - self.bounds[0]]
         weights = self.weights
@@ -115,7 +115,9 @@ def _from_keyed(
     for key, module in modules.items():
         own = ids[edges[place := places[key]] : edges[place + 1]]
         own_weights = None if shares is None else module._weights(own, shares[place])
-        features.append(Feature(own, bounds[place * samples :][: samples + 1], own_weights))
+        features.append(
+            Feature(own, bounds[place * samples : (place + 1) * samples + 1], own_weights)
+        )
     return features
 
 

@@ -55,7 +55,7 @@ class TableGradients:
         """Returns the gradient of this table, which from now on is the anchor's `.grad` too."""
         if name not in self._tables or self._tables[name].dim != dim:
             self._tables[name] = TableGradient(name, dim, self._clipping)
-        self._tables[name].anchors[id(anchor)] = anchor
+        self._tables[name].track(anchor)
         return self._tables[name]
 
     def add(
@@ -192,11 +192,12 @@ class TableGradients:
 
 def _for_sending(tables: dict[str, list[Part]], divisor: float) -> dict[str, object]:
     """Returns each table's gradient. A collection's stays in its batch, unless others add to it."""
-    divided = functools.cache(lambda batch: batch if divisor == 1 else batch.divided(divisor))
-    grads: dict[str, object] = {}
+    grads, divided = dict[str, object](), dict[aiops.RowBatch, aiops.RowBatch]()
     for name, parts in tables.items():
         if len(parts) == 1 and isinstance(parts[0], BatchRows):
-            grads[name] = divided(parts[0].batch)
+            if (batch := parts[0].batch) not in divided:
+                divided[batch] = batch if divisor == 1 else batch.divided(divisor)
+            grads[name] = divided[batch]
         else:
             ids, values = joined(parts, "cpu")
             grads[name] = aiops.SelectedRows(

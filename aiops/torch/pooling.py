@@ -21,20 +21,26 @@ from aiops.torch.table_module import accumulates
 
 @dataclass
 class _Call:
-    """What the node needs besides tensors. `modules` and `bounds` go by feature."""
+    """What the node needs besides tensors. The first three go by feature."""
 
     modules: Sequence[EmbeddingBag]
+    anchors: list[Tensor]
     bounds: list[np.ndarray[Any, Any]]
     weighted: list[int]  # The features that have weights.
     batch: aiops.RowBatch
     like: Tensor  # It has the output's device and dtype.
+    _bags: list[aiops.Bags] | None = None
 
     def bags(self, weights: Sequence[Tensor]) -> list[aiops.Bags]:
+        """Returns the same objects each time, which the batch then checks only once."""
+        if self._bags is not None:
+            return self._bags
         on_host = dict(zip(self.weighted, map(_on_host, weights), strict=True))
-        return [
+        self._bags = [
             aiops.Bags(bounds, on_host.get(at), module.mode == "mean")
             for at, (module, bounds) in enumerate(zip(self.modules, self.bounds, strict=True))
         ]
+        return self._bags
 
 
 def pool(
@@ -42,8 +48,8 @@ def pool(
 ) -> Tensor:
     """Returns the features' pooled rows side by side, on the device and in the dtype of `like`."""
     weights = {at: each.weights for at, each in enumerate(features) if each.weights is not None}
-    call = _Call(modules, [each.bounds for each in features], [*weights], batch, like)
     anchors = [module.anchor if module._is_trainer else like for module in modules]
+    call = _Call(modules, anchors, [each.bounds for each in features], [*weights], batch, like)
     pooled: Tensor = _Pooling.apply(*anchors, *weights.values(), call)  # type: ignore[no-untyped-call]
     return pooled
 
@@ -79,12 +85,14 @@ class _Pooling(torch.autograd.Function):
         ):
             if not needed[at]:
                 continue
-            found[at] = torch.empty_like(anchor := module.anchor)  # DDP waits for this one.
-            if not accumulates(node):
-                module._gradient.note_autograd_grad(anchor)
-            elif module._takes_gradient():
+            anchor, is_accumulated = call.anchors[at], accumulates(node)
+            if is_accumulated and module._takes_gradient():  # Its `.grad` is set below.
                 trained[at] = bags[at]
                 anchors.setdefault(module.name, []).append(anchor)
+                continue
+            found[at] = torch.empty_like(anchor)  # DDP waits for some gradient.
+            if not is_accumulated:
+                module._gradient.note_autograd_grad(anchor)
         if anchors:
             client, sums = call.modules[0].client, call.batch.gradient(trained, host_grad)
             rows = [(name, own, BatchRows(sums, name)) for name, own in anchors.items()]

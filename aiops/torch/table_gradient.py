@@ -75,6 +75,7 @@ class TableGradient:
         self._open: list[Part] = []
         self._stepped_on: dict[object, list[Part]] = {}  # By the local step that took them.
         self._shown: dict[Tensor, GradProxy] = {}
+        self._proxies: dict[int, GradProxy] = {}  # By each anchor's id(). A new one costs much.
         self._differentiated: set[Tensor] = set()
         self._zeroed = self._after_local_step = self._was_read = False
         self._reader: GradProxy | None = None
@@ -94,9 +95,14 @@ class TableGradient:
             return self._open.copy()
         return [part for parts in (*self._stepped_on.values(), self._open) for part in parts]
 
+    def track(self, anchor: Tensor) -> None:
+        self.anchors[id(anchor)] = anchor
+        self._proxies.pop(id(anchor), None)  # An anchor that has gone may have had this id.
+
     def add(self, rows: Part) -> None:
         """Adds a lookup's gradient, during backward."""
-        self._drop_if_zeroed()
+        if self._shown or self._zeroed:
+            self._drop_if_zeroed()
         self._open.append(rows)
         self.backward_passes.add(torch._C._current_graph_task_id())
         self._after_local_step = self._was_read = False
@@ -104,17 +110,21 @@ class TableGradient:
 
     def show(self, anchor: Tensor) -> None:
         """Makes the anchor's `.grad` a proxy of this gradient."""
-        if not isinstance(grad := anchor.grad, GradProxy):
+        if (grad := anchor.grad) is None:
+            if (grad := self._proxies.get(id(anchor))) is None:
+                grad = self._proxies[id(anchor)] = self._proxy_of(torch.empty_like(anchor))
+            anchor.grad = grad
+        elif not isinstance(grad, GradProxy):
             # DDP may have put a view of its bucket there, and needs that memory to stay.
-            grad = (torch.empty_like(anchor) if grad is None else grad.data).as_subclass(GradProxy)
-            grad.target, anchor.grad = self, grad
+            anchor.grad = grad = self._proxy_of(grad.data)
         self._shown[anchor] = grad
 
     def show_on_all(self) -> None:
         """Does `show()` for each of the table's modules that is not frozen."""
         if not self._after_local_step:
             self._drop_if_zeroed()
-            for anchor in list(self.anchors.values()):
+            are_all_shown = len(self._shown) == len(self.anchors)  # Weak ones are slow to list.
+            for anchor in list(self._shown if are_all_shown else self.anchors.values()):
                 if anchor.requires_grad:
                     self.show(anchor)
 
@@ -122,6 +132,7 @@ class TableGradient:
         """Gives an anchor another device or dtype, and keeps the gradient."""
         shown, anchor.grad = isinstance(anchor.grad, GradProxy), None
         anchor.data = data
+        self._proxies.pop(id(anchor), None)
         if shown:
             self.show(anchor)
 
@@ -190,6 +201,10 @@ class TableGradient:
 
     def unscale(self, factor: Tensor) -> None:
         self._unscaling = factor
+
+    def _proxy_of(self, empty: Tensor) -> GradProxy:
+        (proxy := empty.as_subclass(GradProxy)).target = self
+        return proxy
 
     def _acts_through(self, proxy: GradProxy) -> bool:
         """Says whether this is the one proxy that counts, so that a shared table counts once."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter, mul
-from typing import cast
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -26,17 +26,19 @@ from wire.frames import LASTING, Descriptor, items
 requests = Requests()
 
 _DIM, _ID = attrgetter("dim"), attrgetter("id")
+_Named: TypeAlias = tuple[list[Table], list[int], int]
 
 
 def _for_pull(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
     """Gives room for ids, and perhaps for the checksums of their rows."""
-    count = sum(_named(session, message)[1])
+    message.tag = _, sizes, _ = _named(session, message)
+    count = sum(sizes)
     return [np.empty(count, INT64) for _ in wanted[:2]]
 
 
 def _for_push(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
     """Gives room for ids, perhaps for their counts, and for their values."""
-    tables, sizes, size = _named(session, message)
+    message.tag = tables, sizes, size = _named(session, message)
     integers = [np.empty(sum(sizes), INT64) for _ in range(2 if len(wanted) == 3 else 1)]
     if wanted[-1][0] == WORD:
         if len({*map(_DIM, tables)}) > 1:
@@ -110,7 +112,7 @@ def push_ids(session: Session, message: Message) -> None:
         job.immediate.apply_tables(member, whole, merged_in(job, message))
 
 
-def _named(session: Session, message: Message) -> tuple[list[Table], list[int], int]:
+def _named(session: Session, message: Message) -> _Named:
     """Returns a message's tables, the number of ids of each, and the number of all their values."""
     ids, sizes = items(message.fields, "tables", int), items(message.fields, "sizes", int)
     if not 0 < len({*ids}) == len(ids) == len(sizes) or min(sizes) < 0:
@@ -122,7 +124,11 @@ def _named(session: Session, message: Message) -> tuple[list[Table], list[int], 
 
 
 def _batch(session: Session, message: Message, ids: Array) -> RowBatch:
-    tables, sizes, _ = _named(session, message)
+    """Takes the tables that were found for the header, unless one has gone since."""
+    tables, sizes, _ = cast("_Named", message.tag) or _named(session, message)
+    assert session.job is not None
+    if tables != [*map(session.job.store.tables.get, map(_ID, tables))]:
+        raise UnknownName("a table was dropped while its ids were on their way")
     require_own(tables[0], ids)
     if (member := session.member) is None:
         return RowBatch(tables, sizes, ids)
