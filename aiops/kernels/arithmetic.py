@@ -21,6 +21,13 @@ _FLOAT32_MAX = np.finfo(np.float32).max
 u32, u64 = np.uint32, np.uint64
 
 
+@inlined
+def _either(is_new: Any, new: Any, old: Any, c: Array) -> Any:
+    """Subtracts a zero that LLVM cannot foresee. It would else store `new` under a mask, which
+    takes AMD's processors longer than all the arithmetic."""
+    return new if is_new else old - np.float32(len(c) == 0)
+
+
 # Each rule updates a run of `n` elements, from `at` in the weights and state and from `src` in
 # the gradient. Unsigned indices spare numba its negative-index test, which would stop vectorising.
 # An element whose result is out of range stays as it was, and the rule then returns False.
@@ -37,7 +44,7 @@ def _sgd(w: Array, g: Array, c: Array, run: Any) -> Any:
         old = w[at + j]
         new = old - lr * (g[src + j] / divisor + decay * old)
         ok = abs(new) <= limit
-        w[at + j] = new if ok else old
+        w[at + j] = _either(ok, new, old, c)
         fine &= ok
     return fine
 
@@ -54,7 +61,7 @@ def _momentum(w: Array, g: Array, c: Array, bs: Array, run: Any) -> Any:
         b = keep * old_b + take * grad
         new = old - lr * (from_gradient * grad + from_buffer * b)
         ok = abs(new) <= limit
-        w[at + j] = new if ok else old
+        w[at + j] = _either(ok, new, old, c)
         bs[at + j] = b if ok else old_b
         fine &= ok
     return fine
@@ -71,7 +78,7 @@ def _adagrad(w: Array, g: Array, c: Array, sums: Array, run: Any) -> Any:
         total = old_sum + grad * grad
         new = old - lr * (grad / (np.sqrt(total) + eps))
         ok = (abs(new) <= limit) & (total <= state_limit)
-        w[at + j] = new if ok else old
+        w[at + j] = _either(ok, new, old, c)
         sums[at + j] = total if ok else old_sum
         fine &= ok
     return fine
@@ -96,7 +103,7 @@ def _rmsprop(
         b = momentum * old_b + grad / (np.sqrt(max(v - mean * mean, zero)) + eps)
         new = old - lr * b
         ok = (abs(new) <= limit) & (v <= state_limit)
-        w[at + j] = new if ok else old
+        w[at + j] = _either(ok, new, old, c)
         vs[at + j] = v if ok else old_v
         if centered:
             means[at + j] = mean if ok else old_mean
@@ -121,7 +128,7 @@ def _adam(w: Array, g: Array, c: Array, state: Any, run: Any, amsgrad: bool) -> 
         peak = max(old_peak, v)
         new = old * shrink - lr * (m / (np.sqrt(peak) / root_correction + eps))
         ok = (abs(new) <= limit) & (v <= state_limit)
-        w[at + j] = new if ok else old
+        w[at + j] = _either(ok, new, old, c)
         ms[at + j] = m if ok else old_m
         vs[at + j] = v if ok else old_v
         if amsgrad:
@@ -196,7 +203,7 @@ def update_rowwise(c: Array, g: Array, w: Array, sums: Array, rows: Array, width
             old = w[at + j]
             new = old - lr * ((g[src + j] / divisor + decay * old) / root)
             ok = abs(new) <= _FLOAT32_MAX
-            w[at + j] = new if ok else old
+            w[at + j] = _either(ok, new, old, c)
             fine &= ok
     return fine
 
@@ -227,7 +234,7 @@ def update_ftrl(
             new = (min(max(z, -l1), l1) - z) / (beta + root + l2)
             new = old if beta + root == 0 else new
             ok = (abs(new) <= _FLOAT32_MAX) & (total <= _FLOAT32_MAX) & (abs(z) <= _FLOAT32_MAX)
-            w[at + j] = new if ok else old
+            w[at + j] = _either(ok, new, old, c)
             zs[at + j] = z if ok else old_z
             sums[at + j] = total if ok else old_sum
             fine &= ok
