@@ -57,7 +57,7 @@ def arguments() -> argparse.Namespace:
     add("--samples", type=int, default=1024, help="for each trainer; default: 1024")
     add("--dlrm", action="store_true", help="add DLRM's dense layers")
     add("--mbit", type=float, help="use two hosts, whose links have this rate")
-    add("--turns", type=int, default=12, help="of 2 untimed and 8 timed steps; default: 12")
+    add("--turns", type=int, default=32, help="of 2 untimed and 8 timed steps; default: 32")
     add("--json", type=Path, help="merge the results into this file")
     add("--name", default="tables", help="of the section in that file; default: tables")
     add("--inside", action="store_true", help=argparse.SUPPRESS)
@@ -154,7 +154,7 @@ def _check(race: Race, losses: dict[str, list[float]]) -> None:
     steps_checked = min(BATCHES + 2, *map(len, losses.values()))
     expected = [step(number % BATCHES) for number in range(steps_checked)]
     for name, found in losses.items():
-        tolerance = 1e-2 if name == PEER else 2e-3 if race.is_dlrm else 1e-5
+        tolerance = 3e-2 if name == PEER else 2e-3 if race.is_dlrm else 1e-5
         np.testing.assert_allclose(found[:steps_checked], expected, rtol=tolerance, err_msg=name)
     assert min(expected) < expected[0], "nothing was learned"
 

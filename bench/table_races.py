@@ -16,12 +16,12 @@ from bench.step_races import Setting
 
 HEAD = "Samples for each trainer", "TorchRec, ms", "aiops, ms", "Times faster", "With `prefetch()`"
 SETTINGS = {
-    "tables-256": Setting("256", "--samples 256"),
+    "tables-256": Setting("256", "--samples 256 --turns 120"),
     "tables": Setting("1,024", "one-table"),
-    "tables-4096": Setting("4,096", "--samples 4096"),
-    "tables-far": Setting("1,024, two hosts at 1 Gbit/s", "--mbit 1000"),
-    "dlrm": Setting("1,024, with DLRM's dense layers", "--dlrm"),
-    "dlrm-far": Setting("1,024, DLRM on two hosts at 1 Gbit/s", "--dlrm --mbit 1000"),
+    "tables-4096": Setting("4,096", "--samples 4096 --turns 16"),
+    "tables-far": Setting("1,024, two hosts at 1 Gbit/s", "--mbit 1000 --turns 16"),
+    "dlrm": Setting("1,024, with DLRM's dense layers", "--dlrm --turns 16"),
+    "dlrm-far": Setting("1,024, DLRM on two hosts at 1 Gbit/s", "--dlrm --mbit 1000 --turns 16"),
 }
 
 

@@ -39,7 +39,10 @@ class Fetch:
         offset = (
             cluster.settings.memory.offset_of(self.values) if self.call.runs_to_its_end else None
         )
-        for shard, channel in enumerate(cluster.channels):
+        # Each trainer begins with another shard, so that all shards start at once.
+        shards, first = len(cluster.channels), cluster.settings.rank or 0
+        for shard in (turn % shards for turn in range(first, first + shards)):
+            channel = cluster.channels[shard]
             for part in parts_for(cluster, self.routing, shard):
                 if part.ids.start == part.ids.stop:
                     continue

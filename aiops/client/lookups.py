@@ -52,23 +52,18 @@ class Lookups:
         may be received straight into `out`, which the batch then has for its values."""
         found = self._take_prefetched(features)
         if missing := [at for at, each in enumerate(found) if each is None]:
-            routing = self.route([features[at] for at in missing])
-            if out is not None and routing.is_unchanged and not self.buffers.are_shared:
-                fetch = Fetch(routing, out, is_own=False)
-            else:
-                fetch = Fetch(routing, self.buffers.take(routing.size))
-            fetch.ask(self._cluster)
+            fetch = self._ask([features[at] for at in missing], out)
             for index, at in enumerate(missing):
                 found[at] = fetch, index
         batches: dict[Fetch, RowBatch] = {}
         for fetch, _ in filter(None, found):
             if fetch not in batches:
-                await self._cluster.wait(fetch.call, doing)
-                batches[fetch] = RowBatch(fetch.routing, fetch.values)
-                self.latest = fetch.routing
+                batches[fetch] = await self._arrived(fetch, doing)
         return [(batches[fetch], index) for fetch, index in filter(None, found)]
 
     async def pull_batch(self, features: Sequence[Feature], doing: str) -> RowBatch:
+        if not self._prefetches:
+            return await self._arrived(self._ask(features), doing)
         sources = await self.pull(features, doing)
         first = sources[0][0]
         if sources == [(first, index) for index in range(len(first._routing.features))]:
@@ -136,6 +131,20 @@ class Lookups:
 
     def route(self, features: Sequence[Feature]) -> Routing:
         return Routing(features, len(self._cluster.channels), self.buffers.take)
+
+    def _ask(self, features: Sequence[Feature], out: Array | None = None) -> Fetch:
+        routing = self.route(features)
+        if out is not None and routing.is_unchanged and not self.buffers.are_shared:
+            fetch = Fetch(routing, out, is_own=False)
+        else:
+            fetch = Fetch(routing, self.buffers.take(routing.size))
+        fetch.ask(self._cluster)
+        return fetch
+
+    async def _arrived(self, fetch: Fetch, doing: str) -> RowBatch:
+        await self._cluster.wait(fetch.call, doing)
+        self.latest = fetch.routing
+        return RowBatch(fetch.routing, fetch.values)
 
     def _request(self, prefetch: _Prefetch, after: int | None, early: bool = False) -> None:
         routing = self.route(prefetch.features)

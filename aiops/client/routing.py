@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,6 +20,8 @@ Allocate: TypeAlias = Callable[[int], Array]  # Gives so many float32, where ser
 # bag's row and the stride to the next, the ids' weights, and whether it takes the mean.
 Bagging: TypeAlias = tuple[int, int, Array | None, int, int, Array | None, bool]
 
+_ID, _WIDTH_AND_ID = attrgetter("id"), attrgetter("width", "id")
+
 
 class Part(NamedTuple):
     """One message's share of a batch."""
@@ -30,7 +33,7 @@ class Part(NamedTuple):
     is_last: bool  # Whether it ends its last table. It ends all others.
 
     def fields(self) -> dict[str, object]:
-        return {"tables": [table.id for table in self.tables], "sizes": self.sizes}
+        return {"tables": [*map(_ID, self.tables)], "sizes": self.sizes}
 
 
 class Routing:
@@ -46,7 +49,7 @@ class Routing:
         self.given = given = np.concatenate([ids for _, ids in features])
         self.bounds = bounds = [*itertools.accumulate([len(ids) for _, ids in features], initial=0)]
         # In one order on all trainers, so that a shard soon has all gradients of the first.
-        self.tables = sorted({*self.features}, key=lambda table: (table.width, table.id))
+        self.tables = sorted({*self.features}, key=_WIDTH_AND_ID)
         position, totals = dict(zip(self.tables, itertools.count())), [0] * len(self.tables)
         spans = []
         for table, (first, stop) in zip(self.features, itertools.pairwise(bounds), strict=True):
@@ -110,6 +113,13 @@ class Routing:
             parts.append(Part(tables, sizes, span, self.values_in(span), is_last))
             tables, sizes, first, room = [], [], span.stop, nbytes
 
+        span = slice(first, self._firsts[(shard + 1) * len(self.tables)])
+        values, widest = self.values_in(span), self.tables[-1].width
+        # It usually fits in one, with room for a row of any table to spare.
+        size = 4 * (values.stop - values.start + widest) + 8 * (span.stop - first + 1)
+        if size <= nbytes and not one_width:
+            whole = Part(self.tables, self.sizes[shard], span, values, True)
+            return self._parts.setdefault(key, [whole])
         for table, left in zip(self.tables, self.sizes[shard], strict=True):
             row_bytes = 4 * table.width + 8
             if tables and (room < row_bytes or (one_width and table.width != tables[-1].width)):

@@ -22,7 +22,7 @@ async def send(state: ClientState, grads: Mapping[str, Any], copy: bool, doing: 
     # Only Sync copies a small gradient before the call returns.
     plain = gradients.plain(parameters, grads) if type(cluster.settings.mode) is Sync else {}
     checked: list[Gradient] = []
-    nbytes = 0
+    nbytes, tables = 0, None
     for name, grad in grads.items():
         if name in plain:
             gradient = plain[name]
@@ -31,8 +31,9 @@ async def send(state: ClientState, grads: Mapping[str, Any], copy: bool, doing: 
             if gradient.rows is not None and type(cluster.settings.mode) is Sync:
                 await gradients.sum_repeats(cluster.monitor, gradient)  # Other modes merge anyway.
         else:
-            state.require_mode_for_tables()
-            tables = state.tables or await state.table_access()
+            if tables is None:
+                state.require_mode_for_tables()
+                tables = await state.table_access()
             gradient = await tables.gradient(table, grad, copy)
         checked.append(gradient)
         nbytes += gradient.values.nbytes

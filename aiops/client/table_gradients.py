@@ -82,10 +82,8 @@ def combined(gradients: Sequence[TableGradient], may_borrow: bool) -> RowBatch:
 class MergedIds:
     """Collects a table's gradients, as `Merged` adds up a parameter's."""
 
-    def __init__(self, placement: Placement) -> None:
-        self.placement = placement
-        self.steps = 0
-        self.parts: list[TableGradient] = []
+    def __init__(self, placement: Placement, steps: int = 0, *parts: TableGradient) -> None:
+        self.placement, self.steps, self.parts = placement, steps, [*parts]
 
     def __bool__(self) -> bool:
         return bool(self.parts)
@@ -141,12 +139,12 @@ class TablePushes:
     def add(self, gradient: Gradient, merged: int) -> bool:
         """Says whether it is the first of its table, and so begins a push."""
         assert isinstance(gradient, TableGradient)
-        is_first = gradient.placement not in self._waiting
-        if is_first:
-            self._waiting[gradient.placement] = MergedIds(gradient.placement)
-        (waiting := self._waiting[gradient.placement]).steps = merged
+        if (waiting := self._waiting.get(gradient.placement)) is None:
+            self._waiting[gradient.placement] = MergedIds(gradient.placement, merged, gradient)
+            return True
+        waiting.steps = merged
         waiting.borrow(gradient)
-        return is_first
+        return False
 
     def discard(self, tables: Collection[Placement]) -> None:
         for table in tables if self._waiting else ():

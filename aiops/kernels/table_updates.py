@@ -10,7 +10,7 @@ import numpy as np
 
 from aiops.kernels import arithmetic, routing, table_kernels, table_rows
 from aiops.kernels.compiler import kernel, linked
-from aiops.kernels.primitives import add_row, array_at, prefetch_row
+from aiops.kernels.primitives import ROWS_AHEAD, add_row, array_at, prefetch_row
 from aiops.kernels.table_rows import (
     ABSENT,
     FINE,
@@ -32,7 +32,6 @@ from wire import Array
 # the counts may be 0, and the rows that its ids were found in when the table had `FOUND_AT`.
 PIECE, LENGTH, IDS, COUNTS, FOUND, FOUND_AT, GRADIENT, SPOILED = range(SEGMENT_COLUMNS := 8)
 _COUNT_MAX = 1 << 31
-_FIRST_ROWS = 16
 
 _slots_for, _number_ids = linked(routing.slots_for), linked(routing.number_ids)
 _all_finite, _sum_of_squares = linked(arithmetic.all_finite), linked(arithmetic.sum_of_squares)
@@ -190,7 +189,7 @@ def update(pieces: Array, rows: Array, values: Array, rules: Array, starts: Arra
         places, unit = starts[: len(own)], 1 if kind >= arithmetic.ROWWISE_ADAGRAD else dim
         for i in range(len(own)):
             places[i] = own[i] * table.stride * unit
-            if i < _FIRST_ROWS:  # The kernels below prefetch only later ones.
+            if i < ROWS_AHEAD:  # The kernels below prefetch only later ones.
                 prefetch_row(w, own[i] * table.stride * dim, table.stride * dim)
         if kind == arithmetic.ROWWISE_ADAGRAD:
             piece[FINE] = _update_rowwise(c, grad, w, first, places, dim)

@@ -9,8 +9,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from aiops.protocol import POLL_SECONDS
-from aiops.server.job.job import TURN_BYTES, Job
+from aiops.server.job.job import Job
 from aiops.server.store.memory import Memory
+
+_SHORT_BYTES = 256 << 10  # Work on this much takes about as long as a turn of the loop.
 
 
 class Flushable(Protocol):
@@ -39,7 +41,7 @@ class Scheduler:
             # Long work gets one slice for each turn of the loop, however many requests come.
             due = job not in self._busy_jobs or not job.midway
             # What is queued, such as a verdict, must not wait for a whole slice of work.
-            waits = bool(self.unflushed) and job.round.next_bytes > TURN_BYTES
+            waits = bool(self.unflushed) and job.round.next_bytes > _SHORT_BYTES
             if due and (waits or job.work()) and job not in self._busy_jobs:
                 self._busy_jobs.add(job)
                 self._loop.call_soon(self._resume, job)

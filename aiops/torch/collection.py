@@ -115,13 +115,10 @@ class EmbeddingBagCollection(nn.Module):
 
     def _read(self, batch: Any) -> tuple[list[Feature], object]:
         found, first_ids = features.read(self._bags, batch, self.is_weighted)
-        padded = [
-            (at, m.padding_idx)
-            for at, m in enumerate(self._bags.values())
-            if m.padding_idx is not None
-        ]
-        for at, padding in padded if padded and self._is_plain else ():
-            found[at] = found[at].without(padding)
+        paddings = [each.padding_idx for each in self._bags.values()]
+        if paddings.count(None) < len(paddings) and self._is_plain:
+            pairs = zip(found, paddings, strict=True)
+            found = [each if id is None else each.without(id) for each, id in pairs]
         return found, first_ids
 
     def _prefetch(self, batch: Any) -> None:
@@ -135,8 +132,7 @@ class EmbeddingBagCollection(nn.Module):
         rows = lookups.pull(modules, [each.ids for each in found])
         device = modules[0]._device_for(first_ids)
         if self._is_plain:
-            dtype = functools.reduce(torch.promote_types, {each.anchor.dtype for each in modules})
-            return pooling.pool(modules, found, rows, torch.empty(0, dtype=dtype, device=device))
+            return pooling.pool(modules, found, rows, device)
         outputs = []
         for at, (module, (ids, bounds, weights)) in enumerate(zip(modules, found, strict=True)):
             own = module._in_graph(ids, rows.rows(at), device)

@@ -35,11 +35,10 @@ def pull(modules: Sequence[TableModule], all_ids: Sequence[Ids]) -> aiops.RowBat
     """Looks up each module's ids, as one feature each."""
     client = client_of(modules)
     # A checkpoint looks rows up again during backward.
-    if torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
-        limits = [
-            (each.name, each.max_accumulation) for each in modules if each.anchor.requires_grad
-        ]
-        pending.of(client).require_room(client, limits)
+    is_new = torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
+    if is_new and ((gradients := pending.of(client)) or gradients.awaiting_update):
+        trained = [each for each in modules if each.anchor.requires_grad]
+        gradients.require_room(client, [(each.name, each.max_accumulation) for each in trained])
     batch = client.pull_batch([(m.name, ids) for m, ids in zip(modules, all_ids, strict=True)])
     for module, dim in zip(modules, batch.dims, strict=True):
         if dim != module.dim:  # A readonly client has not compared the settings.

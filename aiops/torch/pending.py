@@ -44,7 +44,7 @@ class TableGradients:
         self._lock = threading.RLock()  # Each GPU's backward runs on a thread of its own.
 
     def __bool__(self) -> bool:
-        return any(table.parts() for table in self._tables.values())
+        return any(map(TableGradient.parts, self._tables.values()))
 
     @property
     def scaled(self) -> bool:
@@ -82,8 +82,10 @@ class TableGradients:
             self._clipping.forget_means()
 
     def drop_all(self, others: Collection[str] = ()) -> None:
-        for name in self._tables.keys() - set(others):
-            self.drop(name)
+        with self._lock:
+            for name in self._tables.keys() - set(others):
+                self._tables[name].clear()
+            self._clipping.forget_means()
 
     def overflowed(self, others: Collection[str] = ()) -> bool:
         """Says whether a gradient has an infinity or a NaN."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,11 +45,18 @@ class _Call:
 
 
 def pool(
-    modules: Sequence[EmbeddingBag], features: list[Feature], batch: aiops.RowBatch, like: Tensor
+    modules: Sequence[EmbeddingBag],
+    features: list[Feature],
+    batch: aiops.RowBatch,
+    device: torch.device,
 ) -> Tensor:
-    """Returns the features' pooled rows side by side, on the device and in the dtype of `like`."""
+    """Returns the features' pooled rows side by side, in the widest of the modules' dtypes."""
+    anchors: list[Tensor] = [module.anchor for module in modules]
+    dtype = functools.reduce(torch.promote_types, {anchor.dtype for anchor in anchors})
+    like = torch.empty(0, dtype=dtype, device=device)
+    if not modules[0]._is_trainer:  # They all have one client.
+        anchors = [like] * len(anchors)
     weights = {at: each.weights for at, each in enumerate(features) if each.weights is not None}
-    anchors = [module.anchor if module._is_trainer else like for module in modules]
     call = _Call(modules, anchors, [each.bounds for each in features], [*weights], batch, like)
     pooled: Tensor = _Pooling.apply(*anchors, *weights.values(), call)  # type: ignore[no-untyped-call]
     return pooled

@@ -6,6 +6,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -16,6 +17,8 @@ import aiops
 from aiops.torch.grad_proxy import GradProxy
 
 Ids: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
+
+_ANCHOR = itemgetter(0)
 
 
 class Rows(NamedTuple):
@@ -74,8 +77,9 @@ class TableGradient:
         self._trainers = trainers
         self._open: list[Part] = []
         self._stepped_on: dict[object, list[Part]] = {}  # By the local step that took them.
-        self._shown: dict[Tensor, GradProxy] = {}
-        self._proxies: dict[int, GradProxy] = {}  # By each anchor's id(). A new one costs much.
+        # These go by each anchor's id(), as a tensor is slow to hash.
+        self._shown: dict[int, tuple[Tensor, GradProxy]] = {}
+        self._proxies: dict[int, GradProxy] = {}  # A new one costs much.
         self._differentiated: set[Tensor] = set()
         self._zeroed = self._after_local_step = self._was_read = False
         self._reader: GradProxy | None = None
@@ -117,16 +121,23 @@ class TableGradient:
         elif not isinstance(grad, GradProxy):
             # DDP may have put a view of its bucket there, and needs that memory to stay.
             anchor.grad = grad = self._proxy_of(grad.data)
-        self._shown[anchor] = grad
+        self._shown[id(anchor)] = anchor, grad
 
     def show_on_all(self) -> None:
         """Does `show()` for each of the table's modules that is not frozen."""
-        if not self._after_local_step:
-            self._drop_if_zeroed()
-            are_all_shown = len(self._shown) == len(self.anchors)  # Weak ones are slow to list.
-            for anchor in list(self._shown if are_all_shown else self.anchors.values()):
-                if anchor.requires_grad:
-                    self.show(anchor)
+        if self._after_local_step:
+            return
+        # The usual case, which spares listing the weak references.
+        if len(self._shown) == len(self.anchors) and not self._zeroed:
+            for anchor, proxy in self._shown.values():
+                if anchor.grad is not proxy:
+                    break
+            else:
+                return
+        self._drop_if_zeroed()
+        for anchor in list(self.anchors.values()):
+            if anchor.requires_grad:
+                self.show(anchor)
 
     def move(self, anchor: Tensor, data: Tensor) -> None:
         """Gives an anchor another device or dtype, and keeps the gradient."""
@@ -142,8 +153,9 @@ class TableGradient:
 
     def require_not_replaced(self) -> None:
         """Raises if the user has assigned a `.grad`, which cannot carry a table's gradient."""
-        for anchor in (*(self._shown if self._open else ()), *self._differentiated):
-            if anchor.grad is not None and not isinstance(anchor.grad, GradProxy):
+        shown = map(_ANCHOR, self._shown.values()) if self._open else ()
+        for anchor in (*shown, *self._differentiated):
+            if (grad := anchor.grad) is not None and not isinstance(grad, GradProxy):
                 raise aiops.InvalidArgument(
                     f"the .grad of the anchor of table {self.name!r} was assigned, and that cannot "
                     "reach the table; get its gradient from backward(), and change it in place, "
@@ -208,7 +220,7 @@ class TableGradient:
 
     def _acts_through(self, proxy: GradProxy) -> bool:
         """Says whether this is the one proxy that counts, so that a shared table counts once."""
-        if any(proxy is each for each in self._shown.values()) and self._reader is None:
+        if any(proxy is each for _, each in self._shown.values()) and self._reader is None:
             self._reader = proxy
         return proxy is self._reader
 
@@ -222,7 +234,7 @@ class TableGradient:
         return torch.as_tensor(self._unscaling, device=values.device)
 
     def _is_zeroed(self) -> bool:
-        for anchor in self._shown:
+        for anchor, _ in self._shown.values():
             if anchor.grad is None:
                 return True
         return self._zeroed
@@ -235,7 +247,7 @@ class TableGradient:
                 self.backward_passes.clear()
 
     def _hide(self) -> None:
-        for anchor in self._shown:
+        for anchor, _ in self._shown.values():
             anchor.grad = None
         self._shown, self._differentiated, self._reader = {}, set(), None
         self._zeroed = self._after_local_step = self._was_read = False

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
+from operator import add, attrgetter, itemgetter
 from typing import cast
 
 from aiops.optim import Optimizer
 from aiops.server.job.pending import NO_ROWS, PendingIds
-from aiops.server.job.updates.base import ROWS, Unit, Update, UpdateState, squaring
+from aiops.server.job.updates.base import ROWS, Contribution, Unit, Update, UpdateState, squaring
 from aiops.server.store import slices
 from aiops.server.store.changes import UpdateTableInSlices, UpdateTables
 from aiops.server.store.memory import OUT_OF_MEMORY, Owner
@@ -19,6 +21,8 @@ from aiops.server.store.tables.stepping import Outcome
 
 # Each unit runs through its Python with cold caches, so a usual step should be just one.
 _SLICES_PER_TURN = 3
+_SEGMENTS, _REFUSAL, _COUNT = attrgetter("segments"), attrgetter("refusal"), attrgetter("count")
+_PUSH, _SCALE = itemgetter(0), attrgetter("scale")
 
 
 @dataclass(eq=False)
@@ -144,24 +148,25 @@ class TableSums(Unit):
 
     def _summing(self, tables: list[Table]) -> Work[Sums | None]:
         """Gives None if a trainer has meanwhile taken back the memory that its gradient is in."""
-        update, senders, owners = self.update, [], set[Owner]()
+        update, owners = self.update, set[Owner]()
+        ids, sizes = [table.id for table in tables], [0] * len(tables)
+        senders: list[tuple[Contribution, list[list[Segment]]]] = []
         for each, pendings in zip(update.contributions, update.pendings, strict=True):
-            own = {segment[0].values.owner for t in tables for segment in pendings[t.id].segments}
-            if each.member.present and all(owner.may_touch() for owner in own):
-                senders.append((each, pendings))
-                owners |= own
-        segments, origins, sizes = list[tuple[int, Segment]](), [], []
-        for at, table in enumerate(tables):
-            size = 0
-            for each, pendings in senders:
-                each.refusal = (pending := pendings[table.id]).refusal or each.refusal
-                size += pending.count
-                for segment in pending.segments:
+            own = [*map(pendings.__getitem__, ids)]
+            pushes = {*map(_PUSH, chain.from_iterable(by_table := [*map(_SEGMENTS, own)]))}
+            lenders = {push.values.owner for push in pushes}
+            if each.member.present and all(owner.may_touch() for owner in lenders):
+                each.refusal = next(filter(None, map(_REFUSAL, own)), each.refusal)
+                senders.append((each, by_table))
+                owners, sizes = owners | lenders, [*map(add, sizes, map(_COUNT, own))]
+        segments, origins = list[tuple[int, Segment]](), []
+        for at in range(len(tables)):
+            for each, by_table in senders:
+                for segment in by_table[at]:
                     segments.append((at, segment))
                     origins.append(each)
-            sizes.append(size)
         sums = Sums(tables, sizes)
-        work = sums.adding(segments, [each.scale for each in origins], self.is_long())
+        work = sums.adding(segments, [*map(_SCALE, origins)], self.is_long())
         spoiled = yield from slices.as_long_as(lambda: all(o.may_touch() for o in owners), work)
         for at in spoiled or ():
             origins[at].rejected.add(tables[segments[at][0]].id)

@@ -13,7 +13,7 @@ from aiops.kernels.table_rows import COLUMNS, HEADER, SIZE, START, VALUES
 from aiops.server.store.tables.table import Table
 from wire import Array
 
-_DIM = attrgetter("dim")
+_DIM, _HEADER = attrgetter("dim"), attrgetter("header.address")
 
 
 class RowBatch:
@@ -32,7 +32,7 @@ class RowBatch:
 
     def current_pieces(self) -> Array:
         """Returns `pieces`, with the headers that the tables have now. A load replaces those."""
-        self.pieces[:, HEADER] = [table.header.address for table in self.tables]
+        self.pieces[:, HEADER] = [*map(_HEADER, self.tables)]
         return self.pieces
 
     def gather(self, target: Array) -> Array:
