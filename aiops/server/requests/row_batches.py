@@ -126,6 +126,7 @@ def _named(session: Session, message: Message) -> _Named:
 def _batch(session: Session, message: Message, ids: Array) -> RowBatch:
     """Takes the tables that were found for the header, unless one has gone since."""
     tables, sizes, _ = cast("_Named", message.tag) or _named(session, message)
+    message.tag = None  # It may be handled again, after a restart.
     assert session.job is not None
     if tables != [*map(session.job.store.tables.get, map(_ID, tables))]:
         raise UnknownName("a table was dropped while its ids were on their way")

@@ -1,5 +1,6 @@
 """What a shard makes of runs and packs, and what they cost it."""
 
+import gc
 import sys
 
 import numpy as np
@@ -47,11 +48,13 @@ class Team:
 
 def python_calls(action):
     calls = []
+    gc.disable()  # A collection would add the finalizers of other tests' objects.
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
     try:
         action()
     finally:
         sys.setprofile(None)
+        gc.enable()
     return len(calls)
 
 

@@ -309,7 +309,7 @@ def test_a_table_that_is_dropped_meanwhile_leaves_no_memory_behind():
 def test_a_refused_update_changes_no_row_and_keeps_no_room():
     team, ids = Team(Sync(), limit=4 << 20), np.arange(40_000)
     used = team.shard.memory.used_bytes
-    team.shard.memory.limit_bytes = used + 3_600_000  # The gradient fits, and its rows do not.
+    team.shard.memory.limit_bytes = used + 5_300_000  # The gradient fits, and its rows do not.
     team.send((ids, np.ones((len(ids), DIM), FLOAT32)), (IDS[:0], ONES[:0]))
     team.run()
     assert "table 't' needs" in team.answers()[0]["refusal"]
