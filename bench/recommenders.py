@@ -17,7 +17,8 @@ import aiops
 import aiops.torch
 from bench.workloads import wide_ids
 
-HEIGHT, DIM, LR, EPS, NUMBERS = 100_000, 32, 0.05, 1e-8, 13
+HEIGHT, DIM, LR, NUMBERS = 100_000, 32, 0.05, 13
+EPS = 1e-6  # With less, Adagrad magnifies rounding in DLRM, and the losses cannot be compared.
 BAGS = {f"c{index}": 1 if index < 20 else 10 for index in range(26)}  # Ids in a sample.
 
 
