@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
 
@@ -15,11 +16,8 @@ from bench.turns import Plan, planned
 from bench.workloads import wide_ids
 
 DIM, ROWS = 32, 50_000
-SHAPES = {
-    "base": (26, 1024),
-    "tables": (260, 1024),
-    "ids": (26, 10_240),
-}  # Tables, and ids of each.
+# Tables, and ids of each.
+SHAPES = {"base": (26, 1024), "tables": (260, 1024), "ids": (26, 10_240)}
 
 
 class Subject:
@@ -51,12 +49,11 @@ class Subject:
 
 def main() -> None:
     plan, times = planned(Plan(12, 2, 5)), {name: list[float]() for name in SHAPES}
-    with ServerProcess() as server:
-        address = server.wait_until_ready()
-        subjects = {
-            name: Subject(aiops.connect_blocking(address, job=name), *shape)
-            for name, shape in SHAPES.items()
-        }
+    with ServerProcess() as server, contextlib.ExitStack() as stack:
+        address, subjects = server.wait_until_ready(), dict[str, Subject]()
+        for name, shape in SHAPES.items():
+            client = stack.enter_context(aiops.connect_blocking(address, job=name))
+            subjects[name] = Subject(client, *shape)
         for name in turns.order([*SHAPES], plan.turns):
             steps = [subjects[name].step() for _ in range(plan.warm_up + plan.timed)]
             times[name].append(statistics.median(steps[plan.warm_up :]))
