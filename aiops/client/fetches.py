@@ -18,8 +18,9 @@ from wire.frames import Descriptor
 
 def parts_for(cluster: Cluster, routing: Routing, shard: int) -> list[Part]:
     """Cuts a shard's share alike for a lookup and for its gradient, so that the shard knows the ids
-    again. In a socket, small parts let one travel while another is worked on."""
-    nbytes = BLOCK_BYTES_MAX if cluster.channels[shard].shares_memory else CHUNK_BYTES
+    again. On a network, small parts let one travel while another is worked on. On this machine,
+    each further message costs more than that gains."""
+    nbytes = CHUNK_BYTES if is_far(cluster.channels[shard]) else BLOCK_BYTES_MAX
     return routing.parts(shard, nbytes, one_width=cluster.settings.compression is not None)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import aiops
 from aiops.client import fetches
+from aiops.client.channel import Channel
 from tests.support import Proxy, step_all
 
 TABLES = {
@@ -43,7 +44,7 @@ def far(request, monkeypatch):
 
 
 @pytest.mark.parametrize("compression", [None, "bf16"])
-async def test_unlike_tables_train_together_as_each_does_alone(team, job, compression):
+async def test_unlike_tables_train_together_as_each_does_alone(team, job, compression, far):
     async def train(names, shards, transport):
         tables, options = {name: TABLES[name] for name in names}, {"compression": compression}
         options |= {"shards": shards, "transport": transport, "job": f"{job}{names}{shards}"}
@@ -68,16 +69,31 @@ async def test_unlike_tables_train_together_as_each_does_alone(team, job, compre
     assert await train([*TABLES], 2, "tcp") == await train([*TABLES], 3, "shm") == alone
 
 
-@pytest.mark.parametrize("mode", [aiops.Sync(), aiops.Async()], ids=["Sync", "Async"])
-async def test_a_step_is_one_message_for_each_shard_and_direction(team, monkeypatch, mode):
-    (client,), ops = await with_tables(team, mode=mode), []
-    send = (channel := type(client._state.cluster.arbiter)).send
+@pytest.fixture
+def ops(monkeypatch):
+    """The lookups and pushes of tables that any client sends."""
+    sent, send = [], Channel.send
 
     def watched(self, messages, **options):
-        ops.extend(each.op for each in messages if each.op.endswith("_ids"))
+        sent.extend(each.op for each in messages if each.op.endswith("_ids"))
         send(self, messages, **options)
 
-    monkeypatch.setattr(channel, "send", watched)
+    monkeypatch.setattr(Channel, "send", watched)
+    return sent
+
+
+async def test_only_a_network_gets_a_batch_in_small_parts(team, ops, far):
+    (client,) = await with_tables(team, tables=plain("t", dim=100), shards=1, transport="tcp")
+    await client.send_grad("t", aiops.SelectedRows(IDS, await client.pull_rows("t", IDS) + 1))
+    await client.step()
+    parts = 3 if far else 1
+    assert ops == ["pull_ids"] * parts + ["push_ids"] * parts
+    assert (await client.pull_rows("t", IDS) == -1).all()
+
+
+@pytest.mark.parametrize("mode", [aiops.Sync(), aiops.Async()], ids=["Sync", "Async"])
+async def test_a_step_is_one_message_for_each_shard_and_direction(team, ops, mode):
+    (client,) = await with_tables(team, mode=mode)
     for name, rows in (await client.pull_many(dict.fromkeys(TABLES, IDS[:100]))).items():
         for _ in range(20):
             await client.send_grad(name, aiops.SelectedRows(IDS[:100], rows))
