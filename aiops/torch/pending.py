@@ -76,16 +76,15 @@ class TableGradients:
                     table.show(anchor)
             self._clipping.forget_means()
 
-    def drop(self, name: str) -> None:
+    def drop(self, *names: str) -> None:
         with self._lock:
-            self._tables[name].clear()
+            for name in names:
+                self._tables[name].clear()
             self._clipping.forget_means()
 
     def drop_all(self, others: Collection[str] = ()) -> None:
         with self._lock:
-            for name in self._tables.keys() - set(others):
-                self._tables[name].clear()
-            self._clipping.forget_means()
+            self.drop(*self._tables.keys() - set(others))
 
     def overflowed(self, others: Collection[str] = ()) -> bool:
         """Says whether a gradient has an infinity or a NaN."""
