@@ -12,7 +12,8 @@ import numpy as np
 import aiops
 from aiops.spawn import ServerProcess
 from bench.machine import resident_bytes
-from bench.turns import Plan
+from bench.standings import Ratio
+from bench.turns import Plan, order
 from bench.workloads import BATCH, EPS, LR, uniform, wide_ids, zipf
 from wire import Array
 
@@ -74,15 +75,13 @@ def compare(small: Subject, large: Subject) -> None:
     rng = np.random.default_rng(0)
     for kind, draw in {"uniform": uniform, "zipf": zipf}.items():
         times: dict[Subject, list[float]] = {small: [], large: []}
-        for turn in range(PLAN.turns):
-            for each in (large, small) if turn % 2 else (small, large):
-                batches = [draw(rng, each.rows) for _ in range(PLAN.warm_up + PLAN.timed)]
-                times[each].append(each.take_turn(batches))
-        low, ratio, high = statistics.quantiles(np.divide(times[large], times[small]))
+        for each in order([small, large], PLAN.turns):
+            batches = [draw(rng, each.rows) for _ in range(PLAN.warm_up + PLAN.timed)]
+            times[each].append(each.take_turn(batches))
         print(
             f"{kind}: {statistics.median(times[small]):.2f} ms a round at {small.rows} rows, "
-            f"{statistics.median(times[large]):.2f} at {large.rows}: {ratio:.2f} times, quartiles "
-            f"{low:.2f} to {high:.2f}"
+            f"{statistics.median(times[large]):.2f} at {large.rows}: "
+            f"{Ratio.of(times[large], times[small])} times"
         )
 
 
