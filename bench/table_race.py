@@ -154,7 +154,7 @@ def _check(race: Race, losses: dict[str, list[float]]) -> None:
     steps_checked = min(BATCHES + 2, *map(len, losses.values()))
     expected = [step(number % BATCHES) for number in range(steps_checked)]
     for name, found in losses.items():
-        tolerance = 3e-2 if name == PEER else 5e-4 if race.is_dlrm else 1e-5
+        tolerance = 1e-2 if name == PEER else 5e-4 if race.is_dlrm else 1e-5
         np.testing.assert_allclose(found[:steps_checked], expected, rtol=tolerance, err_msg=name)
     assert min(expected) < expected[0], "nothing was learned"
 
