@@ -9,7 +9,6 @@ from aiops.client import (
     connect,
     connect_blocking,
 )
-from aiops.client.row_batch import Bags, RowBatch
 from aiops.client.series import BlockingSeries, Series
 from aiops.errors import (
     AccessDenied,
@@ -39,6 +38,7 @@ from aiops.optim.optimizers import FTRL, RowwiseAdagrad
 from aiops.protocol.modes import Async, DiLoCo, Geo, Sync
 from aiops.protocol.rows import SelectedRows
 from aiops.protocol.tables import Normal, Uniform, Zeros
+from aiops.rows.batch import Bags, RowBatch
 from aiops.version import __version__
 
 __all__ = [

@@ -34,7 +34,8 @@ MAY_IMPORT = {
     "dialing": {"protocol"},
     "device": {"protocol"},
     "checkpoint": {"protocol", "arguments"},
-    "client": {"device", "launch", *BELOW_THE_CLIENT},
+    "rows": {"kernels", "protocol"},
+    "client": {"device", "launch", "rows", *BELOW_THE_CLIENT},
     "server.store": STORE,
     "server.job": JOB,
     "server.requests": REQUESTS,
@@ -44,7 +45,7 @@ MAY_IMPORT = {
     "launch": {"checkpoint", *ON_THE_CLIENT},
     "status": ON_THE_CLIENT,
     "demo": {"", "launch", *ON_THE_CLIENT},
-    "": {"client", "launch", "optim", "protocol"},
+    "": {"client", "launch", "optim", "protocol", "rows"},
 }
 
 

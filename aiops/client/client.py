@@ -15,7 +15,6 @@ from aiops import checks
 from aiops.client import reading, sending
 from aiops.client.modes.stepper import StepResult
 from aiops.client.recovery import Recovery
-from aiops.client.row_batch import RowBatch
 from aiops.client.series import Series
 from aiops.client.state import ClientState
 from aiops.client.steps import OpenStep, PendingStep
@@ -32,6 +31,7 @@ from aiops.errors import (
 from aiops.optim import Optimizer
 from aiops.protocol.modes import Async, Mode, Sync
 from aiops.protocol.tables import Init, Normal, TableSpec, default_seed
+from aiops.rows.batch import RowBatch
 from wire import Array
 
 _NORMAL = Normal(0.01)

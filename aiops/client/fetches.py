@@ -8,10 +8,10 @@ import numpy as np
 
 from aiops.client.channel import Call, Channel
 from aiops.client.cluster import Cluster
-from aiops.client.routing import Part, Routing
 from aiops.kernels import routing as kernels
 from aiops.protocol import CHUNK_BYTES
 from aiops.protocol.placement import BLOCK_BYTES_MAX
+from aiops.rows.routing import Part, Routing
 from wire import Array, Message, WireError
 from wire.frames import Descriptor
 

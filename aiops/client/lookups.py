@@ -11,11 +11,11 @@ import numpy as np
 from aiops.client import fetches
 from aiops.client.cluster import Cluster
 from aiops.client.fetches import Fetch
-from aiops.client.routing import Feature, Routing
-from aiops.client.row_batch import RowBatch
 from aiops.client.row_buffers import RowBuffers
 from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TablePlacement
+from aiops.rows.batch import RowBatch
+from aiops.rows.routing import Feature, Routing
 from wire import Array
 
 PREFETCHES_MAX = 64  # Calls for one table. An older one is forgotten.

@@ -26,8 +26,8 @@ from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TablePlacement
 
 if TYPE_CHECKING:
-    from aiops.client.routing import Feature
     from aiops.client.tables import Tables  # It loads the kernels, so it is imported on first use.
+    from aiops.rows.routing import Feature
 
 log = logging.getLogger("aiops.client")
 

@@ -12,13 +12,13 @@ from aiops.client.cluster import Cluster
 from aiops.client.fetches import parts_for
 from aiops.client.gradients import Gradient
 from aiops.client.lookups import Lookups
-from aiops.client.row_batch import RowBatch
 from aiops.kernels import arithmetic, codecs
 from aiops.protocol import modes
 from aiops.protocol.compression import Layout
 from aiops.protocol.placement import Placement
 from aiops.protocol.spec import FLOAT32, INT64
 from aiops.protocol.tables import TablePlacement
+from aiops.rows.batch import RowBatch
 from wire import Array
 from wire.outbox import payload_bytes
 

@@ -12,8 +12,6 @@ from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
 from aiops.client.lookups import Lookups
 from aiops.client.replicas import landing_for_rows, require_shape, result_for
-from aiops.client.routing import Feature
-from aiops.client.row_batch import RowBatch
 from aiops.client.table_gradients import TableGradient
 from aiops.client.transfers import Transfers
 from aiops.device import HostDestination, host
@@ -21,9 +19,12 @@ from aiops.errors import InvalidArgument, InvalidType, Mismatch, NonFinite
 from aiops.kernels import arithmetic
 from aiops.kernels.routing import shards_of
 from aiops.protocol import rows_per_chunk
+from aiops.protocol.ids import table_ids
 from aiops.protocol.rows import SelectedRows
 from aiops.protocol.spec import FLOAT32, INT64
-from aiops.protocol.tables import TablePlacement, table_ids
+from aiops.protocol.tables import TablePlacement
+from aiops.rows.batch import RowBatch
+from aiops.rows.routing import Feature
 from wire import Array, Message
 from wire.frames import Descriptor
 

@@ -17,10 +17,11 @@ from aiops.client.window import Window
 from aiops.device import host
 from aiops.errors import BadCheckpoint, InvalidArgument, Mismatch
 from aiops.protocol import rows_per_chunk
+from aiops.protocol.ids import table_ids
 from aiops.protocol.pieces import OUTER, Piece
 from aiops.protocol.placement import Placement
 from aiops.protocol.spec import FLOAT32, INT64, sum_dtype
-from aiops.protocol.tables import TablePlacement, table_ids
+from aiops.protocol.tables import TablePlacement
 from wire import Array
 
 _BY_ROW_WITHOUT_OPTIMIZER = "ids", "values", "stamps", "counts"

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 import aiops
 from aiops import checks
-from aiops.protocol.tables import Init, Normal, TableSpec, table_ids
+from aiops.protocol.ids import table_ids
+from aiops.protocol.tables import Init, Normal, TableSpec
 from aiops.torch import anchors, pending, table_settings
 from aiops.torch.client import trainer
 from aiops.torch.table_gradient import Ids, Rows

@@ -3,9 +3,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from aiops.client.routing import Routing
 from aiops.kernels.routing import checksums, shards_of
 from aiops.protocol.tables import TablePlacement, TableSpec
+from aiops.rows.routing import Routing
 from aiops.server.store.memory import Memory
 from aiops.server.store.tables import Table
 from tests.server.store.sharded import EDGE_IDS, random_ids, summed

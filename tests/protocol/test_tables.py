@@ -6,7 +6,8 @@ import pytest
 
 from aiops import errors
 from aiops.optim import FTRL, RowwiseAdagrad
-from aiops.protocol.tables import Normal, TableSpec, Uniform, Zeros, table_ids
+from aiops.protocol.ids import table_ids
+from aiops.protocol.tables import Normal, TableSpec, Uniform, Zeros
 
 CHANGES = [
     {"dim": 5},

@@ -18,7 +18,7 @@ from wire import Array
 from wire.dtypes import address_of
 
 if TYPE_CHECKING:
-    from aiops.client.routing import Routing  # It loads the kernels.
+    from aiops.rows.routing import Routing  # It loads the kernels.
 
 _LINE_BYTES = 64
 
