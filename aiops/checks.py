@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from aiops.errors import InvalidArgument, InvalidType, LimitExceeded
 
 NAME_BYTES_MAX = 1024
+_NAMES_SHOWN = 8
 
 
 def number(what: str, value: Any, *, positive: bool = False, below: float = math.inf) -> float:
@@ -74,3 +75,35 @@ def name(what: str, value: object) -> str:
     if size > NAME_BYTES_MAX:
         raise LimitExceeded(f"{what} has {size} bytes and the limit is {NAME_BYTES_MAX}")
     return str(value)
+
+
+def names(doing: str, given: Any) -> list[str]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise InvalidType(f"{doing} takes a list of names, got {type(given).__name__}")
+    return [name("a parameter's name", each) for each in given]
+
+
+def mapping(doing: str, of: str, given: Any) -> Mapping[Any, Any]:
+    if not isinstance(given, Mapping):
+        raise InvalidType(f"{doing} takes a dict of {of}, got {type(given).__name__}")
+    return given
+
+
+def features(doing: str, given: Any) -> list[tuple[Any, Any]]:
+    """The pairs of a table's name and its ids that make a batch."""
+    pairs = [*given.items()] if isinstance(given, Mapping) else given
+    if not isinstance(pairs, list | tuple) or not pairs:
+        raise InvalidType(
+            f"{doing} takes a dict of tables' names and ids, or a list of such pairs, with at "
+            f"least one entry; got {type(given).__name__}"
+        )
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InvalidType(f"{doing} takes pairs (name, ids), got {type(pair).__name__}")
+    return [*pairs]
+
+
+def some(names: Collection[str]) -> str:
+    """Lists the first few, for a message."""
+    shown, more = ", ".join(map(repr, [*names][:_NAMES_SHOWN])), len(names) - _NAMES_SHOWN
+    return f"{shown} and {more} more" if more > 0 else shown or "none"

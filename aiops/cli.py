@@ -16,6 +16,7 @@ from aiops.version import __version__
 _COMMANDS = {
     "server": ("aiops.server.command", "run a parameter server"),
     "status": ("aiops.status.command", "show the jobs on running servers"),
+    "jobs": ("aiops.status.jobs", "list, show or delete the jobs on running servers"),
     "run": ("aiops.launch.command", "run a training script as several local trainers"),
     "demo": ("aiops.demo.command", "train a small language model through local servers"),
     "compile": ("aiops.kernels.command", "compile the kernels ahead, as for a container image"),

@@ -33,9 +33,10 @@ MAY_IMPORT = {
     "kernels": {"optim", "protocol", "arguments"},
     "dialing": {"protocol"},
     "device": {"protocol"},
-    "checkpoint": {"protocol", "arguments"},
+    "serving": {"rows", "server.store", "protocol"},
+    "checkpoint": {"protocol", "arguments", "serving"},
     "rows": {"kernels", "protocol"},
-    "client": {"device", "launch", "rows", *BELOW_THE_CLIENT},
+    "client": {"device", "launch", "rows", "serving", *BELOW_THE_CLIENT},
     "server.store": STORE,
     "server.job": JOB,
     "server.requests": REQUESTS,
@@ -45,7 +46,7 @@ MAY_IMPORT = {
     "launch": {"checkpoint", *ON_THE_CLIENT},
     "status": ON_THE_CLIENT,
     "demo": {"", "launch", *ON_THE_CLIENT},
-    "": {"client", "launch", "optim", "protocol", "rows"},
+    "": {"client", "launch", "optim", "protocol", "rows", "serving", "checkpoint"},
 }
 
 

@@ -5,17 +5,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from aiops.checkpoint import datafile, disk
-from aiops.checkpoint.content import PARAMETER, Entry, Json, Layout, from_json, require_shape
+from aiops.checkpoint.content import (
+    PARAMETER,
+    Entry,
+    Json,
+    Layout,
+    from_json,
+    require_shape,
+    to_json,
+)
 from aiops.checkpoint.reader import Reader
 from aiops.errors import InvalidArgument
 from aiops.protocol.model_layout import LAYOUT, UNTRAINED, Buffer, ModelLayout, prefixed
+from wire import Array
 from wire.dtypes import CODES
 
 log = logging.getLogger(__name__)
@@ -45,9 +56,31 @@ class Weight(NamedTuple):
         return cls(name, Layout(CODES[entry.parameter.dtype], entry.parameter.shape), entry)
 
 
+class Model(NamedTuple):
+    """A model's layout, and the names of the wrappers that share it."""
+
+    owners: list[str]
+    layout: ModelLayout
+
+
 def optimizer_names(reader: Reader) -> list[str]:
     names = (entry.name.rpartition("/") for entry in reader.entries if entry.kind == PARAMETER)
     return [owner for owner, _, name in names if name == LAYOUT]
+
+
+def read_all(reader: Reader) -> list[Model]:
+    names = {entry.name for entry in reader.entries if entry.kind == PARAMETER}
+    with disk.reading(reader.folder):
+        stored = {name: _read_layout(reader, name) for name in optimizer_names(reader)}
+        return shared(stored, names)
+
+
+def shared(stored: Mapping[str, Json], names: Container[str] = ()) -> list[Model]:
+    """Returns the models of these wrappers' layouts, in a job with these parameters."""
+    owners: dict[str, list[str]] = {}
+    for owner, fields in stored.items():
+        owners.setdefault(to_json(fields), []).append(owner)
+    return [Model(each, _merged(stored[each[0]], each, names)) for each in owners.values()]
 
 
 def state_dict(reader: Reader, optimizers: Sequence[str]) -> list[Weight]:
@@ -60,21 +93,18 @@ def state_dict(reader: Reader, optimizers: Sequence[str]) -> list[Weight]:
         return parameters[name]
 
     with disk.reading(reader.folder):
-        stored = [_read_layout(reader, prefixed(name, LAYOUT)) for name in optimizers]
-    if any(other != stored[0] for other in stored):
+        found = shared({name: _read_layout(reader, name) for name in optimizers}, parameters)
+    if len(found) > 1:
         raise InvalidArgument(
             f"the optimizers {list(optimizers)} have different models; export one at a time"
         )
+    layout = found[0].layout
     with disk.reading(reader.folder):
-        # They differ only in format 1, where each optimizer knows just its own names.
-        layouts = [ModelLayout.from_fields(stored[0], name, parameters) for name in optimizers]
-        layout, weights = layouts[-1], []
-        for key in layout.parameters:
-            sources = [each.parameters[key] for each in reversed(layouts)]
-            source = min(sources, key=lambda each: each.name.endswith(UNTRAINED + each.key))
-            weights.append(Weight.of(key, find(source.name)))
-        weights += [
-            _buffer(each, find(layout.packed)) for each in layout.buffers if each.persistent
+        weights = [
+            _buffer(each, find(layout.packed))
+            if isinstance(each, Buffer)
+            else Weight.of(key, find(each.name))
+            for key, each in layout.entries().items()
         ]
     if layout.unstored:
         unstored = list(layout.unstored)
@@ -82,17 +112,39 @@ def state_dict(reader: Reader, optimizers: Sequence[str]) -> list[Weight]:
     return weights
 
 
-def _read_layout(reader: Reader, name: str) -> Json:
+def read_bytes(reader: Reader, name: str, nbytes_max: float = math.inf) -> Array:
+    """Returns one of the parameters of bytes that describe a model."""
+
     def wanted(entry: Entry) -> bool:
         return (entry.kind, entry.name) == (PARAMETER, name)
 
-    found = next(filter(wanted, reader.entries), None)
-    if found is None or found.parameter.dtype != np.uint8:
-        raise ValueError(f"{name!r} does not describe a model")
-    if found.parameter.nbytes > datafile.HEADER_BYTES_MAX:
-        raise ValueError(f"{name!r} is too large to describe a model")
+    with disk.reading(reader.folder):
+        found = next(filter(wanted, reader.entries), None)
+        if found is None or found.parameter.dtype != np.uint8:
+            raise ValueError(f"{name!r} does not describe a model")
+        if found.parameter.nbytes > nbytes_max:
+            raise ValueError(f"{name!r} is too large to describe a model")
     parts = sorted(reader.parts(wanted), key=lambda part: part.start)
-    return from_json(b"".join(part.rows["values"].tobytes() for part in parts))
+    return np.concatenate([np.empty(0, np.uint8), *(part.rows["values"] for part in parts)])
+
+
+def _read_layout(reader: Reader, owner: str) -> Json:
+    return from_json(
+        read_bytes(reader, prefixed(owner, LAYOUT), datafile.HEADER_BYTES_MAX).tobytes()
+    )
+
+
+def _merged(fields: Json, owners: list[str], names: Container[str]) -> ModelLayout:
+    """The owners' layouts differ only in format 1, where each knows just its own names."""
+    layouts = [ModelLayout.from_fields(fields, owner, names) for owner in reversed(owners)]
+    sources = {
+        key: min(
+            (each.parameters[key] for each in layouts),
+            key=lambda each: each.name.endswith(UNTRAINED + each.key),
+        )
+        for key in layouts[0].parameters
+    }
+    return dataclasses.replace(layouts[0], parameters=sources)
 
 
 def _buffer(buffer: Buffer, packed: Entry) -> Weight:

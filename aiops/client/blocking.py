@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from aiops.client.client import Client
 from aiops.client.connecting import open_client
+from aiops.client.mirror import BlockingMirror
 from aiops.client.modes import StepResult
 from aiops.client.series import BlockingSeries
 from aiops.client.settings import resolve
@@ -139,8 +140,12 @@ class BlockingClient:
     def open_series(self, name: str, about: str = "") -> BlockingSeries:
         return BlockingSeries(self._client.open_series(name, about))
 
-    def on_load(self, callback: Callable[[], object]) -> None:
-        self._client.on_load(callback)
+    def on_load(
+        self,
+        callback: Callable[[], object],
+        before: Callable[[], Mapping[str, bytes] | None] | None = None,
+    ) -> None:
+        self._client.on_load(callback, before)
 
     def on_save(self, callback: Callable[[], Mapping[str, Any] | None]) -> None:
         self._client.on_save(callback)
@@ -155,8 +160,14 @@ class BlockingClient:
         async def following() -> tuple[Array, Array] | None:
             return await anext(chunks, None)
 
-        while (chunk := run_blocking(following())) is not None:
-            yield chunk
+        try:
+            while (chunk := run_blocking(following())) is not None:
+                yield chunk
+        finally:
+            run_blocking(chunks.aclose())
+
+    def mirror(self, names: Sequence[str] | None = None) -> BlockingMirror:
+        return BlockingMirror(run_blocking(self._client.mirror(names)))
 
     def __enter__(self) -> Self:
         return self
@@ -174,6 +185,7 @@ def connect_blocking(
     job: str = "default",
     exists: bool | None = None,
     readonly: bool = False,
+    admin: bool = False,
     timeout: float = 300,
     token: str | None = None,
     transport: str = "auto",

@@ -6,13 +6,15 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from aiops import checks
-from aiops.client import reading, sending
+from aiops.client import lazy_imports, reading, sending
+from aiops.client.loading.options import LoadOptions, LoadResult
+from aiops.client.mirror import Mirror
 from aiops.client.modes.stepper import StepResult
 from aiops.client.recovery import Recovery
 from aiops.client.series import Series
@@ -193,10 +195,11 @@ class Client:
         plain state is only queued, ahead of any gradients, and the next step confirms it.
         """
         state = self._state
-        state.require_trainer("assign()")
+        state.require_writer("assign()")
         if checks.flag("create", create):
+            state.require_trainer("assign(create=True)")
             state.require_job_is_meant(f"assign({name!r}, create=True)")
-        wait = checks.flag("wait", wait) or not isinstance(self.mode, Sync)
+        wait = checks.flag("wait", wait) or not isinstance(self.mode, Sync) or self.rank is None
         async with state.overwriting(name):
             if create:
                 await state.parameters.create(name, value)
@@ -224,10 +227,7 @@ class Client:
     async def send_grads(self, grads: Mapping[str, Any], *, copy: bool = False) -> None:
         """Does `send_grad()` for each name and gradient, at a far lower cost for small ones. If one
         is refused, none is sent."""
-        if not isinstance(grads, Mapping):
-            raise InvalidType(
-                f"send_grads() takes a dict of names and gradients, got {type(grads).__name__}"
-            )
+        checks.mapping("send_grads()", "names and gradients", grads)
         await sending.send(self._state, dict(grads), copy, "send_grads()")
 
     @_recovering
@@ -285,14 +285,16 @@ class Client:
         """The servers' values of these parameters. In Sync and DiLoCo all are of one step."""
         state = self._state
         await state.before_reading("pull_all()")
-        return await reading.pull_all(state.cluster, state.parameters, _names("pull_all()", names))
+        return await reading.pull_all(
+            state.cluster, state.parameters, checks.names("pull_all()", names)
+        )
 
     @_recovering
     async def pull_state(self, names: Sequence[str]) -> dict[str, dict[str, Array]]:
         """The values and optimizer state of these parameters and tables, as `pull_all()` reads."""
         state = self._state
         await state.before_reading("pull_state()")
-        wanted = _names("pull_state()", names)
+        wanted = checks.names("pull_state()", names)
         return await state.pull_state(wanted)
 
     @_recovering
@@ -307,8 +309,7 @@ class Client:
         """
         own = self._state
         own.require_idle_trainer("assign_state()")
-        if not isinstance(state, Mapping):
-            raise InvalidType(f"assign_state() takes a dict of arrays, got {type(state).__name__}")
+        checks.mapping("assign_state()", "arrays", state)
         arrays = {
             checks.name("a key of the state", key): await own.transfers.on_host(repr(key), value)
             for key, value in state.items()
@@ -319,11 +320,12 @@ class Client:
     async def drop(self, name: str) -> None:
         """Removes a parameter or a table, and frees its memory. No other trainer may have it."""
         state = self._state
-        state.require_idle_trainer("drop()")
+        state.require_writer("drop()", idle=True)
         placement = await state.parameters.find(name, fresh=True)
         await state.stepper.before_overwrite(placement)
         await state.parameters.drop(placement, check_only=True)
-        if name in state.parameters.registered or state.parameters.known_table(name):
+        is_known = name in state.parameters.registered or state.parameters.known_table(name)
+        if is_known and self.rank is not None:
             await self.unregister(name)
         await state.parameters.drop(placement)
 
@@ -339,10 +341,7 @@ class Client:
         """Does `pull_rows()` for each name in `ids`. Tables share one round trip."""
         state = self._state
         state.check()
-        if not isinstance(ids, Mapping):
-            raise InvalidType(
-                f"pull_many() takes a dict of names and ids, got {type(ids).__name__}"
-            )
+        checks.mapping("pull_many()", "names and ids", ids)
         wanted = [(name, each, None) for name, each in ids.items()]
         return dict(zip(ids, await state.pull_rows(wanted, "pull_many()"), strict=True))
 
@@ -394,7 +393,7 @@ class Client:
     async def assign_rows(self, name: str, ids: Any, values: Any) -> None:
         """Sets rows of a table, and keeps their optimizer state. Of repeats, the last counts."""
         state = self._state
-        state.require_trainer("assign_rows()")
+        state.require_writer("assign_rows()")
         tables, table = await state.table(name)
         await state.stepper.before_overwrite(table)
         await tables.assign(table, ids, values)
@@ -403,7 +402,7 @@ class Client:
     async def delete_rows(self, name: str, ids: Any) -> int:
         """Deletes rows of a table, and returns how many existed. An id that recurs starts anew."""
         state = self._state
-        state.require_trainer("delete_rows()")
+        state.require_writer("delete_rows()")
         tables, table = await state.table(name)
         await state.stepper.before_overwrite(table)
         return await tables.delete(table, ids)
@@ -422,13 +421,36 @@ class Client:
         await self._state.stepper.wait_until_idle()
         return await tables.digest(table)
 
-    async def scan_rows(self, name: str) -> AsyncIterator[tuple[Array, Array]]:
+    async def scan_rows(self, name: str) -> AsyncGenerator[tuple[Array, Array], None]:
         """Yields a table's ids and rows in chunks. A row that exists throughout comes once."""
         state = self._state
         await state.settle()
         tables, table = await state.table(name)
-        async for chunk in tables.scan(table):
-            yield chunk
+        async with contextlib.aclosing(tables.scan(table)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    @_recovering
+    async def mirror(self, names: Sequence[str] | None = None) -> Mirror:
+        """Copies these parameters and tables, or all that the job has now or later, into this
+        process. The copy answers without the servers, and `refresh()` brings it up to date."""
+        state = self._state
+        state.check()
+        if self.rank is not None:
+            raise InvalidArgument(
+                "a trainer cannot call mirror(), as a refresh may wait for its step; connect "
+                "another client with readonly=True"
+            )
+        wanted = None if names is None else [*dict.fromkeys(checks.names("mirror()", names))]
+        following = await lazy_imports.load(state.cluster.monitor, "aiops.client.following")
+        state.feeds.close_unused(state.cluster)
+        mirror = Mirror(following.Follower(state, self._recovery, wanted))
+        try:
+            await mirror.refresh()
+        except BaseException:
+            mirror.close()
+            raise
+        return mirror
 
     @_recovering
     async def set_hyperparameters(
@@ -470,20 +492,40 @@ class Client:
         await self._state.save(path)
 
     @_recovering
-    async def load(self, path: str | os.PathLike[str]) -> None:
+    async def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        only: Sequence[str] | None = None,
+        rename: Mapping[str, str] | None = None,
+        strict: bool = True,
+    ) -> LoadResult:
         """Puts a checkpoint on the servers, and refreshes the registered arrays. Every trainer
-        calls it, and only rank 0 reads the folder. This step's gradients are dropped."""
+        calls it, and only rank 0 reads the folder. This step's gradients are dropped.
+
+        `only` lists the checkpoint's names to take, and `rename` maps them to the job's. Unless it
+        is `strict`, what does not fit stays as it is.
+        """
         state = self._state
         state.require_idle_trainer("load()")
+        options = LoadOptions(only, rename, strict)
         if state.writing_arrays or state.stepper.is_mid_update:
             raise InvalidArgument("load() during another call, or within an eager step")
         with state.writing("load()"):
-            await state.load(path)
+            result = await state.load(path, options)
         state.announce_load()
+        return result
 
-    def on_load(self, callback: Callable[[], object]) -> None:
-        """Has `callback()` called whenever `load()` has refreshed the registered arrays."""
+    def on_load(
+        self,
+        callback: Callable[[], object],
+        before: Callable[[], Mapping[str, bytes] | None] | None = None,
+    ) -> None:
+        """Has `callback()` called whenever `load()` has refreshed the registered arrays, and
+        `before()` when it begins. That may return models' layouts, by their wrappers' names."""
         self._state.on_load.append(callback)
+        if before is not None:
+            self._state.before_load.append(before)
 
     def on_save(self, callback: Callable[[], Mapping[str, Any] | None]) -> None:
         """Has `callback()` called by `save()`. The values that it returns by name go into the
@@ -556,7 +598,7 @@ class Client:
         with contextlib.suppress(JobDeleted):  # Another trainer was quicker, and does the rest.
             await state.settle()
             cluster = state.cluster
-            state.require_idle_trainer("delete_job()")
+            state.require_writer("delete_job()", idle=True)
             try:
                 # The arbiter goes first: what a crash leaves on the others is then recognised.
                 await cluster.ask(cluster.arbiter, "delete_job", {}, "delete_job()")
@@ -582,9 +624,3 @@ class Client:
         state.require_idle_trainer(doing)
         at_once = isinstance(self.mode, Async) and self.mode.staleness is None
         tables.lookups.prefetch(checked, at_once, state.stepper.open_round)
-
-
-def _names(doing: str, names: Sequence[str]) -> list[str]:
-    if isinstance(names, str) or not isinstance(names, Iterable):
-        raise InvalidType(f"{doing} takes a list of names, got {type(names).__name__}")
-    return [checks.name("a parameter's name", name) for name in names]

@@ -57,6 +57,7 @@ def connect(
     job: str = "default",
     exists: bool | None = None,
     readonly: bool = False,
+    admin: bool = False,
     timeout: float = 300,
     token: str | None = None,
     transport: str = "auto",

@@ -81,7 +81,8 @@ async def _observe(cluster: Cluster, servers: list[str], job: dict[str, Any] | N
     settings = cluster.settings
     if settings.exists is not None and settings.exists != (job is not None):
         raise no_such_job(settings.job) if settings.exists else job_exists(settings.job)
-    await cluster.ask_each(cluster.channels, "observe", {"servers": servers}, "connect()")
+    request = {"servers": servers, "admin": settings.admin}
+    await cluster.ask_each(cluster.channels, "observe", request, "connect()")
     return Start(0, 0 if job is None else field(job, "step", int))
 
 

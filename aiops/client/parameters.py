@@ -68,10 +68,16 @@ class Parameters:
             return self._known[name]
         cluster = self._cluster
         answer = await cluster.ask(cluster.arbiter, "lookup", {"name": name}, "a look-up")
-        if "table" in answer.fields:
-            return await self._open_table(answer)
-        self._known[name] = placement = self._placement_in(answer)
-        return placement
+        return await self._found(answer)
+
+    async def find_all(self, names: list[str]) -> list[Placement]:
+        """Asks the arbiter for all of these at once."""
+        calls = [Call() for _ in names]
+        for call, name in zip(calls, names, strict=True):
+            self._cluster.arbiter.request(call, "lookup", {"name": name})
+        for call in calls:
+            await self._cluster.wait(call, "a look-up")
+        return [await self._found(call.answers[self._cluster.arbiter]) for call in calls]
 
     def forget_unbound(self) -> bool:
         """Forgets the placements that another client may have dropped. Says whether there were
@@ -293,6 +299,13 @@ class Parameters:
     async def find_parameter(self, name: str, instead: str, *, fresh: bool = False) -> Placement:
         if isinstance(placement := await self.find(name, fresh=fresh), TablePlacement):
             raise InvalidArgument(f"{name!r} is a table, which has no whole value; use {instead}")
+        return placement
+
+    async def _found(self, answer: Message) -> Placement:
+        if "table" in answer.fields:
+            return await self._open_table(answer)
+        placement = self._placement_in(answer)
+        self._known[placement.spec.name] = placement
         return placement
 
     def _placement_in(self, answer: Message) -> Placement:

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from aiops.client.channel import Call, Channel
 from aiops.client.cluster import Cluster
-from aiops.client.waiting import run_blocking
 from aiops.client.window import Window
 from aiops.errors import Error, Timeout
 
@@ -43,13 +42,10 @@ class Pause:
                 finally:
                     await self._clean_up()
 
-        running = self.cluster.monitor.start(lambda: run_blocking(paused_work()))
         try:
-            while not running.done():  # Each of its waits has a deadline.
-                await self.cluster.monitor.wait(running.done, self.cluster.settings.timeout)
+            return await self.cluster.monitor.run(paused_work, self.cluster.settings.timeout)
         finally:
             self._cancelled.set()
-        return running.result()
 
     async def renew(self) -> None:
         """Extends the pause, which lapses unless this is called often. Raises if `run()` was

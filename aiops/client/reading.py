@@ -14,6 +14,7 @@ from aiops.client.cluster import Cluster
 from aiops.client.parameters import Parameters
 from aiops.client.pause import Pause
 from aiops.client.replicas import Replica
+from aiops.client.scanning import scanning
 from aiops.device import HostDestination
 from aiops.errors import InvalidArgument, Timeout
 from aiops.protocol import pieces
@@ -55,7 +56,8 @@ class StateReader:
 
     async def read(self, placement: Placement) -> None:
         if isinstance(placement, TablePlacement):
-            await self._read_table(placement)
+            async with scanning(self._pause.cluster, placement, self._pause.doing):
+                await self._read_table(placement)
         else:
             await self._read_parameter(placement)
 

@@ -1,4 +1,4 @@
-"""`allow_lost_steps`: after a server's crash, a client joins its job again by itself."""
+"""Joins a job again: with `allow_lost_steps` after a server's crash, and for a mirror."""
 
 from __future__ import annotations
 
@@ -46,6 +46,30 @@ class Recovery:
             self._lock.release()
             monitor.notify()
         return True
+
+    async def reconnect(self, failed: Cluster) -> bool:
+        """Connects a client without a rank again, unless it was closed on purpose, and says whether
+        it did. It may be tried any number of times, and it blocks."""
+        state = self._state
+        try:
+            with self._lock:
+                if state.cluster is failed and not (state.has_left or failed.is_inherited):
+                    failed.abort("it has lost its job")
+                    await self._observe_again(failed)
+        finally:
+            if state.has_left:
+                state.cluster.abort("close() was called")
+            failed.monitor.notify()
+        return not state.cluster.closed
+
+    async def _observe_again(self, failed: Cluster) -> None:
+        settings = dataclasses.replace(self._asked, exists=None)
+        cluster = Cluster(settings, failed.monitor, failed.tracer)
+        try:
+            self._state.attach(cluster, type(self._state.stepper), await joining.join(cluster))
+        except BaseException as error:
+            cluster.abort(f"it could not connect again: {error}")
+            raise
 
     async def _join_again(self, failed: Cluster, crash: StepsLost) -> None:
         """Tries again, for up to the timeout, if another crash breaks it off."""

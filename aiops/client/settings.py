@@ -25,7 +25,8 @@ class Settings:
     """The checked arguments of `connect()`."""
 
     servers: list[str]  # Empty for an embedded server.
-    readonly: bool
+    readonly: bool  # It is no trainer.
+    admin: bool  # It may write all the same.
     rank: int | None  # None for a readonly client, and until the servers have given one.
     replaces: bool  # Whether `rank=` was given, which allows pushing out a live trainer.
     world_size: int  # 0 if none was given.
@@ -67,6 +68,7 @@ def resolve(
     job: str,
     exists: bool | None,
     readonly: bool,
+    admin: bool,
     timeout: float,
     token: str | None,
     transport: str,
@@ -86,22 +88,25 @@ def resolve(
         raise InvalidType(f"token must be a string, got {type(token).__name__}")
     if tls is not None and not isinstance(tls, ssl.SSLContext):
         raise InvalidType(f"tls must be an ssl.SSLContext or None, got {type(tls).__name__}")
-    if not checks.flag("readonly", readonly):
+    if checks.flag("admin", admin) & checks.flag("readonly", readonly):
+        raise InvalidArgument("admin=True may write, and readonly=True may not; leave one out")
+    readonly, reader = readonly or admin, "an admin client" if admin else "a readonly client"
+    if not readonly:
         rank, world_size = _rank_and_world_size(
             rank, world_size, optional=bool(addresses) and isinstance(mode, Async)
         )
     elif rank is not None:
-        raise InvalidArgument(f"a readonly client has no rank, got rank={rank}; leave one out")
+        raise InvalidArgument(f"{reader} has no rank, got rank={rank}; leave one out")
     min_trainers = checks.integer(
         "min_trainers", min_trainers, 1, world_size or protocol.WORLD_SIZE_MAX
     )
     dry = None
     if transport == "null":
         if readonly:
-            raise InvalidArgument('a readonly client has nothing to read with transport="null"')
+            raise InvalidArgument(f'{reader} has nothing to read with transport="null"')
         dry, addresses, rank, world_size = (rank or 0, world_size or 0), [], 0, 1
     if not addresses and (readonly or not environment.can_host(world_size)):
-        who = "a readonly client" if readonly else f"a job of {world_size} trainers"
+        who = reader if readonly else f"a job of {world_size} trainers"
         raise InvalidArgument(
             f"{who} needs servers: start them with `aiops server`, and name them in servers= or "
             "AIOPS_SERVERS"
@@ -111,6 +116,7 @@ def resolve(
     return Settings(
         servers=addresses,
         readonly=bool(readonly),
+        admin=bool(admin),
         rank=rank,
         replaces=replaces,
         world_size=world_size or 0,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 import os
 from collections import Counter
@@ -13,6 +14,8 @@ from aiops import checks
 from aiops.client import exiting, lazy_imports, reading, writing
 from aiops.client.cluster import Cluster
 from aiops.client.collectives import Collectives
+from aiops.client.feeds import Feeds
+from aiops.client.loading.options import LoadOptions, LoadResult
 from aiops.client.modes.stepper import Start, Stepper, StepResult
 from aiops.client.parameters import Parameters
 from aiops.client.reading import State
@@ -20,7 +23,7 @@ from aiops.client.timeline import now
 from aiops.client.transfers import Transfers
 from aiops.client.tuning import checked_changes
 from aiops.client.waiting import run_blocking
-from aiops.errors import InvalidArgument, InvalidType, JobExists
+from aiops.errors import InvalidArgument, JobExists
 from aiops.protocol.modes import Async, DiLoCo, Geo, Sync
 from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TablePlacement
@@ -56,7 +59,9 @@ class ClientState:
         self.tuned: dict[str, dict[str, Any]] = {}  # Hyperparameters to set again after a crash.
         # This step's replicated assignments, by name and by the collectives before them.
         self.assignments: Counter[tuple[str, int]] = Counter()
+        self.feeds = Feeds()
         self.on_load: list[Callable[[], object]] = []
+        self.before_load: list[Callable[[], Mapping[str, bytes] | None]] = []
         self.on_save: list[Callable[[], Mapping[str, Any] | None]] = []
         self.on_flush: list[tuple[Callable[[], object], Callable[[], object]]] = []
 
@@ -159,10 +164,18 @@ class ClientState:
         self.tuned.pop(name, None)
         await self.parameters.unregister(placement)
 
-    async def load(self, path: PathLike) -> None:
+    async def load(self, path: PathLike, options: LoadOptions) -> LoadResult:
         """Loads a checkpoint, and refreshes the replicas."""
-        from aiops.client import loading
+        from aiops.checkpoint import models
+        from aiops.client.loading import loader
 
+        layouts = {
+            owner: json.loads(layout)
+            for callback in list(self.before_load)
+            for owner, layout in (callback() or {}).items()
+        }
+        if options.is_warm_start and self.trains_locally and not self.joined_late:
+            await self.flush()  # What is not loaded keeps its progress.
         parameters = self.parameters
         await self.stepper.wait_until_idle()
         await parameters.wait_for_queued()  # Or one could land on what another trainer has loaded.
@@ -170,8 +183,9 @@ class ClientState:
         for replica in released:
             await self.unregister(replica.placement.spec.name)
         try:
-            step = await loading.load(
-                self.cluster, parameters, self.collectives, path, self.joined_late
+            parts = self.cluster, parameters, self.collectives
+            result = await loader.load(
+                *parts, path, options, models.shared(layouts), self.joined_late
             )
         finally:
             for replica in released if not self.cluster.closed else ():
@@ -179,14 +193,15 @@ class ClientState:
                 if await parameters.find(name, fresh=True) is replica.placement:
                     await parameters.rebind(replica)
                     await self.stepper.after_overwrite(parameters.replica(name))
-        if step is None:
+        if result is None:
             log.warning("the other trainers are ahead, so this one follows them and loads nothing")
             await self.start_over(self.stepper.step_count, "load()")
-            return
-        if not self.trains_locally:  # A local optimizer's are in no checkpoint.
-            self.tuned.clear()
-        await self.start_over(step, "load()")
+            return LoadResult(self.stepper.step_count)
+        for name in () if self.trains_locally else result.loaded:
+            self.tuned.pop(name, None)  # A local optimizer's are in no checkpoint, and stay.
+        await self.start_over(result.step, "load()")
         self.step_is_void = self.is_finished_job = self.joined_late = False
+        return result
 
     async def pull_state(self, names: list[str]) -> dict[str, State]:
         """Reads the servers' state, with what a local optimizer has done since and remembers."""
@@ -279,7 +294,20 @@ class ClientState:
     def require_trainer(self, doing: str) -> None:
         self.check()
         if self.settings.rank is None:
-            raise InvalidArgument(f"a readonly client cannot call {doing}; connect as a trainer")
+            who = "an admin client" if self.settings.admin else "a readonly client"
+            raise InvalidArgument(f"{who} cannot call {doing}; connect as a trainer")
+
+    def require_writer(self, doing: str, idle: bool = False) -> None:
+        """Lets a trainer pass, if need be only one that is not in `step()`, or an admin client."""
+        if self.settings.admin:
+            self.check()
+        elif self.settings.readonly:
+            self.check()
+            raise InvalidArgument(
+                f"a readonly client cannot call {doing}; connect as a trainer, or with admin=True"
+            )
+        else:
+            (self.require_idle_trainer if idle else self.require_trainer)(doing)
 
     def require_idle_trainer(self, doing: str) -> None:
         # It runs twice in each step, and going through `require_trainer()` shows in a small round.
@@ -328,18 +356,10 @@ class ClientState:
     async def features(self, doing: str, wanted: object) -> tuple[Tables, list[Feature]]:
         """Checks the pairs of a table's name and its ids that make a batch."""
         self.check()
-        pairs = [*wanted.items()] if isinstance(wanted, Mapping) else wanted
-        if not isinstance(pairs, list | tuple) or not pairs:
-            raise InvalidType(
-                f"{doing} takes a dict of tables' names and ids, or a list of such pairs, with at "
-                f"least one entry; got {type(wanted).__name__}"
-            )
-        found = []
-        for pair in pairs:
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise InvalidType(f"{doing} takes pairs (name, ids), got {type(pair).__name__}")
-            table = self.parameters.known_table(pair[0]) or (await self.table(pair[0]))[1]
-            found.append((table, pair[1]))
+        found = [
+            (self.parameters.known_table(name) or (await self.table(name))[1], ids)
+            for name, ids in checks.features(doing, wanted)
+        ]
         tables = await self.table_access()
         return tables, await tables.features(found)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
 from aiops.client.lookups import Lookups
 from aiops.client.replicas import landing_for_rows, require_shape, result_for
+from aiops.client.scanning import scanning
 from aiops.client.table_gradients import TableGradient
 from aiops.client.transfers import Transfers
 from aiops.device import HostDestination, host
@@ -117,7 +118,11 @@ class Tables:
 
     async def delete(self, table: TablePlacement, ids: object) -> int:
         rows, doing = await self._ids(table, ids), f"delete_rows({table.spec.name!r})"
-        return await self._write(table, "delete_ids", rows.ravel(), None, doing)
+        answers = await self._write(table, "delete_ids", rows.ravel(), None, doing)
+        if any(answer.get("untidy", bool) for answer in answers):
+            cluster = self._cluster
+            await cluster.ask_each(cluster.channels, "tidy_table", {"table": table.id}, doing)
+        return sum(answer.get("count", int) for answer in answers)
 
     async def count(self, table: TablePlacement) -> int:
         cluster, doing = self._cluster, f"count_rows({table.spec.name!r})"
@@ -125,32 +130,33 @@ class Tables:
         return sum(answer.get("count", int) for answer in answers.values())
 
     async def digest(self, table: TablePlacement) -> str:
-        cluster, total = self._cluster, 0
+        cluster, total, doing = self._cluster, 0, f"digest({table.spec.name!r})"
         cursors = dict.fromkeys(cluster.channels, 0)
-        while cursors:
-            call = Call()
-            for channel, cursor in cursors.items():
-                channel.request(call, "digest_ids", {"table": table.id, "cursor": cursor})
-            await cluster.wait(call, f"digest({table.spec.name!r})")
-            total += sum(answer.get("digest", int) for answer in call.answers.values())
-            following = {each: answer.fields["cursor"] for each, answer in call.answers.items()}
-            cursors = {each: cursor for each, cursor in following.items() if cursor is not None}
+        async with scanning(cluster, table, doing):
+            while cursors:
+                call = Call()
+                for channel, cursor in cursors.items():
+                    channel.request(call, "digest_ids", {"table": table.id, "cursor": cursor})
+                await cluster.wait(call, doing)
+                total += sum(answer.get("digest", int) for answer in call.answers.values())
+                ahead = {each: answer.fields["cursor"] for each, answer in call.answers.items()}
+                cursors = {each: cursor for each, cursor in ahead.items() if cursor is not None}
         return f"{total % 2**64:016x}"
 
-    async def scan(self, table: TablePlacement) -> AsyncIterator[tuple[Array, Array]]:
-        for channel in self._cluster.channels:
-            cursor: int | None = 0
-            while cursor is not None:
-                call, fields = Call(), {"table": table.id, "cursor": cursor}
-                self._cluster.check()
-                channel.request(call, "scan_ids", fields, sink=_ScanSink(table))
-                await self._cluster.wait(call, f"scan_rows({table.spec.name!r})")
-                cursor, (ids, values) = (
-                    (answer := call.answers[channel]).fields["cursor"],
-                    answer.tensors,
-                )
-                if len(ids):
-                    yield ids, values.reshape(-1, table.width)
+    async def scan(self, table: TablePlacement) -> AsyncGenerator[tuple[Array, Array], None]:
+        cluster, doing = self._cluster, f"scan_rows({table.spec.name!r})"
+        async with scanning(cluster, table, doing):
+            for channel in cluster.channels:
+                cursor: int | None = 0
+                while cursor is not None:
+                    call, fields = Call(), {"table": table.id, "cursor": cursor}
+                    cluster.check()
+                    channel.request(call, "scan_ids", fields, sink=_ScanSink(table))
+                    await cluster.wait(call, doing)
+                    cursor = call.answers[channel].fields["cursor"]
+                    ids, values = call.answers[channel].tensors
+                    if len(ids):
+                        yield ids, values.reshape(-1, table.width)
 
     @contextlib.contextmanager
     def _claiming(self, table: TablePlacement) -> Iterator[None]:
@@ -165,10 +171,10 @@ class Tables:
 
     async def _write(
         self, table: TablePlacement, op: str, ids: Array, values: Array | None, doing: str
-    ) -> int:
+    ) -> list[Message]:
         """Sends ids to their shards a few messages at a time, so that `values` is never copied
-        whole."""
-        count = 0
+        whole. Returns the answers."""
+        answers: list[Message] = []
         self.lookups.drop_fetched()
         for run in _runs_to_write(table, ids):
             owners, calls = shards_of(ids[run], len(table.shards)), []
@@ -179,8 +185,8 @@ class Tables:
                     channel.request(call, op, {"table": table.id}, tensors)
             for call in calls:
                 await self._cluster.wait(call, doing)
-                count += sum(answer.fields.get("count", 0) for answer in call.answers.values())
-        return count
+                answers += call.answers.values()
+        return answers
 
     async def _ids(self, table: TablePlacement, ids: object) -> Array:
         name = table.spec.name

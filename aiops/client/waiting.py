@@ -36,6 +36,14 @@ class Monitor(ABC):
     async def wait(self, ready: Condition, seconds: float) -> None:
         """Returns when `ready()` has been true, or after `seconds`."""
 
+    async def run(self, work: Callable[[], Coroutine[Any, Any, T]], seconds: float) -> T:
+        """Runs a coroutine on a thread of its own, which goes on if the caller is cancelled. Each
+        of its waits must have a deadline, since this one is renewed every so many `seconds`."""
+        running = self.start(lambda: run_blocking(work()))
+        while not running.done():
+            await self.wait(running.done, seconds)
+        return running.result()
+
     def start(self, function: Callable[[], T]) -> Future[T]:
         """Runs a blocking function on a thread of its own, and notifies when it is done."""
         future: Future[T] = Future()

@@ -24,7 +24,7 @@ from aiops.protocol.spec import FLOAT32, INT64, sum_dtype
 from aiops.protocol.tables import TablePlacement
 from wire import Array
 
-_BY_ROW_WITHOUT_OPTIMIZER = "ids", "values", "stamps", "counts"
+BY_ROW_WITHOUT_OPTIMIZER = "ids", "values", "stamps", "counts"
 _CLEARING_BYTES = 16 << 20  # What clearing the state of one block counts as in a window.
 
 
@@ -58,7 +58,7 @@ class StateWriter:
     async def send_rows(self, table: TablePlacement, rows: Mapping[str, Array]) -> None:
         routing = await lazy_imports.load(self._cluster.monitor, "aiops.kernels.routing")
         owners = routing.shards_of(rows["ids"], len(table.shards))
-        keys = [key for key in rows if table.optimizer or key in _BY_ROW_WITHOUT_OPTIMIZER]
+        keys = [key for key in rows if table.optimizer or key in BY_ROW_WITHOUT_OPTIMIZER]
         for shard in table.shards:
             own = Piece({key: rows[key][owners == shard] for key in keys}, 0, {})
             size = rows_per_chunk(table.width)  # More would keep a server from answering others.

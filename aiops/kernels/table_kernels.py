@@ -99,6 +99,27 @@ def find(slots: Array, directory: Array, keys: Array, salt: int, ids: Array, row
     return absent
 
 
+@inlined
+def take_free_row(keys: Array, tally: Array) -> int:
+    """Returns a free row below the height, or -1."""
+    while tally[_FIRST_FREE] > tally[_HEIGHT]:
+        tally[_FIRST_FREE] = keys[tally[_FIRST_FREE] - 1]
+    row: int = tally[_FIRST_FREE] - 1
+    if row >= 0:
+        tally[_FIRST_FREE] = keys[row]
+    return row
+
+
+@kernel(f"void({_MAP}, i8, i8)")
+def renumber(
+    slots: Array, directory: Array, keys: Array, salt: int, row: int, free_row: int
+) -> None:
+    """Gives an id another row."""
+    tag = _tag(keys[row], salt)
+    slots[_probe(slots, keys, _home(directory, tag), tag, keys[row])] += free_row - row
+    keys[free_row] = keys[row]
+
+
 @kernel(f"UniTuple(i8, 2)({_MAP}, i4[::1], i8[::1], i8[::1], i8[::1])")
 def insert(
     slots: Array,
@@ -111,7 +132,7 @@ def insert(
     rows: Array,
 ) -> tuple[int, int]:
     """Gives ids rows until it meets a full page. Returns how many it did, and the next one's tag.
-    The key of a free row is the next free row plus one."""
+    The key of a free row is the next free row plus one. Packing leaves some above the height."""
     for i in range(len(ids)):
         if i + ROWS_AHEAD < len(ids):
             prefetch(slots, _home(directory, _tag(ids[i + ROWS_AHEAD], salt)))
@@ -120,10 +141,8 @@ def insert(
         if not slots[slot]:
             if fills[slot >> PAGE_BITS] >= _PAGE_FULL:
                 return i, tag
-            if tally[_FIRST_FREE]:
-                row = tally[_FIRST_FREE] - 1
-                tally[_FIRST_FREE] = keys[row]
-            else:
+            row = take_free_row(keys, tally)
+            if row < 0:
                 row = tally[_HEIGHT]
                 tally[_HEIGHT] += 1
             keys[row], slots[slot] = ids[i], (tag << 32) | (row + 1)

@@ -13,7 +13,8 @@ import numpy as np
 from aiops.kernels import table_kernels
 from aiops.kernels.compiler import inlined, kernel, linked
 from aiops.kernels.primitives import ROWS_AHEAD, add_row, array_at, prefetch, prefetch_row
-from aiops.kernels.table_kernels import TALLY, TALLY_NAMES
+from aiops.kernels.table_changes import mark
+from aiops.kernels.table_kernels import TALLY, TALLY_NAMES, take_free_row
 from wire import Array
 
 # All that the kernels know of a table. An array is given by its address, which is 0 for none.
@@ -29,6 +30,8 @@ HEADER_TYPE = np.dtype(
         *((name, np.int64) for name in ("clock", "ttl_steps", "share")),  # -1 means no limit.
         *((name, np.int64) for name in ("candidates", "seen", "places")),
         *((name, np.int64) for name in ("first_partition", "buckets_each", "min_count")),
+        # For mirrors: a bit for each row that is written, and a log of the ids that are removed.
+        *((name, np.int64) for name in ("marks", "removed", "removed_room", "removed_count")),
         ("seed", np.uint64),
         ("init", np.int64),
         *((name, np.float32) for name in ("shift", "scale", "initial_state")),
@@ -36,11 +39,12 @@ HEADER_TYPE = np.dtype(
     align=True,
 )
 # `VERSION` is the table's when the piece's rows were found, or 0. The rest belong to updates.
-HEADER, SIZE, START, VALUES, VERSION, ROOM, ABSENT, STORED, STEP, RULE, FINE = range(COLUMNS := 11)
+HEADER, SIZE, START, VALUES, VERSION = range(5)
+ROOM, ABSENT, VACANT, STORED, STEP, RULE, FINE = range(5, COLUMNS := 12)
 STAMP_BITS = 30  # A row's stamp is its last step plus one, above its place within that step.
 
 _find, _insert = linked(table_kernels.find), linked(table_kernels.insert)
-_remove = linked(table_kernels.remove)
+_remove, _renumber = linked(table_kernels.remove), linked(table_kernels.renumber)
 _restamp, _oldest = linked(table_kernels.restamp), linked(table_kernels.oldest)
 _first_value = linked(table_kernels.first_value)
 
@@ -65,6 +69,13 @@ def floats_at(address: int) -> Any:
 def map_of(table: Any) -> Any:
     directory = array_at(table.directory, table.directory_size, np.int32)
     return integers_at(table.slots), directory, integers_at(table.keys)
+
+
+@inlined
+def _copy_row(address: int, width: int, source: int, target: int) -> None:
+    floats = floats_at(address)
+    for j in range(width if address else 0):
+        floats[target * width + j] = floats[source * width + j]
 
 
 @kernel("i8(i8)")
@@ -154,8 +165,12 @@ def create(header: int, ids: Array, rows: Array, with_values: bool) -> tuple[int
 
 @kernel("void(i8, i8[::1], i8)")
 def touch(header: int, rows: Array, step: int) -> None:
-    """Makes these the newest rows, as of that step."""
+    """Makes these the newest rows, as of that step. Every write of a row ends here."""
     table = header_at(header)
+    if table.marks:
+        marks = array_at(table.marks, 1, np.uint64)
+        for row in rows:
+            mark(marks, row)
     if table.links:
         table.clock = max(table.clock, (step + 1) << STAMP_BITS)
         _restamp(array_at(table.links, 1, np.int32), integers_at(table.stamps), rows, table.clock)
@@ -171,6 +186,10 @@ def free(header: int, rows: Array) -> None:
         _restamp(array_at(table.links, 1, np.int32), stamps, rows, 0)
     for row in rows:
         stamps[row] = 0
+    for row in rows[: len(rows) if table.removed else 0]:
+        if table.removed_count < table.removed_room:
+            integers_at(table.removed)[table.removed_count] = keys[row]
+        table.removed_count += 1
     _remove(slots, directory, keys, table.salt, array_at(table.fills, 1, np.int32), tally, rows)
 
 
@@ -211,3 +230,32 @@ def evict(header: int, at_least: int, at_most: int, scratch: Array) -> int:
         _free(header, rows[:count])
         done += count
     return done
+
+
+@kernel("i8(i8, i8[::1], i8[::1])")
+def pack(header: int, sources: Array, targets: Array) -> int:
+    """Lowers the height by at most `len(sources)`, and moves the rows on top into free ones below.
+    Lists and counts those moves."""
+    table, tally, count = header_at(header), array_at(header, TALLY, np.int64), 0
+    (slots, directory, keys), stamps = map_of(table), integers_at(table.stamps)
+    links = array_at(table.links, 1, np.int32)
+    for _ in range(min(len(sources), table.height - table.stored)):
+        top = table.height - 1
+        if stamps[top]:
+            row = take_free_row(keys, tally)
+            _renumber(slots, directory, keys, table.salt, top, row)
+            stamps[row], stamps[top] = stamps[top], 0
+            if table.links:
+                older, newer = links[2 * top + 2], links[2 * top + 3]
+                links[2 * row + 2], links[2 * row + 3] = older, newer
+                links[2 * older + 1] = links[2 * newer] = row + 1
+            _copy_row(table.values, table.dim, top * table.stride, row * table.stride)
+            for state in (table.first, table.second, table.third):
+                _copy_row(state, table.state_width, top * table.stride, row * table.stride)
+            sources[count], targets[count] = top, row
+            count += 1
+        table.height -= 1
+    if table.height == table.stored:
+        table.first_free = 0
+    table.version += 1
+    return count

@@ -21,6 +21,7 @@ from aiops.kernels.table_rows import (
     START,
     STEP,
     STORED,
+    VACANT,
     VALUES,
     VERSION,
     floats_at,
@@ -111,7 +112,7 @@ def find(pieces: Array, ids: Array, rows: Array) -> None:
         table, start, stop = header_at(piece[HEADER]), piece[START], piece[START] + piece[SIZE]
         found = rows[start:stop]
         piece[ABSENT] = _find_alive(piece[HEADER], piece[VERSION], ids[start:stop], found)
-        piece[VERSION], piece[STORED] = table.version, table.stored
+        piece[VERSION], piece[STORED], piece[VACANT] = table.version, table.stored, piece[ABSENT]
         # As in torch, the first gradient after momentum is switched on is not dampened.
         piece[STEP] = 1 + (table.momentum_steps if table.is_sgd else table.step)
 
@@ -127,8 +128,10 @@ def admit(
     progress: Array,
 ) -> tuple[int, int]:
     """Gives rows to the absent ids that have occurred often enough, and takes the others out of
-    their pieces. Returns -1 when it is done. Or it returns a piece and a tag whose page is full,
-    and goes on in the next call. `scratch` has four rows, and `progress` two zeros at first."""
+    their pieces. Beyond `VACANT` new rows it does that too, and sets `VACANT` to -1.
+
+    Returns -1 when it is done. Or it returns a piece and a tag whose page is full, and goes on in
+    the next call. `scratch` has four rows, and `progress` two zeros at first."""
     new_ids, new_rows, places = scratch[0], scratch[1], scratch[2]
     for number in range(len(pieces)):
         piece = pieces[number]
@@ -157,6 +160,8 @@ def admit(
                 for i in range(absent):
                     new_ids[count], places[count] = new_ids[i], places[i]
                     count += enough[i]
+            if count > piece[VACANT]:
+                count, piece[VACANT] = piece[VACANT], -1
         made, tag = _create(header, new_ids[done:count], new_rows[done:count], True)
         if done + made < count:
             progress[0], progress[1] = count, done + made

@@ -44,16 +44,21 @@ class ModelLayout:
     buffers: tuple[Buffer, ...]
     packed: str  # The parameter that holds the bytes of all buffers.
     unstored: tuple[str, ...]
+    is_partial: bool = False  # A warm start has left it, so a model takes of it what fits.
+
+    def entries(self) -> dict[str, Source | Buffer]:
+        """The parameters and persistent buffers, by their keys."""
+        return {**self.parameters, **{each.name: each for each in self.buffers if each.persistent}}
 
     def to_json(self) -> bytes:
-        fields = {
+        fields: dict[str, Any] = {
             "format": FORMAT,
             "parameters": {key: source._asdict() for key, source in self.parameters.items()},
             "buffers": [buffer._asdict() for buffer in self.buffers],
             "packed": self.packed,
             "unstored": self.unstored,
         }
-        return json.dumps(fields).encode()
+        return json.dumps(fields | ({"partial": True} if self.is_partial else {})).encode()
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any], owner: str, names: Container[str]) -> ModelLayout:
@@ -73,6 +78,7 @@ class ModelLayout:
             tuple(map(_buffer, items(fields, "buffers", dict))),
             prefixed(owner, BUFFERS) if version == 1 else field(fields, "packed", str),
             tuple(items(fields, "unstored", str)),
+            fields.get("partial") is True,
         )
 
 

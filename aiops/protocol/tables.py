@@ -73,6 +73,7 @@ _RANGES = {
     "max_rows": (1, 2**63 - 1),
     "max_candidates": (1, 2**32),
 }
+_LIMITS = "min_count", "ttl_steps", "max_rows", "max_candidates"
 
 
 @dataclass(frozen=True)
@@ -114,22 +115,35 @@ class TableSpec:
                 value = checks.integer(f"{key} of table {self.name!r}", value, lowest, highest)
                 object.__setattr__(self, key, value)
 
-    def require_same(self, other: TableSpec, *, retuned: bool = False) -> None:
-        """Raises unless `other` matches this, the first creation. It may leave out the optimizer
-        and the seed, and with `retuned` its hyperparameters may differ."""
-        aspects = ["optimizer", "init", *_RANGES]
-        tunable = retuned and optimizers.can_tune(self.optimizer, other.optimizer)
-        if tunable or other.optimizer is None:
-            aspects.remove("optimizer")
-        if other.seed == default_seed(other.name):
-            aspects.remove("seed")
-        for aspect in aspects:
-            first, second = getattr(self, aspect), getattr(other, aspect)
-            if first != second:
-                raise Mismatch(
-                    f"table {self.name!r} was created with {aspect} {first}, got {second}; create "
-                    "it the same way everywhere, or use another name or job"
-                )
+    def difference(self, other: TableSpec, *, later_run: bool) -> str | None:
+        """Names a setting in which `other` does not match this, the stored table. It may leave out
+        the seed, and the optimizer along with the limits. A `later_run` may have other limits and
+        hyperparameters, or a first optimizer."""
+        aspects = ["dim", "init"]
+        if other.seed != default_seed(other.name):
+            aspects.append("seed")
+        only_reads = other.optimizer is None and self.optimizer is not None
+        if not (later_run or only_reads):
+            aspects += ["optimizer", *_LIMITS]
+        elif self.optimizer and not (
+            only_reads or optimizers.can_tune(self.optimizer, other.optimizer)
+        ):
+            aspects.append("optimizer")
+        return next((key for key in aspects if getattr(self, key) != getattr(other, key)), None)
+
+    def require_same(self, other: TableSpec, *, later_run: bool = False) -> None:
+        if (aspect := self.difference(other, later_run=later_run)) is not None:
+            raise Mismatch(
+                f"table {self.name!r} was created with {aspect} {getattr(self, aspect)}, got "
+                f"{getattr(other, aspect)}; create it the same way everywhere, or use another name "
+                "or job"
+            )
+
+    def with_settings_of(self, later: TableSpec) -> TableSpec:
+        """Returns this table as a later run has it. One that only reads it changes nothing."""
+        if later.optimizer is None and self.optimizer is not None:
+            return self
+        return dataclasses.replace(self, **{k: getattr(later, k) for k in ("optimizer", *_LIMITS)})
 
     def to_fields(self) -> dict[str, Any]:
         kind, keys = _INIT_FIELDS[type(self.init)]

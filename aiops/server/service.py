@@ -103,7 +103,7 @@ class Service:
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
         now = time.monotonic()
         for job in list(self.shard.jobs.values()):
-            if job.roster or job.pauses:
+            if job.roster or job.pauses or job.boundaries.waiting:
                 job.expire(now)
                 self._scheduler.progress(job)
         if self._snapshotter is not None:

@@ -18,18 +18,59 @@ def display(survey: Fields) -> Group:
     return Group(*_sections(survey))
 
 
+def jobs(summaries: list[Fields]) -> RenderableType:
+    headers = ["Job", "Mode", "Step", "Trainers", "Size", "Shards"]
+    return _table(headers, map(_summary, summaries)) if summaries else Text("No jobs.")
+
+
+def job_in_full(job: Fields) -> Group:
+    sections = [jobs([job])]
+    if job["tables"]:
+        headers = ["Table", "Rows", "Dim", "Optimizer", "Limits"]
+        sections += [Text(), _table(headers, map(_table_in_full, job["tables"]))]
+    if job["parameters"]:
+        rows = [
+            [p["name"], _shape(p), p["dtype"], decimal(p["bytes"]), _optimizer(p["optimizer"])]
+            for p in job["parameters"]
+        ]
+        sections += [Text(), _table(["Parameter", "Shape", "Dtype", "Size", "Optimizer"], rows)]
+    return Group(*sections)
+
+
+def _summary(job: Fields) -> list[object]:
+    seen, shards = job["shards_seen"], job["shards"]
+    counted = shards if seen == shards else f"{seen} of {shards}"
+    size = decimal(job["stored_bytes"])
+    return [job["name"], job["mode"], f"{job['step']:,}", job["trainers"], size, counted]
+
+
+def _table_in_full(table: Fields) -> list[object]:
+    limits = [f"{key}={table[key]:,}" for key in ("ttl_steps", "max_rows") if table[key]]
+    limits += [f"min_count={table['min_count']:,}"] * (table["min_count"] > 1)
+    optimizer = _optimizer(table["optimizer"])
+    return [table["name"], f"{table['rows']:,}", table["dim"], optimizer, " ".join(limits)]
+
+
+def _optimizer(optimizer: Fields | None) -> str:
+    return "none" if optimizer is None else str(optimizer["kind"])
+
+
+def _shape(parameter: Fields) -> str:
+    return " x ".join(map(str, parameter["shape"])) or "scalar"
+
+
 def _sections(survey: Fields) -> Iterator[RenderableType]:
-    shards, jobs = survey["shards"], survey["jobs"]
+    shards, running = survey["shards"], survey["jobs"]
     if shards:
         yield _table(["Shard", "Memory", "In", "Out", "CPU", "Clients"], map(_shard, shards))
     for server in survey["unreachable"]:
         yield _text(f"{server['address']} is unreachable: {server['error']}", "red")
-    for job in jobs:
+    for job in running:
         yield Text()
         yield from _job(job)
     if any(shard["unlisted_jobs"] for shard in shards):
         yield Text("\nThe servers have more jobs than they list.")
-    elif shards and not jobs:
+    elif shards and not running:
         yield Text("\nNo jobs.")
 
 
@@ -59,7 +100,7 @@ def _job(job: Fields) -> Iterator[RenderableType]:
     if job["shards_seen"] < job["shards"]:
         yield _text(f"Only {job['shards_seen']} of its {job['shards']} shards are counted", "red")
     largest = [
-        *((each, " x ".join(map(str, each["shape"])) or "scalar") for each in job["parameters"]),
+        *((each, _shape(each)) for each in job["parameters"]),
         *((each, f"table, {each['rows']:,} rows of {each['dim']}") for each in job["tables"]),
     ]
     largest.sort(key=lambda entry: -entry[0]["bytes"])

@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from aiops.client import greeting
+from aiops.client.channel import Channel
 from aiops.client.cluster import Cluster
 from aiops.client.settings import Settings
 from aiops.client.waiting import ThreadMonitor, run_blocking
@@ -36,11 +38,15 @@ class _Sample:
         return self.rate(self.after[key] - self.before[key])
 
 
-def survey(settings: Settings, seconds: float) -> Fields:
-    """Asks all servers at once, and returns their shards and jobs, with rates over `seconds`."""
+def survey(
+    settings: Settings, seconds: float, first: str | None = None, pages: bool = False
+) -> Fields:
+    """Asks all servers at once, and returns their shards and jobs, with rates over `seconds`. With
+    `first` it has the jobs from that name on, and with `pages` too all of those."""
     monitor, names = ThreadMonitor(), _Names()
+    ask = functools.partial(_reports, first=first, pages=pages)
     asked = {
-        address: monitor.start(functools.partial(_sample, settings, address, seconds, names))
+        address: monitor.start(functools.partial(_sample, settings, address, seconds, names, ask))
         for address in settings.servers
     }
     samples: dict[str, _Sample] = {}  # By the shard's id.
@@ -56,7 +62,13 @@ def survey(settings: Settings, seconds: float) -> Fields:
     return {"shards": list(map(_shard, shards)), "unreachable": unreachable, "jobs": _jobs(shards)}
 
 
-def _sample(settings: Settings, address: str, seconds: float, names: _Names) -> dict[str, _Sample]:
+def _sample(
+    settings: Settings,
+    address: str,
+    seconds: float,
+    names: _Names,
+    ask: Callable[[Cluster], dict[Channel, Fields]],
+) -> dict[str, _Sample]:
     cluster = Cluster(dataclasses.replace(settings, servers=[address]), ThreadMonitor())
     try:
         run_blocking(greeting.greet(cluster, [address]))
@@ -66,17 +78,29 @@ def _sample(settings: Settings, address: str, seconds: float, names: _Names) -> 
             if next(iter(known.copy())) != address:  # A second asker would count as a client.
                 channel.close(ClientClosed("two addresses of one server count once"))
                 cluster.channels.remove(channel)
-        before = run_blocking(cluster.ask_each(cluster.channels, "status", {}, "asking"))
-        time.sleep(seconds)
-        after = run_blocking(cluster.ask_each(cluster.channels, "status", {}, "asking"))
+        before = after = ask(cluster)
+        if seconds:
+            time.sleep(seconds)
+            after = ask(cluster)
     finally:
         cluster.abort("it has its answer")
     return {
         channel.dialer.greeting.get("server", str): _Sample(
-            channel.address, before[channel].fields, answer.fields
+            channel.address, before[channel], report
         )
-        for channel, answer in after.items()
+        for channel, report in after.items()
     }
+
+
+def _reports(cluster: Cluster, first: str | None, pages: bool) -> dict[Channel, Fields]:
+    answers = run_blocking(cluster.ask_each(cluster.channels, "status", {"from": first}, "asking"))
+    for channel, answer in answers.items() if pages else ():
+        listed = page = answer.get("listed", list)
+        while page and len(listed) < answer.get("jobs", int):
+            after = {"from": page[-1]["name"] + "\0"}
+            page = run_blocking(cluster.ask(channel, "status", after, "asking")).get("listed", list)
+            listed += page
+    return {channel: answer.fields for channel, answer in answers.items()}
 
 
 def _shard(sample: _Sample) -> Fields:

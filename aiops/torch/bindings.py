@@ -37,7 +37,7 @@ class Bindings:
         self._retired: set[str] = set()  # The names of parameters that no model has any more.
         self._is_outdated = False
         self._unhook: list[Callable[[], None]] = []
-        client.on_load(self._loaded)
+        client.on_load(self._loaded, self._before_load)
         client.on_save(self._for_checkpoint)
         client.on_flush(self._before_flush, self._after_flush)
 
@@ -258,6 +258,18 @@ class Bindings:
         for bound in self.models.values():
             bound.take_buffers()
 
+    def _before_load(self) -> dict[str, bytes]:
+        """Sends the edits, since the checkpoint may not cover them, and describes the models."""
+        if not self._client.joined_late:
+            self.registry.edits.send()
+        layouts: dict[str, bytes] = {}
+        for model, bound in self.models.items():
+            layout = bound.layout_with(
+                structure := Structure(model), self._sources(structure, model)
+            )
+            layouts |= dict.fromkeys(bound.owners, layout.to_json())
+        return layouts
+
     def _loaded(self) -> None:
         """The client has written the parameters, over any edit, and has dropped its gradients."""
         self.registry.edits.arrivals.lift()
@@ -272,6 +284,8 @@ class Bindings:
             if (stored := state.pull_layout(self._client, bound.name)) is not None:
                 self._namings[model].loaded(stored)
                 bound.loaded(stored)
+                lost = stored.parameters.keys() - bound.structure.keys.parameters.keys()
+                self._retired |= {stored.parameters[key].name for key in lost}
         self.registry.edits.forget()
         self._arrange(loading=True)
 

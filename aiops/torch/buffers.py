@@ -84,8 +84,9 @@ class PackedBuffers:
         )
         return self.packed
 
-    def unpack(self, persistent_only: bool = False) -> None:
-        """A persistent buffer that is None, or of another shape, is replaced."""
+    def unpack(self, persistent_only: bool = False, keep_shapes: bool = False) -> None:
+        """A persistent buffer that is None, or of another shape, is replaced, or with `keep_shapes`
+        left alone."""
         pairs = []
         for place, view in self._parts:
             if persistent_only and not place.persistent:
@@ -93,7 +94,7 @@ class PackedBuffers:
             own, before = _like(place, view), place.tensor
             if own is not None and 0 not in own.stride() and not own.is_inference():
                 pairs.append((own, view))
-            elif own is not None or place.persistent:
+            elif own is not None or (place.persistent and not keep_shapes):
                 device = view.device if before is None else before.device
                 place.module._buffers[place.attribute] = view.to(device, copy=True)
         _copy(pairs)

@@ -18,6 +18,7 @@ from aiops.torch.averaging import Averager
 from aiops.torch.client import is_local, trainer
 from aiops.torch.replicas import Replicas
 from aiops.torch.state import DATA_PARALLEL
+from aiops.torch.structure import Structure
 
 
 class DataParallel(nn.Module):
@@ -104,7 +105,7 @@ class _Models:
         self._wrappers: Counter[str] = Counter()
         self.averagers: dict[int, int] = {}
         client.on_save(self._values)
-        client.on_load(self._loaded)
+        client.on_load(self._loaded, self._layouts)
 
     def name_of(self, model: nn.Module) -> str:
         if model not in self._names:
@@ -120,6 +121,12 @@ class _Models:
     def _values(self) -> dict[str, Tensor]:
         parts = (parallel_checkpoint.values_of(*each) for each in list(self._names.items()))
         return {name: value for part in parts for name, value in part.items()}
+
+    def _layouts(self) -> dict[str, bytes]:
+        return {
+            name: parallel_checkpoint.layout_of(Structure(model), name).to_json()
+            for model, name in list(self._names.items())
+        }
 
     def _loaded(self) -> None:
         for model, name in list(self._names.items()):

@@ -21,6 +21,8 @@ class Naming:
         self._stored = dict(stored.parameters) if stored else {}
         self._first_stored = dict(self._stored)
         self._is_loading = False
+        if stored and stored.is_partial:  # A parameter that does not fit needs another name.
+            self._generations = dict(split(each.key) for each in stored.parameters.values())
 
     def loaded(self, stored: ModelLayout) -> None:
         """The next `update()` gives every parameter the key that it has in this checkpoint."""

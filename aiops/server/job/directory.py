@@ -15,7 +15,7 @@ from aiops.protocol.spec import Spec
 from aiops.protocol.tables import TABLE_IDS, TableSpec
 from aiops.server.job.link import Reply
 from aiops.server.job.members import Member
-from aiops.server.store.changes import Redeclare
+from aiops.server.store.changes import RedeclareTable
 from aiops.server.store.store import Store
 from aiops.server.store.tables import Table
 from wire import WireError
@@ -54,6 +54,9 @@ class Directory:
         tables = [name for name, table in self.tables.items() if table.id not in self.unloaded]
         return [name for name, id in self._ids.items() if id not in self.drafts] + tables
 
+    def count_names(self) -> int:
+        return len(self._ids) - len(self.drafts) + len(self.tables) - len(self.unloaded)
+
     def listing(self) -> list[tuple[Placement, bool]]:
         """Returns the placements, each with whether it is a draft."""
         return [(placement, id in self.drafts) for id, placement in self.placements.items()]
@@ -86,16 +89,13 @@ class Directory:
             self.drop(id)
             self._store.dropped[id] = None
         if (table := self.tables.get(spec.name)) is not None:
-            table.spec.require_same(spec, retuned=self._may_differ(member, spec.name))
+            table.spec.require_same(spec, later_run=self._may_differ(member, spec.name))
             if not alone:
                 self.unloaded.discard(table.id)
-            wanted = spec.optimizer
-            if (
-                wanted
-                and self._decides(member, spec.name, alone)
-                and wanted != table.spec.optimizer
-            ):
-                self._store.apply(Redeclare(table, wanted))
+            has_say = spec.optimizer is not None or table.spec.optimizer is None
+            decides = has_say and self._decides(member, spec.name, alone)
+            if decides and table.spec.with_settings_of(spec) != table.spec:
+                self._store.apply(RedeclareTable(table, spec))
             return table
         if (id := self._free_id(TABLE_IDS, self._store.tables)) is None:
             raise LimitExceeded(

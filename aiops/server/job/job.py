@@ -12,9 +12,11 @@ from aiops.protocol import UNSOLICITED, Verdict, modes
 from aiops.protocol.crash import Crash
 from aiops.protocol.modes import Async, Mode, Sync
 from aiops.protocol.placement import Placement
+from aiops.protocol.tables import TableSpec
 from aiops.server.job.arbiter import RESTART_SHIFT, Arbiter
 from aiops.server.job.backlog import Backlog
 from aiops.server.job.bindings import Bindings
+from aiops.server.job.boundaries import Boundaries
 from aiops.server.job.collectives import Reductions
 from aiops.server.job.commits import Commit
 from aiops.server.job.immediate import ImmediateUpdates
@@ -24,10 +26,19 @@ from aiops.server.job.pauses import Pauses
 from aiops.server.job.prefetches import Prefetches
 from aiops.server.job.rounds import Round
 from aiops.server.job.tuning import Proposals
-from aiops.server.store.changes import AssignBlock, Redeclare, Retune, SwapTable
+from aiops.server.store.changes import (
+    AssignBlock,
+    Redeclare,
+    RedeclareTable,
+    Retune,
+    SwapTable,
+    TidyTable,
+)
 from aiops.server.store.memory import Memory
 from aiops.server.store.parameter import Parameter
-from aiops.server.store.store import Store, Target
+from aiops.server.store.slices import Work
+from aiops.server.store.store import Store
+from aiops.server.store.tables import Table
 from wire import Array, Message, WireError
 from wire.frames import field, items
 
@@ -64,7 +75,7 @@ class Job:
         self.changes = 0  # It rises with everything that a snapshot should hold.
         self.crash: Crash | None = None  # Until a trainer accepts the loss.
         self.last_crash: Crash | None = None
-        self.on_boundary: Callable[[Job], None] | None = None
+        self.boundaries = Boundaries()
         self._prefetches = Prefetches(memory)
         self._was_paused = False
         self._last_swaps: dict[int, tuple[int, ...]] = {}  # By table; see `swap_tables()`.
@@ -73,6 +84,17 @@ class Job:
     def midway(self) -> bool:
         """Whether work that takes several turns has begun, and may have made half a change."""
         return self.backlog.midway or self.round.long_work is not None
+
+    @property
+    def is_between_steps(self) -> bool:
+        """Whether the weights are all of one step, or as near to one as they will get."""
+        in_round = self.round.begun and (bool(self.roster) or self.round.has_work)
+        return not (in_round or self.midway)
+
+    @property
+    def is_being_replaced(self) -> bool:
+        """Whether some shards may have the weights of a load that others lack."""
+        return self.loading or any(member.staged for member in self.roster)
 
     def open_round(self, number: int) -> None:
         self.round = Round(number, self.mode, self.store, self.roster, self.proposals, self.pauses)
@@ -163,20 +185,37 @@ class Job:
             outer = modes.outer_optimizer(self.mode, placement.spec)
             self.bindings.bind(member, placement, outer, draft)
 
-    def redeclare(self, target: Target, optimizer: Optimizer | None) -> None:
+    def redeclare(self, parameter: Parameter, optimizer: Optimizer | None) -> None:
         """Follows the arbiter, if a later run has declared other hyperparameters there."""
-        declared = target.spec.optimizer
+        declared = parameter.spec.optimizer
         if optimizer != declared and optimizer and optimizers.can_tune(declared, optimizer):
-            self.store.apply(Redeclare(target, optimizer))
+            self.store.apply(Redeclare(parameter, optimizer))
             self.changes += 1
             self.replacements += 1
+
+    def redeclare_table(self, table: Table, spec: TableSpec) -> None:
+        """Does the same for a table's limits and hyperparameters."""
+        if self.arbiter is None and table.spec.with_settings_of(spec) != table.spec:
+            self.store.apply(RedeclareTable(table, spec))
+            self.changes += 1
+            self.replacements += 1
+
+    def tidy(self, table: Table, then: Callable[[], None] = lambda: None) -> None:
+        """Brings a table within its limits and frees its spare room, in as many turns as needed."""
+
+        def tidying() -> Work[None]:
+            if not table.busy:  # Evicting now could take rows that an update has yet to reach.
+                yield from self.store.apply(TidyTable(table))
+            then()
+
+        self.backlog.start(tidying())
 
     def delete_draft(self, param: int) -> None:
         if self.round.involves(param):
             raise WireError(f"parameter {param} is being trained, so it is no draft")
         self.bindings.delete(param)
 
-    def require_droppable(self, member: Member, id: int, name: str) -> None:
+    def require_droppable(self, member: Member | None, id: int, name: str) -> None:
         """Raises if another trainer uses a parameter or table, or if the open round does."""
         if users := [
             each.rank for each in self.roster if id in each.gradients and each is not member
@@ -231,12 +270,10 @@ class Job:
             self.reconsider(now)
         return pause is not None and not pause.broken
 
-    def at_boundary(self, action: Callable[[Job], None]) -> None:
-        """Calls `action` now, or as soon as the weights are all of one step."""
-        in_round = self.round.begun and (bool(self.roster) or self.round.has_work)
-        self.on_boundary = action if in_round or self.midway else None
-        if self.on_boundary is None:
-            action(self)
+    def reach_boundary(self) -> None:
+        """Runs what waits for a step's end, if the job is at one."""
+        if self.boundaries.waiting and self.is_between_steps:
+            self.boundaries.reach(self.round.number if self.roster and self.has_rounds else None)
 
     def recover(self, reached: int, changed: bool, restarts: int) -> None:
         """Goes on from a snapshot after a crash, before which the job had `reached` that step."""
@@ -321,8 +358,8 @@ class Job:
             self.clock = max(self.clock + isinstance(self.mode, Sync), self.round.clock)
             self.open_round(self.round.number + 1)
             self.changes += 1
-            if self.on_boundary is not None:
-                self.at_boundary(self.on_boundary)
+            if self.boundaries.waiting:
+                self.reach_boundary()
             if self.joining:
                 self._answer_joiners()
             if self.pauses.by_link:
@@ -333,13 +370,14 @@ class Job:
             self._answer_pauses()
         if self.backlog.tasks and (task := self.backlog.work()) is not None:
             self.changes += task.member is not None
-            if self.on_boundary is not None:
-                self.at_boundary(self.on_boundary)
             self._answer_pauses()
+        if self.boundaries.waiting:
+            self.reach_boundary()
         return self.round.has_work or bool(self.backlog.tasks)
 
     def expire(self, now: float) -> None:
         """Ends the waits that are past their deadline, and drops whoever is to blame."""
+        self.boundaries.expire(now)
         if self.pauses.expire(now, self.clock):
             self.reconsider(now)
         released, self._was_paused = self._was_paused and not self.pauses, bool(self.pauses)
@@ -371,6 +409,7 @@ class Job:
         for link in self.links - {but}:
             link.dismiss(error)
         self.backlog.cancel()
+        self.boundaries.waiting.clear()
         if self.round.long_work is not None:
             self.round.long_work.close()
         self.store.release()
@@ -426,7 +465,7 @@ class Job:
         member.replicas = None
         member.unstage()
         for table in self.store.tables.values():
-            table.unclaim(member)
+            table.unclaim(member.link)
         member.dense.clear()
         member.lookups.clear()
         for param in list(member.gradients):

@@ -17,10 +17,13 @@ RANKS_LISTED = 256
 LARGEST_LISTED = 10
 
 
-def report(shard: Shard, stats: dict[str, Any]) -> dict[str, Any]:
-    """Describes a shard. Jobs with trainers come first, by name, so all shards list the same."""
+def report(shard: Shard, stats: dict[str, Any], first: str | None = None) -> dict[str, Any]:
+    """Describes a shard. Jobs with trainers come first, by name, so all shards list the same.
+    With `first`, it lists them by name alone, from that one on."""
     jobs = heapq.nsmallest(
-        JOBS_LISTED, shard.jobs.values(), key=lambda job: (not job.roster, job.name)
+        JOBS_LISTED,
+        (job for job in shard.jobs.values() if job.name >= (first or "")),
+        key=lambda job: (first is None and not job.roster, job.name),
     )
     return {
         **stats,

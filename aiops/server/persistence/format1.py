@@ -172,6 +172,7 @@ _SESSION = record(
     job_name="job_name",
     timeout="timeout",
     servers="servers",
+    admin=Key("admin", optional=True),
 )
 _MESSAGE = row(states.MessageState, op=PLAIN, request=PLAIN, fields=PLAIN, tensors=PLAIN)
 _CLIENT = record(

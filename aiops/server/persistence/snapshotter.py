@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import gc
 import logging
 import os
@@ -92,7 +93,8 @@ class Snapshotter:
                     status.contents, status.due = contents, min(status.due, now + _SETTLE_SECONDS)
         for job in sorted(stale, key=lambda job: self._statuses[job].due):
             if self._statuses[job].due <= now:
-                job.at_boundary(self._fork)
+                job.boundaries.wait(self, functools.partial(self._fork, job))
+                job.reach_boundary()
 
     def stop(self, links: Iterable[sessions.StoredLink]) -> None:
         """Writes the last snapshots and the sessions. No request may be handled after it."""
@@ -100,7 +102,7 @@ class Snapshotter:
         self._end_child()
         failure: Error | None = None
         for job, status in self._statuses.items():
-            job.on_boundary = None
+            job.boundaries.waiting.clear()
             while job.work():
                 pass
             job.changes += job.round.begun  # Without the sessions, that is no step's state.
@@ -196,7 +198,7 @@ class Snapshotter:
 def _contents(job: Job) -> tuple[int, ...]:
     """Returns what differs once a parameter or table has come, gone, or been loaded."""
     unfilled = sum(bool(parameter.unfilled) for parameter in job.store.parameters.values())
-    published = len(job.arbiter.directory.names()) if job.arbiter else 0
+    published = job.arbiter.directory.count_names() if job.arbiter else 0
     return (
         len(job.store.parameters),
         len(job.store.tables),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from aiops.errors import Error, InvalidArgument, LimitExceeded, UnknownName
 from aiops.server.requests import (
     collectives,
+    feeds,
     joining,
     loading,
     parameters,
@@ -22,7 +23,18 @@ from aiops.server.store.memory import OUT_OF_MEMORY
 from wire import Array, Message, WireError
 from wire.frames import Descriptor
 
-_MODULES = loading, saving, collectives, joining, parameters, pushes, row_batches, steps, tables
+_MODULES = (
+    collectives,
+    feeds,
+    joining,
+    loading,
+    parameters,
+    pushes,
+    row_batches,
+    saving,
+    steps,
+    tables,
+)
 REQUESTS: dict[str, Request] = {
     op: request for module in _MODULES for op, request in module.requests.by_op.items()
 }

@@ -98,6 +98,7 @@ def join(session: Session, message: Message) -> None:
 @requests.serves("observe")
 def observe(session: Session, message: Message) -> None:
     session.servers = _servers_of(session, message)
+    session.admin = message.fields.get("admin") is True
     session.reply(message).send()
 
 
@@ -115,8 +116,9 @@ def leave(session: Session, message: Message) -> None:
 
 @requests.serves("delete_job")
 def delete_job(session: Session, message: Message) -> None:
-    job, _ = session.trainer()
-    session.shard.delete(job, session.link)
+    # An administrator may be finishing a deletion that did not reach all shards.
+    if (job := session.find_job() if session.admin else session.trainer()[0]) is not None:
+        session.shard.delete(job, session.link)
     session.done = True
     session.reply(message).send()
 
@@ -138,7 +140,8 @@ def stats(session: Session, message: Message) -> None:
 
 @requests.serves("status")
 def status(session: Session, message: Message) -> None:
-    session.reply(message).send(report(session.shard, session.shard_stats()))
+    first = None if message.fields.get("from") is None else message.get("from", str)
+    session.reply(message).send(report(session.shard, session.shard_stats(), first))
 
 
 def _describe(job: Job) -> dict[str, Any]:

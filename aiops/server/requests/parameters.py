@@ -24,7 +24,7 @@ _NAMES_PER_MESSAGE = 1024
 
 
 def _for_block(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-    session.trainer()
+    session.writer()
     parameter = session.parameter(message)
     return session.receive_in(
         session.shard.memory.take(parameter.dtype, block_size(parameter, message))
@@ -71,7 +71,7 @@ def unbind(session: Session, message: Message) -> None:
 
 @requests.serves("drop", changes=True)
 def drop(session: Session, message: Message) -> None:
-    (job, member), id = session.trainer(), message.get("param", int)
+    job, member, id = session.writer(), session.member, message.get("param", int)
     if not 0 <= id < TABLE_IDS.stop:
         raise WireError(f"no parameter or table has the id {id}")
     job.require_droppable(member, id, checks.name("a name", message.get("name", str)))
@@ -119,11 +119,11 @@ def names(session: Session, message: Message) -> None:
 
 @requests.serves("assign", _for_block, changes=True)
 def assign(session: Session, message: Message) -> None:
-    (job, member), parameter = session.trainer(), session.parameter(message)
+    job, parameter = session.writer(), session.parameter(message)
     buffer = session.take_received(message)
     index, draft = parameter.index_of(message.get("block", int)), message.get("draft", bool)
     try:
-        if draft and not job.bindings.is_author(member, parameter.id):
+        if draft and not job.bindings.is_author(session.trainer()[1], parameter.id):
             raise superseded(parameter.name)
         if parameter.optimizer is not None and not np.isfinite(buffer.values).all():
             raise NonFinite(f"the value of {parameter.name!r} holds NaN or infinity")

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from aiops.errors import UnknownName
+from aiops.errors import JobNotFound, UnknownName
 from aiops.server.job.arbiter import Arbiter
 from aiops.server.job.job import Job
 from aiops.server.job.link import Link, Reply
 from aiops.server.job.members import Member
 from aiops.server.job.shard import Shard
+from aiops.server.store.feed import Feed
 from aiops.server.store.memory import Buffer
 from aiops.server.store.parameter import Parameter
 from aiops.server.store.plan import Bucket
+from aiops.server.store.tables import Table
 from wire import Array, Message, WireError
 
 
@@ -26,6 +29,7 @@ class SessionState(NamedTuple):
     job_name: str
     timeout: float
     servers: list[str] | None
+    admin: bool = False
 
 
 class Session:
@@ -42,6 +46,9 @@ class Session:
         self.servers: list[str] | None = None
         self.job: Job | None = None
         self.member: Member | None = None
+        self.admin = False  # It may write without being a trainer.
+        self.feeds: dict[int, Feed] = {}  # By the number that its mirror has given.
+        self.scans: Counter[Table] = Counter()  # Those under way.
         self.now = 0.0
         self.unanswered: dict[int, Message] = {}
         self.receiving: Buffer | None = None  # That of the message on its way in.
@@ -52,11 +59,34 @@ class Session:
         if self.receiving is not None:
             self.shard.memory.give(self.receiving)
         self.receiving = self.bucket = None
+        for number in list(self.feeds):
+            self.close_feed(number)
+        for table in list(self.scans.elements()):
+            self.end_scan(table)
         if self.job is not None:
+            for table in self.job.store.tables.values() if self.admin else ():
+                table.unclaim(self.link)
             self.job.links.discard(self.link)
             self.job.lift(self.link, now)
             if self.member is not None:
                 self.job.remove(self.member, now, why, level)
+
+    def close_feed(self, number: int) -> None:
+        if (feed := self.feeds.pop(number, None)) is not None and self.job is not None:
+            self.job.boundaries.waiting.pop(feed, None)
+            feed.close()
+
+    def begin_scan(self, table: Table) -> None:
+        self.scans[table] += 1
+        table.scans += 1
+
+    def end_scan(self, table: Table) -> None:
+        """Rows that were deleted during the last scan give their room back now."""
+        if table in self.scans and self.job is not None:
+            self.scans -= Counter([table])
+            table.scans -= 1
+            if not table.scans and table.storage.is_worth_packing:
+                self.job.tidy(table)
 
     def receive_in(self, buffer: Buffer) -> Sequence[Array]:
         """Returns the destinations for a message whose block is to land in this buffer."""
@@ -90,6 +120,14 @@ class Session:
             raise WireError("only a trainer that has joined may ask this")
         return job, member
 
+    def writer(self) -> Job:
+        """Returns the job of a trainer or of an administrator."""
+        if not self.admin:
+            return self.trainer()[0]
+        if (job := self.find_job()) is None:
+            raise JobNotFound(f"the servers have no job {self.job_name!r}")
+        return job
+
     def arbiter(self) -> Arbiter:
         if self.job is None or self.job.arbiter is None:
             raise WireError("only the server with the lowest id answers this")
@@ -107,7 +145,9 @@ class Session:
             raise UnknownName(f"job {self.job_name!r} has dropped that parameter or table")
 
     def export(self) -> SessionState:
-        return SessionState(self.greeted, self.done, self.job_name, self.timeout, self.servers)
+        return SessionState(
+            self.greeted, self.done, self.job_name, self.timeout, self.servers, self.admin
+        )
 
     def restore(self, state: SessionState) -> None:
-        self.greeted, self.done, self.job_name, self.timeout, self.servers = state
+        self.greeted, self.done, self.job_name, self.timeout, self.servers, self.admin = state

@@ -52,44 +52,70 @@ def open_table(session: Session, message: Message) -> None:
     ):
         raise WireError("a table is opened under the id that the arbiter gave it")
     table = job.store.open_table(id, spec := TableSpec.from_fields(message.fields))
-    if message.fields.get("declared") is True:  # The answer to a look-up may be out of date.
-        session.trainer()[0].redeclare(table, spec.optimizer)
+    if is_declared := message.fields.get("declared") is True:  # A look-up's may be out of date.
+        session.trainer()[0].redeclare_table(table, spec)
     if session.member is not None and table.optimizer is not None:
         gradients = session.trainer()[1].gradients
         if id not in gradients:
             gradients[id] = PendingIds(table, job.store.memory)
-    session.reply(message).send()
+    if is_declared and table.exceeds_its_share:
+        job.changes += 1
+        job.tidy(table, session.reply(message).send)
+    else:
+        session.reply(message).send()
 
 
 @requests.serves("claim_ids", _for_rows)
 def claim_ids(session: Session, message: Message) -> None:
-    member, table, (ids,) = session.trainer()[1], table_in(session, message), tensors(message, 1)
+    session.writer()
+    table, (ids,) = table_in(session, message), tensors(message, 1)
     require_own(table, ids)
-    table.claim(member, ids)
+    table.claim(session.link, ids)
     session.reply(message).send()
 
 
 @requests.serves("unclaim_ids")
 def unclaim_ids(session: Session, message: Message) -> None:
-    table_in(session, message).unclaim(session.trainer()[1])
+    table_in(session, message).unclaim(session.link)
     session.reply(message).send()
 
 
 @requests.serves("assign_ids", _for_rows, changes=True)
 def assign_ids(session: Session, message: Message) -> None:
-    job, member = session.trainer()
-    table, (ids, values) = table_in(session, message), tensors(message, 2)
+    store, table, (ids, values) = (
+        session.writer().store,
+        table_in(session, message),
+        tensors(message, 2),
+    )
     require_own(table, ids)
-    job.store.apply(AssignIds(table, ids, values, member))
+    store.apply(AssignIds(table, ids, values, session.link))
     session.reply(message).send()
 
 
 @requests.serves("delete_ids", _for_rows, changes=True)
 def delete_ids(session: Session, message: Message) -> None:
-    store = session.trainer()[0].store
-    table, (ids,) = table_in(session, message), tensors(message, 1)
+    store, table, (ids,) = session.writer().store, table_in(session, message), tensors(message, 1)
     require_own(table, ids)
-    session.reply(message).send({"count": store.apply(DeleteIds(table, ids))})
+    count = store.apply(DeleteIds(table, ids))
+    session.reply(message).send({"count": count, "untidy": table.storage.is_worth_packing})
+
+
+@requests.serves("tidy_table")
+def tidy_table(session: Session, message: Message) -> None:
+    session.writer().tidy(table_in(session, message), session.reply(message).send)
+
+
+@requests.serves("begin_scan")
+def begin_scan(session: Session, message: Message) -> None:
+    session.begin_scan(table_in(session, message))
+    session.reply(message).send()
+
+
+@requests.serves("end_scan", answered=False)
+def end_scan(session: Session, message: Message) -> None:
+    id = message.get("table", int)
+    for table in [table for table in session.scans if table.id == id][:1]:
+        session.end_scan(table)
 
 
 @requests.serves("count_ids")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from aiops.optim import Optimizer, optimizers
 from aiops.protocol import rows_per_chunk
 from aiops.protocol.pieces import SLOTS, Piece
 from aiops.protocol.spec import FLOAT16, FLOAT32, FLOAT64, INT64
+from aiops.protocol.tables import TableSpec
 from aiops.server.store import contents
 from aiops.server.store.parameter import Parameter
 from aiops.server.store.plan import Bucket, StepPlan
@@ -311,15 +312,32 @@ class Retune(Change[None]):
 
 @dataclass(slots=True)
 class Redeclare(Change[None]):
-    """Other hyperparameters for a parameter or table, as if it had been created with them."""
+    """Other hyperparameters for a parameter, as if it had been registered with them."""
 
-    target: Parameter | Table
+    parameter: Parameter
     optimizer: Optimizer
 
     def write(self) -> None:
-        target = self.target
-        target.optimizer = self.optimizer
-        if isinstance(target, Parameter):
-            target.placement.redeclare(self.optimizer)
-        else:
-            target.spec = replace(target.spec, optimizer=self.optimizer)
+        self.parameter.optimizer = self.optimizer
+        self.parameter.placement.redeclare(self.optimizer)
+
+
+@dataclass(slots=True)
+class RedeclareTable(Change[None]):
+    """Other limits and hyperparameters for a table, or its first optimizer."""
+
+    table: Table
+    spec: TableSpec
+
+    def write(self) -> None:
+        self.table.redeclare(self.table.spec.with_settings_of(self.spec))
+
+
+@dataclass(slots=True)
+class TidyTable(Change[Work[None]]):
+    """Gives work that brings a table within its limits, and frees the room of deleted rows."""
+
+    table: Table
+
+    def write(self) -> Work[None]:
+        return self.table.tidying()

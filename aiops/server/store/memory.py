@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,6 +15,8 @@ from wire import Array, DType
 
 OUT_OF_MEMORY = "the server is out of memory; add servers"  # The system has refused some.
 _SPARE_BYTES = 16 << 20  # Kept beyond the reservations, for sums and conversions.
+# New rows leave this part of the limit free, so that a full server has room for gradients.
+_HEADROOM_SHARE, _HEADROOM_BYTES_MAX = 16, 1 << 30
 
 
 class Owner(Protocol):
@@ -42,7 +45,8 @@ class Memory:
         self.limit_bytes = limit_bytes
         self.chores: deque[Work[None]] = deque()  # They free what has been refunded already.
         self._used_bytes = 0
-        self._reserved_bytes = self._idle_bytes = 0
+        self._reserved_bytes = self._idle_bytes = self._lent_bytes = 0
+        self._loans: dict[Callable[[], None], int] = {}
         self._idle: dict[tuple[DType, int], list[Buffer]] = {}  # By dtype and length.
 
     @property
@@ -53,18 +57,38 @@ class Memory:
     def free_bytes(self) -> int:
         return max(0, self.limit_bytes - self._used_bytes)
 
-    def require(self, nbytes: int, what: str) -> None:
-        """Raises `LimitExceeded` unless that much more would fit."""
-        if self._used_bytes + nbytes > self.limit_bytes:
+    @property
+    def headroom_bytes(self) -> int:
+        return min(self.limit_bytes // _HEADROOM_SHARE, _HEADROOM_BYTES_MAX)
+
+    def require(self, nbytes: int, what: str, spare_bytes: int = 0) -> None:
+        """Raises `LimitExceeded` unless that much more would fit, with `spare_bytes` left over."""
+        if self._used_bytes + nbytes + spare_bytes > self.limit_bytes:
             raise LimitExceeded(
-                f"{what} needs {nbytes} bytes on a server that has {self.free_bytes} of "
-                f"{self.limit_bytes} left; add servers, delete a job, or raise the server's "
-                "--max-memory"
+                f"{what} needs {nbytes} bytes on a server that has "
+                f"{max(0, self.free_bytes - spare_bytes)} of {self.limit_bytes} left; add servers, "
+                "delete rows or a job, or raise the server's --max-memory"
             )
 
     def charge(self, nbytes: int) -> None:
         """Counts memory as used. `require()` comes first, while the work can still be refused."""
         self._used_bytes += nbytes
+        while self._loans and self._used_bytes + self._lent_bytes > self.limit_bytes:
+            revoke = max(self._loans, key=self._loans.__getitem__)
+            self.lend(revoke, 0)
+            revoke()
+
+    def lend(self, revoke: Callable[[], None], nbytes: int) -> bool:
+        """Sets the size of a loan of free memory, and says whether there was enough. It never
+        stands in a job's way: `revoke()` must free it when that needs it."""
+        growth = nbytes - self._loans.get(revoke, 0)
+        if growth > 0 and self._lent_bytes + growth > self.free_bytes:
+            return False
+        self._lent_bytes += growth
+        self._loans[revoke] = nbytes
+        if not nbytes:
+            del self._loans[revoke]
+        return True
 
     def refund(self, nbytes: int) -> None:
         self._used_bytes -= nbytes

@@ -12,6 +12,7 @@ from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TableSpec
 from aiops.server.store import contents
 from aiops.server.store.changes import Change, LoadBlock
+from aiops.server.store.feed import Feed
 from aiops.server.store.memory import Memory
 from aiops.server.store.parameter import Parameter
 from aiops.server.store.plan import StepPlan
@@ -44,11 +45,14 @@ class Store:
         self.tables: dict[int, Table] = {}
         self.plan = StepPlan(self.parameters)
         self.dropped: dict[int, None] = {}  # Ids that clients may still know, oldest first.
+        self.feeds: set[Feed] = set()  # One for each mirror.
         self._readers = readers  # A live view, as clients come and go.
         self._charged_bytes: dict[int, int] = {}  # By parameter. A table charges for itself.
 
     def apply(self, change: Change[T]) -> T:
-        """Makes a change, once no reply can be torn by it."""
+        """Makes a change, once no reply can be torn by it, and tells the mirrors' feeds."""
+        for feed in self.feeds:
+            feed.note(change)
         if (memory := change.overwrites()) is not None:
             for reader in self._readers:
                 if change.preserves_replies:
@@ -92,6 +96,8 @@ class Store:
 
     def remove(self, id: int) -> None:
         """Removes a parameter or table, if this shard has it, and gives its memory back."""
+        for feed in self.feeds:
+            feed.lose(id)
         if self.parameters.pop(id, None) is not None:
             self.memory.refund(self._charged_bytes.pop(id))
         elif id in self.tables:
@@ -118,12 +124,14 @@ class Store:
         if (table := self.tables.get(id)) is None:
             table = self.tables[id] = Table(spec, self.memory, self.shard, self.shards, id)
             self.dropped.pop(id, None)
-        # A load may have changed its seed, and a later run its hyperparameters.
-        table.spec.require_same(replace(spec, seed=table.spec.seed), retuned=True)
+        # A load may have changed its seed, and a later run its limits and hyperparameters.
+        table.spec.require_same(replace(spec, seed=table.spec.seed), later_run=True)
         return table
 
     def release(self) -> None:
         """Removes everything, and gives its memory back."""
+        for feed in list(self.feeds):
+            feed.close()
         self.parameters.clear()
         while self._charged_bytes:
             self.memory.refund(self._charged_bytes.popitem()[1])

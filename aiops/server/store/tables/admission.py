@@ -42,13 +42,17 @@ class Candidates:
             table_kernels.admit(self._keys, self._seen, *self._settings, ids, counts, admitted)
         return admitted
 
+    def restore(self, ids: Array, counts: Array) -> None:
+        """Takes what `scan()` gave. No id is admitted, even under a lower `min_count`."""
+        self.admit(ids, np.minimum(counts, self._settings[-1] - 1))
+
     def forget(self, ids: Array) -> None:
         """Drops the counts of these ids, as admitting them does."""
         if self.places:
             self.admit(ids, np.full(len(ids), self._settings[-1]))
 
     def scan(self, start: int, limit: int) -> tuple[Array, Array, int]:
-        """Ids and counts from which `admit()` rebuilds some buckets, and the next start."""
+        """Ids and counts from which `restore()` rebuilds some buckets, and the next start."""
         stop = min(start + max(limit - limit % BUCKET, BUCKET), self.places)
         used = start + np.flatnonzero(self._seen[start:stop])[::-1]
         return self._keys[used], self._seen[used].astype(np.int64), stop

@@ -53,6 +53,10 @@ class Ageing:
         if self.has_expired_rows():
             self._remove_oldest(0, at_most)
 
+    def remove_all_expired(self) -> None:
+        while self.has_expired_rows():
+            self._remove_oldest(0, EXPIRED_PER_CALL)
+
     def touch(self, rows: Array) -> None:
         """Makes these the newest rows."""
         table_rows.touch(self._header, rows, self._index.header.get("step"))
@@ -72,11 +76,13 @@ class Ageing:
             left -= removed
             yield
 
-    def sorting(self) -> slices.Work[None]:
-        """Goes on from stamps that were loaded."""
+    def sorting(self, renew: bool) -> slices.Work[None]:
+        """Goes on from stamps that were written from outside. To `renew` them keeps their order,
+        and counts all rows as updated in this step."""
         if self._index.ordered:
-            self._index.header.set(clock=1 + (yield from self._index.sorting()))
-            yield from self.evicting(0)
+            header = self._index.header
+            first = (header.get("step") + 1) << table_rows.STAMP_BITS if renew else None
+            header.set(clock=1 + (yield from self._index.sorting(first)))
 
     def estimate(self) -> int:
         """Returns the number of live rows, from a sample if a large table has expired ones."""

@@ -48,6 +48,16 @@ class Column:
         mapped = (ctypes.c_char * self._mapped_bytes).from_address(self._address)
         self.flat = np.frombuffer(memoryview(mapped), self.flat.dtype, rows * self.width)
 
+    def shrink(self, rows: int) -> Column:
+        """Keeps so many rows, and returns a column with the pages behind them, for `discard()`."""
+        tail, self.flat = Column(self.flat.dtype), self.flat[: rows * self.width]
+        nbytes = max(self.flat.nbytes, 1)
+        nbytes += -nbytes % _page_for(nbytes)
+        if nbytes < self._mapped_bytes:
+            tail._address, tail._mapped_bytes = self._address + nbytes, self._mapped_bytes - nbytes
+            self._mapped_bytes = nbytes
+        return tail
+
     def unmapping(self) -> slices.Work[None]:
         """Gives its pages back to the system, which leaves it without rows."""
         self.flat = np.empty(0, self.flat.dtype)
@@ -57,8 +67,7 @@ class Column:
             yield
 
     def _move(self, nbytes: int) -> None:
-        # Huge pages spare a large table most of its TLB misses. They survive only aligned moves.
-        page = _HUGE_PAGE_BYTES if nbytes >= _HUGE_PAGE_BYTES else mmap.PAGESIZE
+        page = _page_for(nbytes)
         nbytes += -nbytes % page
         address = _map_aligned(nbytes, page)
         if self._mapped_bytes and mappings.CAN_MOVE:
@@ -75,8 +84,13 @@ class Column:
 def discard(columns: Iterable[Column], memory: Memory) -> None:
     """Has the large ones among these unused columns unmapped over several turns."""
     for column in columns:
-        if column.flat.nbytes > _UNMAPPED_AT_ONCE:
+        if column._mapped_bytes > _UNMAPPED_AT_ONCE:
             memory.chores.append(column.unmapping())
+
+
+def _page_for(nbytes: int) -> int:
+    """Huge pages spare a large table most of its TLB misses. They survive only aligned moves."""
+    return _HUGE_PAGE_BYTES if nbytes >= _HUGE_PAGE_BYTES else mmap.PAGESIZE
 
 
 def _map_aligned(nbytes: int, page: int) -> int:

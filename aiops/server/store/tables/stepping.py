@@ -9,7 +9,7 @@ import numpy as np
 
 from aiops.errors import LimitExceeded
 from aiops.kernels import rules, table_updates
-from aiops.kernels.table_rows import ABSENT, FINE, RULE, SIZE, START, STEP, STORED, VALUES
+from aiops.kernels.table_rows import ABSENT, FINE, RULE, SIZE, START, STEP, STORED, VACANT, VALUES
 from aiops.optim import Optimizer
 from aiops.server.store import slices
 from aiops.server.store.slices import Work
@@ -26,7 +26,7 @@ class Outcome:
     """What a step has left out."""
 
     overflowed: set[int] = field(default_factory=set)  # Tables with elements that were left alone.
-    refusal: str | None = None  # Why there was no room for a table's part.
+    refusal: str | None = None  # Why there was no room for new rows, or for new state.
 
 
 def costs(
@@ -45,19 +45,27 @@ def costs(
 
 def step(sums: Sums, optimizers: Sequence[Optimizer], divisor: float) -> Outcome:
     """Applies `sums / divisor`, which are then spent. Each table counts the step, even without
-    ids or without room for them, since all shards must count alike."""
+    ids or without room for them, since all shards must count alike. A full table leaves out the
+    new ids."""
     batch, outcome = sums.batch, Outcome()
     pieces, needs = batch.current_pieces(), _states_by_identity(optimizers)
     table_updates.find(pieces, batch.ids, batch.found)
+    refusals = {}
     for at, absent in enumerate(pieces[:, ABSENT].tolist()):
-        storage = batch.tables[at].storage
-        is_tight = absent and (pieces.item(at, STORED) + absent > storage.room or storage.claims)
-        if is_tight or not storage.state.keys() >= needs[id(optimizers[at])]:
+        table = batch.tables[at]
+        storage = table.storage
+        if not storage.state.keys() >= needs[id(optimizers[at])]:
             try:
-                batch.tables[at].reserve(absent, optimizers[at])
+                table.reserve(0, optimizers[at])
             except LimitExceeded as error:
                 outcome.refusal, pieces[at, (SIZE, ABSENT)] = str(error), 0
+                continue
+        if absent and (pieces.item(at, STORED) + absent > storage.room or storage.claims):
+            pieces[at, VACANT], refusals[at] = table.reserve_some(absent)
     used = _apply(sums, pieces, optimizers, divisor, outcome)
+    for at, refusal in refusals.items():
+        if pieces.item(at, VACANT) < 0:
+            outcome.refusal = refusal
     scratch = np.empty(_SCRATCH_MIN, np.int64)
     table_updates.end_step(pieces, used, ageing.EXPIRED_PER_CALL, scratch)
     return outcome
@@ -79,7 +87,9 @@ def _stepping(
     table.busy = True
     try:
         try:
-            yield from table.making_room(batch.ids, parts, optimizer)
+            for slot in filter(None, rules.slots(optimizer)):
+                if slot not in storage.state:
+                    yield from storage.filling(slot)
         except LimitExceeded as error:
             outcome.refusal, parts = str(error), []
         for part in parts:
@@ -87,10 +97,10 @@ def _stepping(
             piece[0, (START, VALUES)] = part.start, part.start * table.dim
             piece[0, SIZE] = part.stop - part.start
             table_updates.find(piece, batch.ids, batch.found)
-            if absent := piece.item(0, ABSENT):
-                storage.draw(table, absent)
-                storage.reserve(absent)
+            piece[0, VACANT], refusal = table.reserve_some(piece.item(0, ABSENT))
             _apply(sums, piece, [optimizer], divisor, outcome)
+            if piece.item(0, VACANT) < 0:
+                outcome.refusal = refusal
             yield
         # Only now, or rows would expire before their update.
         whole[0, STEP] = 1  # Only the rule's kind counts here.
@@ -98,7 +108,6 @@ def _stepping(
         yield from table.evicting(parts[-1].stop if parts else 0)
     finally:
         table.busy = False
-        storage.unclaim(table)
 
 
 def _apply(

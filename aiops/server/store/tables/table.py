@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from aiops.errors import BadCheckpoint, InvalidArgument, NonFinite
+from aiops.errors import BadCheckpoint, InvalidArgument, LimitExceeded, NonFinite
 from aiops.kernels import arithmetic, routing, rules
 from aiops.kernels.table_rows import STAMP_BITS
 from aiops.optim import Optimizer, optimizers
@@ -46,13 +47,14 @@ class Table:
         self._memory, self._shard, self._shards = memory, shard, shards
         self.optimizer = spec.optimizer
         self.busy = False  # A change that takes several turns is under way.
+        self.scans = 0  # While any is under way, rows keep their numbers.
         self._releases = 0
+        self._lacks_stamps = False  # It was given saved rows of no known age.
         self._candidates = Candidates(spec, shard, shards)
         self.storage = Storage(spec, memory, self._candidates.nbytes)
         self.header = self.storage.header
         self._candidates.allocate(self.header)
-        share = None if spec.max_rows is None else len(range(shard, spec.max_rows, shards))
-        self._ageing = Ageing(self.storage.index, spec.ttl_steps, share)
+        self._ageing = self._new_ageing()
         self.reserve(0)
 
     @property
@@ -67,14 +69,22 @@ class Table:
     def nbytes(self) -> int:
         return self.storage.nbytes
 
+    @property
+    def exceeds_its_share(self) -> bool:
+        return (share := self._ageing.share) is not None and len(self.storage.index) > share
+
     def count(self) -> int:
         """The number of rows. While expired ones linger in a large table, it is an estimate."""
         return self._ageing.estimate()
 
     def counting(self) -> Work[int]:
         """Gives the exact number of rows."""
-        while (count := (yield from self.unless_replaced(self._ageing.counting()))) is None:
-            pass
+        self.scans += 1
+        try:
+            while (count := (yield from self.unless_replaced(self._ageing.counting()))) is None:
+                pass
+        finally:
+            self.scans -= 1
         return count
 
     def owns(self, ids: Array) -> bool:
@@ -93,6 +103,16 @@ class Table:
                 self.storage.add_state(slot)
         self._make_room(new_rows)
 
+    def reserve_some(self, new_rows: int) -> tuple[int, str | None]:
+        """Makes room for as many of these as it can. Returns how many, and why not for all."""
+        try:
+            self._make_room(new_rows)
+        except LimitExceeded as error:
+            with contextlib.suppress(LimitExceeded):
+                self.storage.reserve(min(new_rows, self.storage.affordable))
+            return self.storage.vacant, str(error)
+        return new_rows, None
+
     def claim(self, owner: object, ids: Array) -> None:
         """Sets aside the room that `owner` needs to assign these ids in one call, beside what it
         has claimed before, or raises `LimitExceeded`. `unclaim()` must follow."""
@@ -100,27 +120,39 @@ class Table:
         expected = len(storage.index) + storage.claims.get(owner, 0)
         if (share := self._ageing.share) is not None and expected + rows > share:  # It will evict.
             rows = min(len(ids), max(share + len(ids) - expected, 0))
-        self._claim(owner, rows)
+        self._make_room(rows)
+        storage.claims[owner] += rows
 
     def unclaim(self, owner: object) -> None:
         self.storage.unclaim(owner)
 
-    def making_room(self, ids: Array, parts: list[slice], optimizer: Optimizer) -> Work[None]:
-        """Claims the room that a step with these parts of `ids` needs, under the table's own name,
-        and adds any state that `optimizer` needs. Raises `LimitExceeded` if there is none."""
-        storage = self.storage
-        for slot in filter(None, rules.slots(optimizer)):
-            if slot not in storage.state:
-                yield from storage.filling(slot)
-        # Then the ids need not be looked up for this.
-        is_roomy = storage.fits_easily(parts[-1].stop if parts else 0)
-        self._claim(self, 0)
-        for part in parts:
-            self._claim(self, part.stop - part.start if is_roomy else self.absent(ids[part]))
-            yield
-
     def evicting(self, written: int) -> Work[None]:
         return self._ageing.evicting(written)
+
+    def tidying(self) -> Work[None]:
+        """Evicts the rows beyond its limits, and gives back the room of free ones. It leaves that
+        to a later call if a scan is under way."""
+        yield from self.unless_replaced(self._tidying())
+
+    def redeclare(self, spec: TableSpec) -> None:
+        """Takes other limits and hyperparameters, or a first optimizer. `tidying()` follows."""
+        old, counted = self.spec, self._candidates
+        if (spec.min_count, spec.max_candidates) != (old.min_count, old.max_candidates):
+            counted = Candidates(spec, self._shard, self._shards)
+        self._ageing.remove_all_expired()  # Or a longer `ttl_steps` would bring them back.
+        was_ordered = self.storage.index.ordered
+        self.storage.redeclare(spec, counted.nbytes - self._candidates.nbytes)
+        if counted is not self._candidates:
+            counted.allocate(self.header)
+            counted.restore(*self._candidates.scan(0, self._candidates.places)[:2])
+        self.spec, self._candidates = spec, counted
+        self._ageing = self._new_ageing()
+        if spec.optimizer != old.optimizer:
+            self.optimizer = spec.optimizer
+        if starts := old.optimizer is None and spec.optimizer is not None:
+            self.header.set(step=0, momentum_steps=0)
+        if starts or was_ordered != self.storage.index.ordered:
+            slices.finish(self._ageing.sorting(renew=True))
 
     def assign(self, ids: Array, values: Array, owner: object = None) -> None:
         """Sets rows, whatever `min_count` says, in any room that `owner` has claimed. Their state
@@ -135,11 +167,9 @@ class Table:
 
     def delete(self, ids: Array) -> int:
         """Removes rows, and returns how many there were. An id that comes again starts anew."""
-        storage, ids = self.storage, flat_integers(ids)
+        ids = flat_integers(ids)
         count = self._ageing.remove(self._ageing.find(ids)[0])
         self._candidates.forget(ids)
-        if self in storage.claims:  # The update under way may have counted on these rows.
-            storage.claims[self] += count
         return count
 
     def blank(self, seed: int) -> Table:
@@ -164,7 +194,7 @@ class Table:
 
     def scan(self, cursor: int, limit: int, *, saving: bool = False) -> tuple[Chunk, int | None]:
         """Copies of up to `limit` "ids" and "values", perhaps none, and the next cursor or None.
-        The first cursor is 0. A row that exists all the while comes exactly once.
+        The first cursor is 0. While `scans` counts it, a row that stays comes exactly once.
 
         With `saving`, chunks hold all that `restore()` needs, if nothing changes meanwhile: rows
         also have their state and "stamps", and last come chunks of "ids" and "counts".
@@ -188,6 +218,27 @@ class Table:
             return chunk, stop
         return chunk, _CANDIDATES_CURSOR if saving and self._candidates.places else None
 
+    def read(self, rows: Array) -> tuple[Array, Array]:
+        """Returns copies of the ids and values of those among these rising rows that are alive."""
+        index = self.storage.index
+        rows = rows[: np.searchsorted(rows, index.height)]
+        rows = rows[index.stamps.flat[rows] >= self._ageing.horizon]
+        return index.keys.flat[rows], self.storage.values.rows[rows]
+
+    def ids(self) -> Array:
+        index = self.storage.index
+        ids: Array = index.keys.flat[: index.height]
+        return ids[index.stamps.flat[: index.height] >= self._ageing.horizon]
+
+    def has(self, ids: Array) -> Array:
+        """Marks the ids that have a row."""
+        return self._ageing.find(flat_integers(ids))[0] >= 0
+
+    def remove_expired(self, at_most: int) -> bool:
+        """Frees rows that have expired, and says whether some are left. No result changes."""
+        self._ageing.remove_expired(at_most)
+        return self._ageing.has_expired_rows()
+
     def progress(self) -> dict[str, Any]:
         """Returns what a checkpoint holds beside the spec and the chunks. It is the same on all
         shards."""
@@ -203,7 +254,7 @@ class Table:
         storage, dim = self.storage, self.spec.dim
         if chunk.keys() == {"ids", "counts"}:
             ids = flat_integers(chunk["ids"])
-            self._candidates.admit(ids, flat_integers(chunk["counts"], len(ids)))
+            self._candidates.restore(ids, flat_integers(chunk["counts"], len(ids)))
             return
         widths = {"values": dim} | {slot: column.width for slot, column in storage.state.items()}
         if hasattr(self.optimizer, "momentum"):  # It may have been switched on, and off again.
@@ -224,14 +275,17 @@ class Table:
             raise BadCheckpoint(f"a row of table {self.spec.name!r} has an impossible stamp")
         if _MOMENTUM in arrays:
             storage.add_state(_MOMENTUM)
+        storage.reserve(self.absent(ids), are_stored=True)
         rows = self._rows_for(ids)
+        self._lacks_stamps |= len(stamps) < len(ids)
         for key, array in arrays.items():
             storage.state.get(key, storage.values).rows[rows] = array
         if len(stamps) and storage.index.ordered:
             storage.index.stamps.flat[rows] = stamps
 
     def finishing_restore(self, progress: dict[str, Any]) -> Work[None]:
-        """Takes a saved `progress()`. Where rows can be evicted, it also sorts them by age."""
+        """Takes a saved `progress()`. Where rows can be evicted, it also sorts them by age. Their
+        ages start over if they have none, or if `progress` says that it is "fresh"."""
         steps = field(progress, "step", int), field(progress, "momentum_steps", int)
         if not 0 <= steps[1] <= steps[0] <= _STEPS_MAX:
             raise BadCheckpoint(f"table {self.spec.name!r} has an impossible step {steps[0]}")
@@ -242,7 +296,9 @@ class Table:
         self.header.set(step=steps[0], momentum_steps=steps[1])
         self.busy = True
         try:
-            yield from self.unless_replaced(self._ageing.sorting())
+            renew = self._lacks_stamps or progress.get("fresh") is True
+            yield from self.unless_replaced(self._ageing.sorting(renew))
+            yield from self.tidying()
         finally:
             self.busy = False
 
@@ -251,9 +307,15 @@ class Table:
         releases = self._releases
         return slices.as_long_as(lambda: self._releases == releases, work)
 
-    def _claim(self, owner: object, rows: int) -> None:
-        self._make_room(rows)
-        self.storage.claims[owner] += rows
+    def _new_ageing(self) -> Ageing:
+        most = self.spec.max_rows
+        share = None if most is None else len(range(self._shard, most, self._shards))
+        return Ageing(self.storage.index, self.spec.ttl_steps, share)
+
+    def _tidying(self) -> Work[None]:
+        yield from self.evicting(0)
+        if self.storage.is_worth_packing:
+            yield from slices.as_long_as(lambda: not self.scans, self.storage.packing())
 
     def _make_room(self, new_rows: int) -> None:
         """Evicts expired rows first: on a full server, no later call would get that far."""

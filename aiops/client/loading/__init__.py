@@ -1,0 +1,1 @@
+"""`load()`: chooses what to take of a checkpoint, and streams that to the servers."""

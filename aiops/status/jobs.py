@@ -1,0 +1,117 @@
+"""The command line of `aiops jobs`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from rich.console import RenderableType
+
+from aiops.arguments import Parser, printable
+from aiops.client.client import Client
+from aiops.client.connecting import open_client
+from aiops.client.settings import Settings
+from aiops.client.waiting import ThreadMonitor, run_blocking
+from aiops.errors import Error, InvalidArgument, JobNotFound, ServerUnavailable
+from aiops.protocol.tables import TablePlacement
+from aiops.status import access, display
+from aiops.status.survey import Fields, survey
+
+T = TypeVar("T")
+
+_WORK_SECONDS_MIN = 60.0  # Once the servers have answered, counting or deleting may take a while.
+
+
+def main(argv: Sequence[str], prog: str) -> int:
+    args = _parser(prog).parse_args(argv)
+    settings, console = access.settings([args.servers], args), access.console()
+
+    def show(value: T, formatted: Callable[[T], RenderableType]) -> None:
+        if args.json:
+            print(json.dumps(value))
+        else:
+            console.print(formatted(value))
+
+    found = survey(settings, 0.0, first=getattr(args, "job", ""), pages=args.action == "list")
+    failures = [f"{each['address']}: {each['error']}" for each in found["unreachable"]]
+    if failures and (args.action != "list" or not found["shards"]):
+        raise ServerUnavailable(failures[0])
+    jobs = [_summary(job) for job in found["jobs"]]
+    if args.action == "list":
+        show(jobs, display.jobs)
+        for failure in failures:
+            print(f"{prog}: {printable(failure)}", file=sys.stderr)
+        return int(bool(failures))
+    if (job := next((each for each in jobs if each["name"] == args.job), None)) is None:
+        raise JobNotFound(f"the servers have no job {args.job!r}; `{prog} list` names theirs")
+    if args.action == "show":
+        job |= run_blocking(_contents(_connect(settings, args.job, admin=False)))
+        show(job, display.job_in_full)
+        return 0
+    client = _connect(settings, args.job, admin=True)
+    try:
+        if not args.yes:
+            console.print(display.jobs([job]))
+            _confirm(args.job)
+        run_blocking(client.delete_job())
+    finally:
+        run_blocking(client.close())
+    print(f"deleted job {printable(repr(args.job))}")
+    return 0
+
+
+def _summary(job: Fields) -> Fields:
+    keys = "name", "mode", "step", "world_size", "trainers", "ranks", "shards", "shards_seen"
+    return {key: job[key] for key in (*keys, "stored_bytes")}
+
+
+def _connect(settings: Settings, job: str, admin: bool) -> Client:
+    timeout = max(settings.timeout, _WORK_SECONDS_MIN)
+    settings = dataclasses.replace(
+        settings, job=job, admin=admin, timeout=timeout, allow_lost_steps=True
+    )
+    return run_blocking(open_client(settings, ThreadMonitor()))
+
+
+async def _contents(client: Client) -> Fields:
+    parameters, tables = [], []
+    async with client:
+        for each in await client._state.parameters.find_all(await client.names()):
+            if isinstance(each, TablePlacement):
+                rows = await client.count_rows(each.spec.name)
+                tables.append({**each.table.to_fields(), "rows": rows})
+            else:
+                parameters.append({**each.spec.to_fields(), "bytes": each.nbytes})
+    return {"parameters": parameters, "tables": tables}
+
+
+def _confirm(job: str) -> None:
+    if sys.stdin is None or not sys.stdin.isatty():
+        raise InvalidArgument(f"deleting job {job!r} cannot be undone; add --yes to go ahead")
+    print("Delete this job with its weights, and end its trainers? [y/N] ", end="", flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Error("nothing was deleted")
+
+
+def _parser(prog: str) -> argparse.ArgumentParser:
+    parser = Parser(prog=prog, description="List, show or delete the jobs on running servers.")
+    actions = parser.add_subparsers(dest="action", required=True)
+    for name, summary in (
+        ("list", "one line for each job"),
+        ("show", "a job's parameters and tables, with their settings"),
+        ("delete", "remove a job with its weights, and end its trainers"),
+    ):
+        action = actions.add_parser(name, help=summary, description=summary)
+        if name != "list":
+            action.add_argument("job", metavar="JOB", help="the job's name")
+        if name == "delete":
+            action.add_argument("--yes", action="store_true", help="do not ask first")
+        else:
+            action.add_argument("--json", action="store_true", help="print one line of JSON")
+        action.add_argument("--servers", default="", help=access.SERVERS_HELP)
+        access.add_arguments(action)
+    return parser
