@@ -35,6 +35,7 @@ from aiops.errors import (
 from aiops.launch.executor import ParallelExecutor
 from aiops.optim import SGD, Adagrad, Adam, AdamW, Optimizer, RMSprop
 from aiops.optim.optimizers import FTRL, RowwiseAdagrad
+from aiops.protocol.ids import hash_ids
 from aiops.protocol.modes import Async, DiLoCo, Geo, Sync
 from aiops.protocol.rows import SelectedRows
 from aiops.protocol.tables import Normal, Uniform, Zeros
@@ -91,4 +92,5 @@ __all__ = [
     "__version__",
     "connect",
     "connect_blocking",
+    "hash_ids",
 ]

@@ -22,6 +22,7 @@ from aiops.device import (
 from aiops.device.fetching import Fetch
 from aiops.device.staging import Gate
 from aiops.errors import Error, Timeout
+from aiops.protocol import columns
 from wire import Array
 
 AnyDestination: TypeAlias = HostDestination | DeviceDestination
@@ -95,6 +96,15 @@ class Transfers:
             return array
         flat = await self.flat_on_host(device.flattened(what, array, array.dtype))
         return flat.reshape(array.shape)
+
+    async def ids_on_host(self, what: str, ids: object) -> object:
+        """Returns ids for `table_ids()` or `row_ids()`, from their GPU if they are on one."""
+        if not device.is_foreign(ids):
+            return ids
+        if columns.is_jagged(ids):
+            parts = [await self.on_host(what, part) for part in columns.jagged_parts(what, ids)]
+            return columns.between(*parts).values
+        return await self.on_host(what, ids)
 
     async def flat_on_host(self, flat: Flat) -> Array:
         if isinstance(flat, np.ndarray):

@@ -1,6 +1,6 @@
 """Brings the caller's arrays, wherever they live, to and from memory that a socket can use."""
 
-from aiops.device.arrays import AnyArray, Flat, address, flattened, readable, writable
+from aiops.device.arrays import AnyArray, Flat, address, flattened, is_foreign, readable, writable
 from aiops.device.host import Destination, HostDestination, wire_dtype
 from aiops.device.libraries import DeviceArray, DeviceSpan, concatenated
 from aiops.device.staging import DeviceDestination, Staging
@@ -19,6 +19,7 @@ __all__ = [
     "address",
     "concatenated",
     "flattened",
+    "is_foreign",
     "readable",
     "wire_dtype",
     "writable",

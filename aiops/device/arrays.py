@@ -11,6 +11,7 @@ import numpy as np
 from aiops.device import cuda, host
 from aiops.device.libraries import CupyArray, DeviceArray, DeviceSpan, from_torch
 from aiops.errors import InvalidArgument, InvalidType
+from aiops.protocol import columns
 from wire import Array, DType
 from wire.dtypes import address_of
 
@@ -24,6 +25,13 @@ _DLPACK_HOST, _DLPACK_GPU = (1, 3), (2, 13)  # Plain and pinned; plain and manag
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_foreign(value: object) -> bool:
+    """Says whether this is an array of a library that may keep it on a GPU."""
+    if isinstance(value, np.ndarray | np.generic) or columns.is_arrow(value):
+        return False
+    return hasattr(value, "__dlpack_device__") or _is_cupy(value)
 
 
 def writable(what: str, value: object) -> AnyArray:
@@ -67,8 +75,12 @@ def _adopted(what: str, value: object) -> AnyArray | None:
     if is_tensor(value):
         array: AnyArray = from_torch(what, value)
         return array
+    return CupyArray(value) if _is_cupy(value) else None
+
+
+def _is_cupy(value: object) -> bool:
     cupy = sys.modules.get("cupy")
-    return CupyArray(value) if cupy is not None and isinstance(value, cupy.ndarray) else None
+    return cupy is not None and isinstance(value, cupy.ndarray)
 
 
 def flattened(what: str, array: AnyArray, dtype: DType, *, copy: bool = False) -> Flat:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from aiops.errors import InvalidArgument, InvalidType
+from aiops.errors import InvalidArgument
+from aiops.protocol.ids import integers
 from wire import Array
 
 
@@ -50,16 +51,12 @@ class RowSet:
         return rows
 
 
-def row_ids(name: str, array: Array, height: int) -> Array:
-    """Returns a private int64 copy of the ids, in their shape, each checked to be a row of
-    `name`."""
+def row_ids(name: str, ids: Any, height: int) -> Array:
+    """Returns a private int64 copy of host ids, in their shape or flat if they are ragged, each
+    checked to be a row of `name`."""
+    array = integers(f"row ids of {name!r}", ids).values
     if not array.size:
         return np.empty(array.shape, np.int64)
-    if array.dtype.kind not in "iu" and not _are_python_integers(array):
-        hint = "np.flatnonzero() for a mask, or astype(np.int64) for whole numbers"
-        raise InvalidType(
-            f"row ids of {name!r} must be integers, got dtype {array.dtype}; use {hint}"
-        )
     lowest, highest = int(array.min()), int(array.max())
     if lowest < 0 or highest >= height:
         bad, fault = (lowest, "negative") if lowest < 0 else (highest, "too large")
@@ -68,8 +65,3 @@ def row_ids(name: str, array: Array, height: int) -> Array:
             f"so ids must be at least 0 and below {height}"
         )
     return array.astype(np.int64, order="C")
-
-
-def _are_python_integers(array: Array) -> bool:
-    """Says whether these are integers beyond 64 bits, which NumPy keeps as objects."""
-    return array.dtype.kind == "O" and all(type(item) is int for item in array.flat)
