@@ -15,7 +15,7 @@ from aiops import checks
 from aiops.torch import features, lookups, pooling
 from aiops.torch.embedding import EmbeddingBag
 from aiops.torch.features import Feature
-from aiops.torch.table_module import uncompiled
+from aiops.torch.table_module import torch_optimizer, uncompiled
 
 
 @dataclass(eq=False)  # So that wrappers such as DDP find its tensor.
@@ -92,14 +92,19 @@ class EmbeddingBagCollection(nn.Module):
         return iter(self._bags)
 
     def forward(self, batch: Any) -> PooledFeatures:
-        """Takes a KeyedJaggedTensor, or a dict with each feature's ids, `(ids, offsets)` or
-        `(ids, offsets, weights)`."""
+        """Takes a KeyedJaggedTensor, a DataFrame, an Arrow table, or a dict with each feature's
+        ids, `(ids, offsets)` or `(ids, offsets, weights)`."""
         dims = {key: each.dim for key, each in self._bags.items()}
         return PooledFeatures(uncompiled(self._pool)(batch), dims)
 
     def prefetch(self, batch: Any) -> None:
         """Announces the next step's batch. The sooner in this step, the more can be hidden."""
         uncompiled(self._prefetch)(batch)
+
+    def torch_optimizer(self) -> torch.optim.Optimizer:
+        """Returns an optimizer for torch's schedulers, with a param group for each table that has
+        an optimizer, in the features' order."""
+        return torch_optimizer([*self._bags.values()])
 
     @property
     def _bags(self) -> dict[str, EmbeddingBag]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from torch.nn import functional
 
 import aiops
 from aiops import checks
+from aiops.protocol import columns
+from aiops.protocol.columns import Column
 from aiops.torch.lookups import lookup
 from aiops.torch.table_gradient import Ids
-from aiops.torch.table_module import TableModule, is_jagged
+from aiops.torch.table_module import TableModule
 from aiops.torch.table_settings import checking_options
 
 
@@ -27,12 +30,15 @@ class Embedding(TableModule):
     def forward(self, input: Any) -> Tensor:
         return lookup((self, input))[0]
 
-    def _combine(self, ids: Ids, rows: Tensor, input: Any, *args: Any) -> Tensor:
+    def _combine(self, ids: Column, rows: Tensor, input: Any, *args: Any) -> Tensor:
         if args:
             raise aiops.InvalidType(f"the Embedding {self.name!r} takes only ids; use EmbeddingBag")
-        if is_jagged(input):
-            return torch.nested.nested_tensor_from_jagged(rows, input.contiguous().offsets())
-        return rows
+        if ids.offsets is None:
+            return rows
+        # torch takes two jagged shapes for the same only if they have one tensor of offsets.
+        if not columns.is_jagged(input) or (offsets := input.contiguous().offsets())[0]:
+            offsets = torch.from_numpy(ids.offsets)
+        return torch.nested.nested_tensor_from_jagged(rows, offsets.to(rows.device))
 
 
 class EmbeddingBag(TableModule):
@@ -59,31 +65,38 @@ class EmbeddingBag(TableModule):
     def forward(
         self, input: Any, offsets: Any = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        """Reduces the bags of `input`: its rows, which may be jagged, or its parts between
-        `offsets` if it is flat."""
+        """Reduces the bags of `input`: its rows, which may be jagged or a column's lists, or its
+        parts between `offsets` if it is flat."""
         return lookup((self, input, offsets, per_sample_weights))[0]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
-    def _combine(self, ids: Ids, rows: Tensor, input: Any, *args: Any) -> Tensor:
+    def _combine(self, ids: Column, rows: Tensor, input: Any, *args: Any) -> Tensor:
         if len(args) > 2:
             raise aiops.InvalidType(
                 f"the EmbeddingBag {self.name!r} takes ids, offsets and per_sample_weights; got "
                 f"{1 + len(args)} arguments"
             )
-        return self._reduce(ids, rows, *self._bags(ids, input, *args))
+        return self._reduce(ids.values, rows, *self._bags(ids, *args))
 
     def _bags(
-        self, ids: Ids, input: Any, offsets: Any = None, weights: Any = None
+        self, ids: Column, offsets: Any = None, weights: Any = None
     ) -> tuple[Ids, Tensor | None]:
         """Checks the arguments of `forward()`, and returns the bags' bounds and flat weights."""
-        if is_jagged(input):
-            if offsets is not None:
-                raise aiops.InvalidArgument(f"jagged ids of {self.name!r} take no offsets")
-            offsets = input.contiguous().offsets()[: None if self.include_last_offset else -1]
-            weights = weights.contiguous().values() if is_jagged(weights) else weights
-        return self._bounds(ids, offsets), self._weights(ids, weights)
+        values, bounds = ids
+        if bounds is None:
+            return self._bounds(values, offsets), self._weights(values, weights)
+        if offsets is not None:
+            raise aiops.InvalidArgument(
+                f"ragged ids of {self.name!r} take no offsets, as their lists are the bags"
+            )
+        if values.ndim != 1:
+            raise aiops.InvalidArgument(
+                f"each bag of {self.name!r} must be a flat list of ids, got entries of shape "
+                f"{values.shape[1:]}; flatten them"
+            )
+        return bounds, self._weights(values, weights, bounds)
 
     def _reduce(self, ids: Ids, rows: Tensor, bounds: Ids, weights: Tensor | None) -> Tensor:
         places, padding = np.arange(ids.size), None
@@ -103,6 +116,10 @@ class EmbeddingBag(TableModule):
     def _bounds(self, ids: Ids, offsets: Any) -> Ids:
         """Returns where each bag starts and the last ends. torch's kernels would trust offsets."""
         what = f"the offsets of {self.name!r}"
+        if offsets is None and ids.shape == (
+            0,
+        ):  # An empty column does not show that it has lists.
+            return np.zeros(1, np.int64)
         if ids.ndim != (2 if offsets is None else 1):
             raise aiops.InvalidArgument(
                 f"the EmbeddingBag {self.name!r} takes 2-D ids, or 1-D ids with offsets; got shape "
@@ -110,6 +127,8 @@ class EmbeddingBag(TableModule):
             )
         if offsets is None:
             return np.asarray(np.arange(len(ids) + 1) * ids.shape[1])
+        if not isinstance(offsets, Tensor | list | tuple):
+            offsets = columns.read(what, offsets).values.copy()
         try:
             array = torch.as_tensor(offsets).cpu()
         except (TypeError, ValueError, RuntimeError) as error:
@@ -128,16 +147,55 @@ class EmbeddingBag(TableModule):
             )
         return bounds
 
-    def _weights(self, ids: Ids, weights: Any) -> Tensor | None:
-        what = f"per_sample_weights of {self.name!r}"
+    def _weights(self, ids: Ids, weights: Any, lists: Ids | None = None) -> Tensor | None:
+        """Returns flat weights. `lists` has the offsets of ragged ids."""
         if weights is None:
             return None
-        if not isinstance(weights, Tensor):
-            raise aiops.InvalidType(f"{what} must be a tensor, got {type(weights).__name__}")
+        what = f"per_sample_weights of {self.name!r}"
         if self.mode != "sum":
             raise aiops.InvalidArgument(f"{what} need mode='sum', and it has mode={self.mode!r}")
-        if weights.shape != ids.shape:
+        tensor, own_lists = _read_weights(what, weights)
+        if own_lists is not None:
+            if lists is None and ids.ndim == 2:
+                lists, ids = self._bounds(ids, None), ids.reshape(-1)
+            if lists is not None:
+                _require_same_lists(what, lists, own_lists)
+        if tensor.shape != ids.shape:
             raise aiops.Mismatch(
-                f"{what} must have the ids' shape {ids.shape}, got {tuple(weights.shape)}"
+                f"{what} must have the ids' shape {ids.shape}, got {tuple(tensor.shape)}"
             )
-        return weights.reshape(-1)
+        return tensor.reshape(-1)
+
+
+def _read_weights(what: str, weights: Any) -> tuple[Tensor, Ids | None]:
+    """Returns a plain tensor, which keeps the weights' graph, and the offsets of ragged ones."""
+    if isinstance(weights, Tensor):
+        if weights.layout != torch.jagged:
+            return weights, None
+        flat, offsets = columns.jagged_parts(what, weights)
+        bounds = offsets.numpy(force=True)
+        return flat[int(bounds[0]) : int(bounds[-1])], bounds - bounds[0]
+    values, lists = columns.read(what, weights)
+    if values.dtype.kind == "O":
+        kinds = set(map(type, values.flat))
+    else:
+        kinds = {values.dtype.type} if values.size else set()
+    if others := [kind.__name__ for kind in kinds if not issubclass(kind, numbers.Real)]:
+        raise aiops.InvalidType(
+            f"{what} must be a tensor or a column of numbers, got {min(others)}"
+        )
+    return torch.from_numpy(values.astype(np.float32, order="C")), lists
+
+
+def _require_same_lists(what: str, of_ids: Ids, of_weights: Ids) -> None:
+    if len(of_ids) != len(of_weights):
+        raise aiops.Mismatch(
+            f"{what} must have a list for each of the {len(of_ids) - 1} bags, got "
+            f"{len(of_weights) - 1}"
+        )
+    wanted, got = np.diff(of_ids), np.diff(of_weights)
+    for bag in np.flatnonzero(wanted != got):
+        raise aiops.Mismatch(
+            f"{what} must have a weight for each id, and bag {bag} has {wanted[bag]} ids and "
+            f"{got[bag]} weights"
+        )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import aiops
+from aiops.protocol import columns
 from aiops.torch.embedding import EmbeddingBag
 from aiops.torch.table_gradient import Ids
 
@@ -47,9 +48,12 @@ def read(
         return features, calls[0][0]
     if all(callable(getattr(batch, method, None)) for method in _KEYED_METHODS):
         return _from_keyed(modules, batch, is_weighted), batch.values()
+    if (named := columns.by_name(batch)) is not None:
+        return read(modules, dict(named), is_weighted)
     raise aiops.InvalidType(
-        "an EmbeddingBagCollection takes a KeyedJaggedTensor, or a dict with each feature's ids, "
-        f"(ids, offsets) or (ids, offsets, weights); got {type(batch).__name__}"
+        "an EmbeddingBagCollection takes a KeyedJaggedTensor, a DataFrame, an Arrow table, or a "
+        "dict with each feature's ids, (ids, offsets) or (ids, offsets, weights); got "
+        f"{type(batch).__name__}"
     )
 
 
@@ -72,10 +76,11 @@ def _from_call(key: str, module: EmbeddingBag, call: tuple[Any, ...]) -> Feature
             f"{len(call)} entries. Give the ids of all samples as one tensor"
         )
     given, offsets, weights, *_ = (*call, None, None)
-    ids = module._on_host(given)
-    if offsets is None and getattr(given, "ndim", ids.ndim) == 1:  # One id for each sample.
-        return Feature(ids, np.arange(len(ids) + 1), module._weights(ids, weights))
-    return Feature(ids.reshape(-1), *module._bags(ids, given, offsets, weights))
+    ids, lists = column = module._on_host(given)
+    if offsets is None and lists is None and ids.ndim == 1:  # One id for each sample.
+        bounds = np.arange(len(ids) + 1)
+        return Feature(ids, bounds, module._weights(ids, weights, bounds))
+    return Feature(ids.reshape(-1), *module._bags(column, offsets, weights))
 
 
 def _from_keyed(
@@ -92,7 +97,7 @@ def _from_keyed(
             "the KeyedJaggedTensor has a variable stride, and an EmbeddingBagCollection needs one "
             "bag of each feature for each sample; make it without stride_per_key_per_rank"
         )
-    ids = next(iter(modules.values()))._on_host(batch.values())
+    ids = next(iter(modules.values()))._on_host(batch.values()).values
     lengths = batch.lengths().numpy(force=True).reshape(-1)
     weights = _keyed_weights(modules, batch, is_weighted)
     bounds = np.zeros(len(lengths) + 1, np.int64)

@@ -24,9 +24,9 @@ def _lookup(calls: Sequence[tuple[Any, ...]]) -> list[Tensor]:
     if not (tables := [_table_of(call) for call in calls]):
         return []
     all_ids = [table._on_host(call[1]) for table, call in zip(tables, calls, strict=True)]
-    batch, outputs = pull(tables, all_ids), []
+    batch, outputs = pull(tables, [ids.values for ids in all_ids]), []
     for at, (table, ids, (_, *arguments)) in enumerate(zip(tables, all_ids, calls, strict=True)):
-        rows = table._in_graph(ids, batch.rows(at), table._device_for(arguments[0]))
+        rows = table._in_graph(ids.values, batch.rows(at), table._device_for(arguments[0]))
         outputs.append(table._combine(ids, rows, *arguments))
     return outputs
 

@@ -23,9 +23,10 @@ from torch.optim.optimizer import (
 )
 
 import aiops
-from aiops.torch import scaling
+from aiops.torch import scaling, table_settings
 from aiops.torch.table_clipping import DenseOptimizers, TableClipping
 from aiops.torch.table_gradient import BatchRows, Part, TableGradient, joined, summed
+from aiops.torch.table_optimizer import TableOptimizer
 
 _COMMIT = "call aiops.torch.step() once in each step, or step a ServerOptimizer"
 
@@ -39,6 +40,7 @@ class TableGradients:
         self.awaiting_update: GradScaler | None = None
         self._tables: dict[str, TableGradient] = {}
         self._clipping = TableClipping(client, self._tables, self.dense_optimizers)
+        self._settings = table_settings.hyperparameters(client)
         self._step_count = 0
         self._backward_pass: int | None = None
         self._lock = threading.RLock()  # Each GPU's backward runs on a thread of its own.
@@ -115,6 +117,7 @@ class TableGradients:
         step = step or client.step
         for name in () if skip else self._tables.keys() - set(others):
             self._tables[name].require_not_replaced()
+        self._send_settings(others)
         sent, before = dict[str, object](), client.step_count
         try:
             if not skip and (grads := _for_sending(self._parts(others), own_scale)):
@@ -125,6 +128,8 @@ class TableGradients:
             if client.step_count != before:  # Also after NonFinite, which ends the step.
                 self.drop_all(others)
                 self._step_count = client.step_count
+                for optimizer in self._settings.optimizers.values():
+                    vars(optimizer)["_opt_called"] = True  # Or its scheduler warns.
             else:  # It was refused, and another try must not send them twice.
                 for name in sent:
                     with contextlib.suppress(aiops.Error):
@@ -174,11 +179,28 @@ class TableGradients:
                     table.hand_to(step)
 
     def after_local_step(self, optimizer: Optimizer) -> None:
-        self.dense_optimizers.local = True
+        names: Collection[str] = self._tables
+        if not isinstance(optimizer, TableOptimizer):
+            self.dense_optimizers.local = True
+        elif optimizer in self._settings.optimizers.values():
+            names = [name for name in optimizer.names if self._tables[name].parts()]
+            self._settings.send_changes(names)
+        else:
+            return
         with self._lock:
             scaled = bool(self) and scaling.calling_scaler() is not None
-            for table in self._tables.values():
-                table.note_local_step(optimizer, scaled)
+            for name in names:
+                self._tables[name].note_local_step(optimizer, scaled)
+
+    def _send_settings(self, others: Collection[str]) -> None:
+        """Sends what schedulers have set. If a table's `torch_optimizer()` has stepped on this
+        gradient, what they have set since is meant for the next."""
+        if optimizers := {id(each) for each in self._settings.optimizers.values()}:
+            self._settings.send_changes(
+                name
+                for name, table in self._tables.items()
+                if name not in others and optimizers.isdisjoint(table.local_steps)
+            )
 
     def _show_all(self) -> None:
         """Gives unused tables a proxy too, as other trainers' shares of them count in a norm."""

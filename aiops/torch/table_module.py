@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NoReturn, Self, TypeGuard, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 import aiops
 from aiops import checks
-from aiops.protocol.ids import table_ids
+from aiops.protocol.columns import Column
+from aiops.protocol.ids import table_column, table_ids
 from aiops.protocol.tables import Init, Normal, TableSpec
 from aiops.torch import anchors, pending, table_settings
 from aiops.torch.client import trainer
@@ -111,6 +112,11 @@ class TableModule(nn.Module):
         """Changes settings of the table's optimizer, such as `lr=`, from this step on."""
         table_settings.hyperparameters(self.client).set(self.name, values)
 
+    def torch_optimizer(self) -> torch.optim.Optimizer:
+        """Returns an optimizer for torch's schedulers. Its one param group has the settings of the
+        table's optimizer, and each commit sends those that have changed."""
+        return torch_optimizer([self])
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients that no step has committed yet, even after a local optimizer's."""
         pending.of(self.client).drop(self.name)
@@ -155,33 +161,22 @@ class TableModule(nn.Module):
         super()._load_from_state_dict(rest, prefix, metadata, strict, missing, *args)
         missing[:] = [key for key in missing if key != f"{prefix}anchor"]
 
-    def _combine(self, ids: Ids, rows: Tensor, input: Any, *args: Any) -> Tensor:
+    def _combine(self, ids: Column, rows: Tensor, input: Any, *args: Any) -> Tensor:
         """Makes the output from a row for each id, and from the arguments of `forward()`."""
         raise NotImplementedError
 
     def _prefetch(self, ids: Any) -> None:
         if self._is_trainer:
-            self.client.prefetch_rows(self.name, self._on_host(ids))
+            self.client.prefetch_rows(self.name, self._on_host(ids).values)
 
-    def _on_host(self, ids: Any) -> Ids:
+    def _on_host(self, ids: Any) -> Column:
         """Returns a copy of the ids, since a loader may refill its buffer before backward."""
-        if isinstance(ids, torch.masked.MaskedTensor) or np.ma.is_masked(ids):
+        if type(ids) is not Tensor and _is_masked(ids):
             raise aiops.InvalidType(
                 f"ids of table {self.name!r} are masked; fill the masked places with the module's "
                 "padding_idx"
             )
-        if isinstance(ids, Tensor):
-            if is_jagged(ids):
-                ids = ids.contiguous().values()
-            is_float = ids.is_floating_point() and ids.numel()  # torch.tensor([]) is float32.
-            if is_float or ids.is_nested or ids.layout != torch.strided:
-                raise aiops.InvalidType(
-                    f"ids of table {self.name!r} must be a plain or jagged tensor of integers, got "
-                    f"dtype {ids.dtype} and layout {ids.layout}; keep them as int64 from the "
-                    "start, as floats round large ids, and nest them with layout=torch.jagged"
-                )
-            ids = ids.numpy(force=True)
-        return table_ids(self.name, ids)
+        return table_column(self.name, ids)
 
     def _device_for(self, ids: object) -> torch.device:
         """Returns the output's device: the module's, or if that is the CPU, that of its ids."""
@@ -269,8 +264,21 @@ def accumulates(node: Any) -> bool:
         return False
 
 
-def is_jagged(value: object) -> TypeGuard[Any]:
-    return isinstance(value, Tensor) and value.layout == torch.jagged
+def torch_optimizer(modules: Sequence[TableModule]) -> torch.optim.Optimizer:
+    """Returns the optimizer of these modules' tables, which have one client."""
+    if not modules[0]._is_trainer:
+        raise aiops.InvalidArgument(
+            f"table {modules[0].name!r} is read through a readonly client, which cannot change its "
+            "settings; call torch_optimizer() on a trainer"
+        )
+    anchors = [(module.name, module.anchor) for module in modules]
+    return table_settings.hyperparameters(modules[0].client).torch_optimizer(anchors)
+
+
+def _is_masked(ids: Any) -> bool:
+    if isinstance(ids, np.ma.MaskedArray):  # is_masked() alone would take pandas' nulls for masks.
+        return bool(np.ma.is_masked(ids))
+    return isinstance(ids, torch.masked.MaskedTensor)
 
 
 def uncompiled(function: F) -> F:

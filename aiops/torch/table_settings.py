@@ -7,10 +7,14 @@ import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec
 
+from torch import Tensor
+
 import aiops
+from aiops.torch import translate
+from aiops.torch.table_optimizer import TableOptimizer
 
 P = ParamSpec("P")
 
@@ -72,7 +76,9 @@ class Hyperparameters:
     def __init__(self, client: aiops.BlockingClient) -> None:
         self._client = weakref.proxy(client)
         self._declared: dict[str, aiops.Optimizer] = {}
-        self._current: dict[str, dict[str, Any]] = {}
+        self._current: dict[str, dict[str, Any]] = {}  # As they were last sent.
+        self._groups: dict[str, dict[str, Any]] = {}  # As schedulers have set them since.
+        self.optimizers: dict[tuple[int, ...], TableOptimizer] = {}  # By each group's id().
         client.on_load(self._send_all)
 
     @contextlib.contextmanager
@@ -81,6 +87,7 @@ class Hyperparameters:
         If an earlier module has done so, its schedule goes on."""
         if name in self._declared and name not in self._client.names():  # It has been dropped.
             del self._declared[name], self._current[name]
+            self._groups.pop(name, None)
         if optimizer is not None and (first := self._declared.get(name, optimizer)) != optimizer:
             raise aiops.Mismatch(
                 f"an earlier module gave table {name!r} the optimizer {first}, got {optimizer}; "
@@ -94,6 +101,43 @@ class Hyperparameters:
     def set(self, name: str, values: dict[str, Any]) -> None:
         self._client.set_hyperparameters(name, **values)
         self._current.setdefault(name, {}).update(values)
+        self._groups.get(name, {}).update(values)
+
+    def torch_optimizer(self, anchors: Sequence[tuple[str, Tensor]]) -> TableOptimizer:
+        """Returns the one optimizer of these tables, each given with the anchor of a module."""
+        if not (trained := [(name, anchor) for name, anchor in anchors if name in self._declared]):
+            raise aiops.InvalidArgument(
+                f"table {anchors[0][0]!r} has no optimizer, so there is nothing to schedule; give "
+                "its module one, such as optimizer=aiops.Adagrad(lr=0.05)"
+            )
+        for name, anchor in trained:
+            group = self._groups.setdefault(
+                name, {"params": [], "name": name, **self._current[name]}
+            )
+            if not any(anchor is each for each in group["params"]):
+                group["params"].append(anchor)
+        groups = [self._groups[name] for name in dict(trained)]
+        if (key := tuple(map(id, groups))) not in self.optimizers:
+            settings = [{*self._current[name]} for name in dict(trained)]
+            self.optimizers[key] = TableOptimizer(groups, settings)
+        return self.optimizers[key]
+
+    def send_changes(self, names: Iterable[str]) -> None:
+        """Sends what has changed in these tables' param groups, in one call where it is alike."""
+        alike: dict[str, tuple[dict[str, Any], list[str]]] = {}
+        for name in filter(self._groups.__contains__, names):
+            wanted = translate.settings(type(self._declared[name]), self._groups[name], {})
+            sent = self._current[name]
+            if changes := {key: wanted[key] for key in sorted(wanted) if wanted[key] != sent[key]}:
+                alike.setdefault(repr(changes), (changes, []))[1].append(name)
+        for changes, tables in alike.values():
+            try:
+                self._client.set_hyperparameters(tables, **changes)
+            except aiops.UnknownName:  # One has been dropped.
+                if left := [name for name in self._client.names() if name in tables]:
+                    self._client.set_hyperparameters(left, **changes)
+            for name in tables:
+                self._current[name].update(changes)
 
     def _send_all(self) -> None:
         for name, values in self._current.items():
