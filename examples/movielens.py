@@ -1,18 +1,18 @@
 """Trains a recommender on MovieLens ratings, with its embeddings on two servers.
 
 Name u.data, ratings.dat or ratings.csv from one of GroupLens's MovieLens data sets, which are at
-https://grouplens.org/datasets/movielens/. A tenth of the ratings is held out.
+https://grouplens.org/datasets/movielens/. A tenth of the ratings is held out. It needs pandas.
 """
 
 import argparse
-import array
-import csv
+import itertools
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -20,6 +20,7 @@ import aiops.torch
 
 DIM, BATCH, LR, PENALTY = 32, 1024, 0.05, 0.1  # The batch is over all trainers.
 COLUMNS = {"userid": 0, "movieid": 1, "itemid": 1, "rating": 2}
+SEPARATORS = "::", "\t", ";", ","  # The comma is last, as it may be a decimal one.
 
 
 class Ratings(NamedTuple):
@@ -31,46 +32,105 @@ class Ratings(NamedTuple):
         return Ratings(*(column[places] for column in self))
 
 
-def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The lines that hold something, with their numbers."""
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        start = file.read(4096).replace("::", "\t")
-        file.seek(0)
-        lines = (line.replace("::", "\t") for line in file)
-        rows = csv.reader(lines, delimiter=max("\t,;", key=start.count), skipinitialspace=True)
-        yield from ((rows.line_num, row) for row in rows if "".join(row).strip())
+def parse_id(text: str) -> int:
+    """Exactly, as a float would round a large id."""
+    if re.fullmatch(r"[+-]?[1-9]\d{0,2}[.,]000", text):
+        raise ValueError("which may have decimals or thousands; write it with digits alone")
+    if re.fullmatch(r"[+-]?[\d.,]+e[+-]?\d+", text, re.IGNORECASE):
+        raise ValueError("which may have lost digits to its exponent; export the ids as text")
+    if not (whole := re.fullmatch(r"([+-]?\d{1,20})([.,]0*)?", text)):
+        raise ValueError("and should be a whole number in digits alone, such as 196")
+    if not -(2**63) <= (number := int(whole[1])) < 2**64:
+        raise ValueError("which does not fit in 64 bits; number the ids anew")
+    return number - 2**64 * (number >= 2**63)  # The tables go by the bits.
+
+
+def parse_rating(text: str) -> float:
+    number = text.replace(",", ".")
+    if not re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)", number) or float(number) > 5:
+        raise ValueError("and should be a number from 0 to 5, such as 3.5")
+    return float(number)
+
+
+def header_order(line: str, separator: str) -> list[int] | None:
+    """If this is a header, the places of the user, the movie and the rating."""
+    names = (re.sub(r'[\s_"-]|:.*', "", cell).lower() for cell in line.split(separator))
+    found = [COLUMNS.get(name) for name in names]
+    return [found.index(column) for column in range(3)] if {0, 1, 2} <= {*found} else None
+
+
+def read_cells(path: Path) -> pd.DataFrame:
+    """The user, the movie and the rating as text, by line number. They are the first three
+    columns, unless a header names them."""
+    with path.open(encoding="utf-8-sig") as file:
+        start = list(itertools.islice(file, 20))
+    separator = max(SEPARATORS, key=lambda each: sum(line.count(each) > 1 for line in start))
+    headers = (
+        (at, order) for at, line in enumerate(start) if (order := header_order(line, separator))
+    )
+    first_filled = next((at for at, line in enumerate(start) if line.strip()), 0)
+    top, order = next(headers, (first_filled, None))
+    cells = pd.read_csv(
+        path,
+        encoding="utf-8-sig",
+        sep=separator[0],  # The fast parser takes one character, so "::" leaves empty columns.
+        header=None,
+        skiprows=top,
+        dtype=str,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    ).iloc[:, :: len(separator)]
+    cells.index += top + 1
+    cells = cells[(cells != "").any(axis=1)]
+    if order is not None:
+        return cells.iloc[1:, order]
+    if cells.shape[1] < 3:
+        sys.exit(
+            f"line {top + 1} of {path} should have a user, a movie and a rating, with one of "
+            f"{SEPARATORS} between them"
+        )
+    if separator == "," and cells.shape[1] > 3:
+        split = cells[cells[2].str.fullmatch("[0-4]") & cells[3].str.fullmatch("[1-9]")]
+        for line, whole, tenths in split[[2, 3]].itertuples():
+            sys.exit(
+                f"line {line} of {path} has {whole},{tenths}, which may be one rating or two "
+                "columns; write ratings with a decimal point, or add a header"
+            )
+    return cells.iloc[:, :3]
 
 
 def read(path: Path) -> Ratings:
-    """The columns are user, movie and rating, unless a header names them in another order."""
-    users, movies, stars = array.array("q"), array.array("q"), array.array("f")
-    order, width = [0, 1, 2], 0
     try:
-        for number, row in read_rows(path):
-            if not width:
-                width = len(row)
-                names = [COLUMNS.get(re.sub(r"[\s_]|:.*", "", cell).lower()) for cell in row]
-                if set(names) >= {0, 1, 2}:
-                    order = [names.index(column) for column in order]
-                    continue
-            try:
-                user, movie, rating = (row[column] for column in order)
-                users.append(int(user))
-                movies.append(int(movie))
-                stars.append(float(rating))
-                if len(row) != width or not 0 <= stars[-1] <= 5:
-                    raise ValueError
-            except (ValueError, IndexError, OverflowError):
-                sys.exit(
-                    f"line {number} of {path} is {row[:6]}, and should have a user, a movie and a "
-                    "rating from 0 to 5, such as 196, 242 and 3.5, in as many columns as the first"
-                )
-    except (OSError, UnicodeError, csv.Error) as error:
+        cells = read_cells(path)
+    except pd.errors.EmptyDataError:
+        cells = pd.DataFrame()
+    except pd.errors.ParserError as error:
+        sys.exit(
+            f"cannot read {path} ({str(error).strip()}); give each line as many columns as the "
+            "first, and between commas, put a rating with a decimal comma in quotes"
+        )
+    except (OSError, UnicodeError) as error:
         sys.exit(f"cannot read {path} ({error}); name u.data, ratings.dat or ratings.csv, in UTF-8")
-    if not stars:
+    if cells.empty:
         sys.exit(f"{path} has no ratings; name u.data, ratings.dat or ratings.csv")
-    ids = (torch.frombuffer(column, dtype=torch.int64) for column in (users, movies))
-    return Ratings(*ids, stars=torch.frombuffer(stars, dtype=torch.float32))  # type: ignore[misc]
+
+    def column(at: int, what: str, parse: Callable[[str], float], dtype: torch.dtype) -> Tensor:
+        codes, texts = cells.iloc[:, at].factorize()  # Each distinct text is parsed once.
+        numbers = []
+        for code, text in enumerate(texts):
+            try:
+                numbers.append(parse(text.strip()))
+            except ValueError as error:
+                line = cells.index[codes == code][0]
+                sys.exit(f"in line {line} of {path}, the {what} is {text[:40]!r}, {error}")
+        return torch.tensor(numbers, dtype=dtype)[torch.tensor(codes)]
+
+    return Ratings(
+        column(0, "user", parse_id, torch.int64),
+        column(1, "movie", parse_id, torch.int64),
+        column(2, "rating", parse_rating, torch.float32),
+    )
 
 
 def fit(
