@@ -5,6 +5,7 @@ https://grouplens.org/datasets/movielens/. A tenth of the ratings is held out. I
 """
 
 import argparse
+import contextlib
 import itertools
 import re
 import sys
@@ -46,10 +47,10 @@ def parse_id(text: str) -> int:
 
 
 def parse_rating(text: str) -> float:
-    number = text.replace(",", ".")
-    if not re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)", number) or float(number) > 5:
-        raise ValueError("and should be a number from 0 to 5, such as 3.5")
-    return float(number)
+    with contextlib.suppress(ValueError):
+        if 0 <= (rating := float(text.replace(",", "."))) <= 5:
+            return rating
+    raise ValueError("and should be a number from 0 to 5, such as 3.5")
 
 
 def header_order(line: str, separator: str) -> list[int] | None:

@@ -30,7 +30,7 @@ def test_two_trainers_do_as_well_as_one_process(tmp_path, monkeypatch, capsys):
         "7::31::2.5::99\n8::12::4::99",
         "userId,movieId,rating,timestamp\r\n7,31,2.5,99\r\n8,12,4.0,99\r\n",
         '\ufeff\n"Rating";"Movie ID";"User ID"\n2.5; 31; 7\n;;\n4;12;8\n',
-        "7.0,31.0,2.5\n8.0,12.00,4\n",
+        "7.0,31.0,2.5E+00\n8.0,12.00,4\n",
         "7;31;2,5\n8;12;4\n",
         "7,0;31,0;2,5\n8,0;12,0;4,0\n",
         "7\t31\t2,5\n\n8\t12\t4\n",
