@@ -127,7 +127,7 @@ class EmbeddingBag(TableModule):
             )
         if offsets is None:
             return np.asarray(np.arange(len(ids) + 1) * ids.shape[1])
-        if not isinstance(offsets, Tensor | list | tuple):
+        if not isinstance(offsets, (Tensor, list, tuple)):
             offsets = columns.read(what, offsets).values.copy()
         try:
             array = torch.as_tensor(offsets).cpu()

@@ -171,7 +171,10 @@ class TableModule(nn.Module):
 
     def _on_host(self, ids: Any) -> Column:
         """Returns a copy of the ids, since a loader may refill its buffer before backward."""
-        if type(ids) is not Tensor and _is_masked(ids):
+        if type(ids) is Tensor and ids.dtype is torch.int64 and ids.layout is torch.strided:
+            if not ids.is_nested:  # The usual case, which a collection meets for each feature.
+                return Column(ids.numpy(force=True).copy())
+        elif _is_masked(ids):
             raise aiops.InvalidType(
                 f"ids of table {self.name!r} are masked; fill the masked places with the module's "
                 "padding_idx"
