@@ -1,5 +1,6 @@
 """An asyncio-native parameter server. What this module exports is the public interface."""
 
+from aiops import checkpoint
 from aiops.client import (
     BlockingClient,
     BlockingPendingStep,
@@ -9,6 +10,8 @@ from aiops.client import (
     connect,
     connect_blocking,
 )
+from aiops.client.loading.options import LoadResult
+from aiops.client.mirror import BlockingMirror, Mirror
 from aiops.client.series import BlockingSeries, Series
 from aiops.errors import (
     AccessDenied,
@@ -40,6 +43,8 @@ from aiops.protocol.modes import Async, DiLoCo, Geo, Sync
 from aiops.protocol.rows import SelectedRows
 from aiops.protocol.tables import Normal, Uniform, Zeros
 from aiops.rows.batch import Bags, RowBatch
+from aiops.serving.changes import Changes
+from aiops.serving.weights import Weights
 from aiops.version import __version__
 
 __all__ = [
@@ -53,8 +58,10 @@ __all__ = [
     "BadCheckpoint",
     "Bags",
     "BlockingClient",
+    "BlockingMirror",
     "BlockingPendingStep",
     "BlockingSeries",
+    "Changes",
     "Client",
     "ClientClosed",
     "ConnectionLost",
@@ -68,6 +75,8 @@ __all__ = [
     "JobExists",
     "JobNotFound",
     "LimitExceeded",
+    "LoadResult",
+    "Mirror",
     "Mismatch",
     "NonFinite",
     "Normal",
@@ -88,8 +97,10 @@ __all__ = [
     "Timeout",
     "Uniform",
     "UnknownName",
+    "Weights",
     "Zeros",
     "__version__",
+    "checkpoint",
     "connect",
     "connect_blocking",
     "hash_ids",

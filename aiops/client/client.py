@@ -31,6 +31,7 @@ from aiops.errors import (
     UnknownName,
 )
 from aiops.optim import Optimizer
+from aiops.protocol.ids import table_ids
 from aiops.protocol.modes import Async, Mode, Sync
 from aiops.protocol.tables import Init, Normal, TableSpec, default_seed
 from aiops.rows.batch import RowBatch
@@ -313,7 +314,10 @@ class Client:
         arrays = {
             checks.name("a key of the state", key): await own.transfers.on_host(repr(key), value)
             for key, value in state.items()
+            if key != "ids"
         }
+        if "ids" in state:
+            arrays["ids"] = table_ids(name, await own.transfers.ids_on_host("'ids'", state["ids"]))
         await own.assign_state(name, arrays, checks.flag("replicated", replicated))
 
     @_recovering

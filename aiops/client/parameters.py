@@ -284,7 +284,7 @@ class Parameters:
     async def row_ids(self, placement: Placement, ids: object) -> Array:
         placement.require_rows()
         name = placement.spec.name
-        on_host = await self._transfers.on_host(f"row ids of {name!r}, which are integers,", ids)
+        on_host = await self._transfers.ids_on_host(f"row ids of {name!r}", ids)
         return row_ids(name, on_host, placement.height)
 
     async def download(self, replicas: list[Replica], doing: str) -> None:

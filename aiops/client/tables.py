@@ -190,9 +190,7 @@ class Tables:
 
     async def _ids(self, table: TablePlacement, ids: object) -> Array:
         name = table.spec.name
-        if not isinstance(ids, list | tuple | int):  # NumPy would make floats of [-1, 2**63].
-            ids = await self._transfers.on_host(f"ids of table {name!r}, which are integers,", ids)
-        return table_ids(name, ids)
+        return table_ids(name, await self._transfers.ids_on_host(f"ids of table {name!r}", ids))
 
     async def _values(
         self, table: TablePlacement, what: str, ids: Array, values: object, copy: bool

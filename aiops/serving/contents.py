@@ -114,7 +114,7 @@ class Contents:
             return entry.gather(ids.reshape(-1), _floats(ids.size * dim)).reshape(*ids.shape, dim)
         if not entry.ndim:
             raise InvalidArgument(f"{name!r} is a scalar, which has no rows; use pull()")
-        rows: Array = entry.take(row_ids(name, table_ids(name, given), len(entry)), axis=0)
+        rows: Array = entry.take(row_ids(name, given, len(entry)), axis=0)
         return rows
 
     def _entry(self, name: str) -> Array | LocalTable:

@@ -1,6 +1,6 @@
 """PyTorch on aiops. It is built on the public client alone, and needs the extra `torch`."""
 
-from aiops.torch.client import shared_client
+from aiops.torch.client import reading_from, shared_client
 from aiops.torch.collection import EmbeddingBagCollection, PooledFeatures
 from aiops.torch.data_parallel import DataParallel
 from aiops.torch.embedding import Embedding, EmbeddingBag
@@ -18,6 +18,7 @@ __all__ = [
     "ServerOptimizer",
     "lookup",
     "pull_state_dict",
+    "reading_from",
     "shared_client",
     "step",
 ]

@@ -1,10 +1,18 @@
-"""The client that the wrappers use."""
+"""The client that the wrappers use, or what table modules read in its place."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TypeAlias
 
 import aiops
+
+Readable: TypeAlias = aiops.BlockingClient | aiops.Weights
+
+_reading_from = ContextVar[Readable | None]("what new table modules read", default=None)
 
 
 @functools.cache
@@ -25,6 +33,27 @@ def trainer(client: aiops.BlockingClient | None) -> aiops.BlockingClient:
             f"client must come from aiops.connect_blocking(), got {type(client).__name__}"
         )
     return client
+
+
+@contextlib.contextmanager
+def reading_from(source: Readable) -> Iterator[None]:
+    """Table modules that are made inside it, and get no `client=`, read this mirror, opened
+    checkpoint or client for good."""
+    token = _reading_from.set(readable(source))
+    try:
+        yield
+    finally:
+        _reading_from.reset(token)
+
+
+def readable(given: Readable | None) -> Readable:
+    given = _reading_from.get() if given is None else given
+    if given is not None and not isinstance(given, Readable):
+        raise aiops.InvalidType(
+            "weights are read from a client of aiops.connect_blocking(), a mirror, or what "
+            f"aiops.checkpoint.open() returns; got {type(given).__name__}"
+        )
+    return shared_client() if given is None else given
 
 
 def is_eager(client: aiops.BlockingClient) -> bool:

@@ -110,7 +110,7 @@ class Clipping:
         """A plain optimizer is about to apply the gradients, so the servers will not clip them."""
         self._check_postponed()
         params = (param for group in optimizer.param_groups for param in group["params"])
-        if self._postponed and any(param in self._owner.params for param in params):
+        if self._postponed and any(p in self._owner.params and not is_anchor(p) for p in params):
             self._postponed.clip_here()
             self._postponed = None
 

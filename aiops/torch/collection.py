@@ -82,7 +82,7 @@ class EmbeddingBagCollection(nn.Module):
                     f"{type(module).__module__}.{type(module).__name__}"
                 )
             self.embedding_bags._modules[key] = module
-        lookups.client_of([*self._bags.values()])
+        lookups.source_of([*self._bags.values()])
 
     def __getitem__(self, key: str) -> EmbeddingBag:
         """Returns a feature's module."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import aiops
 from aiops.torch import pending
+from aiops.torch.client import Readable
 from aiops.torch.table_gradient import Ids
 from aiops.torch.table_module import TableModule, uncompiled
 
@@ -33,13 +34,14 @@ def _lookup(calls: Sequence[tuple[Any, ...]]) -> list[Tensor]:
 
 def pull(modules: Sequence[TableModule], all_ids: Sequence[Ids]) -> aiops.RowBatch:
     """Looks up each module's ids, as one feature each."""
-    client = client_of(modules)
+    source = source_of(modules)
     # A checkpoint looks rows up again during backward.
     is_new = torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
-    if is_new and ((gradients := pending.of(client)) or gradients.awaiting_update):
+    client = modules[0].client if is_new and modules[0]._is_trainer else None
+    if client and ((gradients := pending.of(client)) or gradients.awaiting_update):
         trained = [each for each in modules if each.anchor.requires_grad]
         gradients.require_room(client, [(each.name, each.max_accumulation) for each in trained])
-    batch = client.pull_batch([(m.name, ids) for m, ids in zip(modules, all_ids, strict=True)])
+    batch = source.pull_batch([(m.name, ids) for m, ids in zip(modules, all_ids, strict=True)])
     for module, dim in zip(modules, batch.dims, strict=True):
         if dim != module.dim:  # A readonly client has not compared the settings.
             raise aiops.Mismatch(
@@ -49,10 +51,10 @@ def pull(modules: Sequence[TableModule], all_ids: Sequence[Ids]) -> aiops.RowBat
     return batch
 
 
-def client_of(modules: Sequence[TableModule]) -> aiops.BlockingClient:
-    if len({each.client for each in modules}) > 1:
+def source_of(modules: Sequence[TableModule]) -> Readable:
+    if len({each.source for each in modules}) > 1:
         raise aiops.InvalidArgument("these tables have different clients; look them up apart")
-    return modules[0].client
+    return modules[0].source
 
 
 def tables_in(model: nn.Module) -> set[str]:

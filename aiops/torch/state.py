@@ -13,26 +13,24 @@ from torch import Tensor
 import aiops
 from aiops.protocol.model_layout import LAYOUT, Buffer, ModelLayout, Source, prefixed
 from aiops.torch import buffers
-from aiops.torch.client import has_shared_client, trainer
+from aiops.torch.client import Readable, has_shared_client, readable
 from aiops.torch.structure import Structure, dtype_name
 
 DATA_PARALLEL = "DataParallel"  # The name of a client's first DataParallel.
 _ATTEMPTS = 5
 
 
-def pull_state_dict(
-    client: aiops.BlockingClient | None = None, name: str = ""
-) -> dict[str, Tensor]:
+def pull_state_dict(client: Readable | None = None, name: str = "") -> dict[str, Tensor]:
     """The model that the wrapper of this `name` has on the servers, on the CPU and ready for
     `model.load_state_dict()`. In Sync and DiLoCo its weights are all of one step.
 
-    Without a `client` it uses the shared one if this process has connected that, and otherwise
-    connects as a reader.
+    `client` may be a mirror or an opened checkpoint. Without one it uses the shared client if this
+    process has connected that, and otherwise connects as a reader.
     """
     if client is None and not has_shared_client():
         with aiops.connect_blocking(readonly=True) as reader:
             return pull_state_dict(reader, name)
-    client = trainer(client)
+    client = readable(client)
     for _ in range(_ATTEMPTS):
         if (layout := pull_layout(client, name)) is None:
             if name == "" and pull_layout(client, DATA_PARALLEL) is not None:
@@ -54,7 +52,7 @@ def pull_state_dict(
     )
 
 
-def pull_layout(client: aiops.BlockingClient, owner: str) -> ModelLayout | None:
+def pull_layout(client: Readable, owner: str) -> ModelLayout | None:
     try:
         fields = json.loads(client.pull(prefixed(owner, LAYOUT)).tobytes())
     except aiops.UnknownName:

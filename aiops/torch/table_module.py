@@ -16,7 +16,7 @@ from aiops.protocol.columns import Column
 from aiops.protocol.ids import table_column, table_ids
 from aiops.protocol.tables import Init, Normal, TableSpec
 from aiops.torch import anchors, pending, table_settings
-from aiops.torch.client import trainer
+from aiops.torch.client import Readable, readable
 from aiops.torch.table_gradient import Ids, Rows
 from aiops.torch.table_state import MAX_STATE_BYTES, TableState
 
@@ -54,7 +54,7 @@ class TableModule(nn.Module):
         max_state_bytes: int = MAX_STATE_BYTES,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
-        client: aiops.BlockingClient | None = None,
+        client: Readable | None = None,
     ) -> None:
         super().__init__()
         settings: dict[str, Any] = {"optimizer": optimizer, "init": init}
@@ -77,20 +77,21 @@ class TableModule(nn.Module):
         self.max_accumulation = checks.integer("max_accumulation", max_accumulation, 1, 2**31)
         max_state_bytes = checks.integer("max_state_bytes", max_state_bytes, 0, 2**63)
         like = torch.empty(0, dtype=dtype or torch.float32, device=device)
-        self.client = client = trainer(client)
-        self._is_trainer = client.rank is not None
+        self.source = source = readable(client)
+        self._is_trainer = isinstance(source, aiops.BlockingClient) and source.rank is not None
         self._has_optimizer, self._has_rows = optimizer is not None, False
         if max_norm is not None and self._is_trainer:
-            table_settings.require_renorm_possible(name, client.mode, min_count)
+            table_settings.require_renorm_possible(name, self.client.mode, min_count)
         if self._is_trainer:
-            with table_settings.hyperparameters(client).declaring(name, optimizer):
-                client.create_table(name, dim, seed=seed, **settings)
-        self._state = TableState(client, name, self.dim, max_state_bytes)
+            with table_settings.hyperparameters(self.client).declaring(name, optimizer):
+                self.client.create_table(name, dim, seed=seed, **settings)
+        self._state = TableState(source, name, self.dim, max_state_bytes)
         # Not through register_parameter(), which some libraries patch to make copies.
         self._parameters["anchor"] = anchors.new_anchor().requires_grad_(self._is_trainer)  # type: ignore[assignment]
-        self._gradient = pending.of(client).track(name, self.dim, self.anchor)
+        if self._is_trainer:
+            self._gradient = pending.of(self.client).track(name, self.dim, self.anchor)
+            pending.note_table(self.client)
         self._apply(lambda _: like)
-        pending.note_table(client)
 
     @classmethod
     def from_pretrained(cls, *args: object, **options: object) -> NoReturn:
@@ -98,6 +99,12 @@ class TableModule(nn.Module):
         raise aiops.InvalidType(
             f"{cls.__name__} has no from_pretrained(); {table_settings.LOAD_WEIGHTS}"
         )
+
+    @property
+    def client(self) -> aiops.BlockingClient:
+        if not isinstance(self.source, aiops.BlockingClient):
+            raise AttributeError("client")  # Not an error of aiops, so that hasattr() works.
+        return self.source
 
     @property
     def embedding_dim(self) -> int:
@@ -110,6 +117,7 @@ class TableModule(nn.Module):
 
     def set_hyperparameters(self, **values: Any) -> None:
         """Changes settings of the table's optimizer, such as `lr=`, from this step on."""
+        self._require_trainer()
         table_settings.hyperparameters(self.client).set(self.name, values)
 
     def torch_optimizer(self) -> torch.optim.Optimizer:
@@ -119,7 +127,8 @@ class TableModule(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drops the gradients that no step has committed yet, even after a local optimizer's."""
-        pending.of(self.client).drop(self.name)
+        if self._is_trainer:
+            pending.of(self.client).drop(self.name)
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
@@ -137,7 +146,11 @@ class TableModule(nn.Module):
         with torch.inference_mode(False):
             like = fn(self.anchor.data)
             device = "cpu" if like.is_meta else like.device
-            self._gradient.move(self.anchor, torch.empty(0, dtype=like.dtype, device=device))
+            empty = torch.empty(0, dtype=like.dtype, device=device)
+            if self._is_trainer:
+                self._gradient.move(self.anchor, empty)
+            else:
+                self.anchor.data = empty
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -164,6 +177,13 @@ class TableModule(nn.Module):
     def _combine(self, ids: Column, rows: Tensor, input: Any, *args: Any) -> Tensor:
         """Makes the output from a row for each id, and from the arguments of `forward()`."""
         raise NotImplementedError
+
+    def _require_trainer(self) -> None:
+        if not self._is_trainer:
+            raise aiops.InvalidArgument(
+                f"table {self.name!r} is read through a readonly client, a mirror or a checkpoint, "
+                "which cannot change its optimizer; make the module with a trainer's client"
+            )
 
     def _prefetch(self, ids: Any) -> None:
         if self._is_trainer:
@@ -269,11 +289,7 @@ def accumulates(node: Any) -> bool:
 
 def torch_optimizer(modules: Sequence[TableModule]) -> torch.optim.Optimizer:
     """Returns the optimizer of these modules' tables, which have one client."""
-    if not modules[0]._is_trainer:
-        raise aiops.InvalidArgument(
-            f"table {modules[0].name!r} is read through a readonly client, which cannot change its "
-            "settings; call torch_optimizer() on a trainer"
-        )
+    modules[0]._require_trainer()
     anchors = [(module.name, module.anchor) for module in modules]
     return table_settings.hyperparameters(modules[0].client).torch_optimizer(anchors)
 

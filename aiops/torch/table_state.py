@@ -6,13 +6,14 @@ import contextlib
 import logging
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import aiops
+from aiops.torch.client import Readable
 
 log = logging.getLogger("aiops.torch")
 
@@ -34,9 +35,11 @@ def without_tables() -> Iterator[None]:
 class TableState:
     """Copies one table from the servers to state dict entries, and back."""
 
-    def __init__(self, client: aiops.BlockingClient, name: str, dim: int, max_bytes: int) -> None:
+    def __init__(self, client: Readable, name: str, dim: int, max_bytes: int) -> None:
         self._client, self._name, self._dim, self._max_bytes = client, name, dim, max_bytes
-        self._first_step = client.step_count
+        is_trainer = isinstance(client, aiops.BlockingClient) and client.rank is not None
+        self._trainer = cast(aiops.BlockingClient, client) if is_trainer else None
+        self._first_step = self._trainer.step_count if self._trainer else 0
         self._warned = False
 
     def entries(self) -> dict[str, Tensor]:
@@ -45,8 +48,7 @@ class TableState:
             return {}
         client, name = self._client, self._name
         if (nbytes := client.count_rows(name) * self._dim * 4) <= self._max_bytes:
-            state = client.pull_state([name])[name]
-            return {key: _tensor(array) for key, array in state.items()}
+            return {key: _tensor(array) for key, array in self._pull().items()}
         if not self._warned:
             self._warned = True
             log.warning(
@@ -70,12 +72,12 @@ class TableState:
                     "client.save() wrote at the same step, or to keep the servers' rows, delete "
                     "the table's key from the state dict"
                 )
-        elif client.rank is not None:
-            client.assign_state(name, state, replicated=True)
+        elif self._trainer is not None:
+            self._trainer.assign_state(name, state, replicated=True)
         elif not self._has_rows(state["ids"], state["values"]):
             raise aiops.Mismatch(
-                f"the state dict has other rows of table {name!r} than the servers, and a readonly "
-                "client cannot change them; load it with a trainer's client, or to keep the "
+                f"the state dict has other rows of table {name!r} than the servers, and a reader "
+                "cannot change them; load it with a trainer's client, or to keep the "
                 "servers' rows, delete the table's keys from the state dict"
             )
 
@@ -84,10 +86,17 @@ class TableState:
         if self._client.count_rows(self._name) == 0:
             log.warning("the state dict has nothing for table %r, which has no rows", self._name)
 
+    def _pull(self) -> dict[str, np.ndarray[Any, Any]]:
+        """A mirror or a checkpoint has no optimizer state."""
+        source, name = self._client, self._name
+        if isinstance(source, aiops.BlockingClient):
+            return source.pull_state([name])[name]
+        ids = np.concatenate([np.empty(0, np.int64), *(ids for ids, _ in source.scan_rows(name))])
+        return {"ids": (ids := np.sort(ids)), "values": source.pull_rows(name, ids)}
+
     def _follows_others(self) -> bool:
         """Says whether this trainer is only starting, while others may be training the table."""
-        client = self._client
-        if client.rank is None:
+        if (client := self._trainer) is None:
             return False
         if client.joined_late:
             return True

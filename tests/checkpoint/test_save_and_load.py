@@ -346,7 +346,7 @@ async def test_a_table_that_the_job_lacks_is_not_brought_back(connect, job, tmp_
     for client, name in [(old, "kept"), (old, "gone"), (new, "kept")]:
         await client.create_table(name, 2)
     await old.save(tmp_path)
-    with pytest.raises(aiops.Mismatch, match=r"'gone'.*drop\(\)"):
+    with pytest.raises(aiops.Mismatch, match=r"'gone'.*not in the job.*only="):
         await new.load(tmp_path)
     await new.create_table("gone", 2)
     await new.load(tmp_path)

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from aiops.checkpoint import Reader
 from aiops.protocol import READY_LINE
 from aiops.spawn import child_environment
@@ -108,3 +110,19 @@ class Durable:
         if self._status is None:
             self._status = self._nursery(poll=self.pid)
         return self._status is not None
+
+
+@pytest.fixture(scope="module")
+def starter():
+    with nursery() as ask:
+        yield ask
+
+
+@pytest.fixture
+def durable(starter, tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def start(name, *args):
+            return stack.enter_context(contextlib.closing(Durable(starter, tmp_path / name, *args)))
+
+        yield start

@@ -10,14 +10,14 @@ import aiops
 from aiops.checkpoint import Reader
 from aiops.client import recovery
 from aiops.client.waiting import run_blocking
-from tests.server.persistence.test_restarts import SHAPE, durable, one_step, starter  # noqa: F401
+from tests.server.persistence.test_restarts import SHAPE, one_step
 from tests.support import eventually, step_all
 
 SGD = aiops.SGD(lr=1)
 
 
 @pytest.fixture
-async def server(durable):  # noqa: F811
+async def server(durable):
     await (server := durable("a")).until_ready()
     return server
 
@@ -73,7 +73,7 @@ async def test_a_second_crash_during_the_way_back(connect, server, monkeypatch):
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["the arbiter", "another"])
-async def test_applied_says_whether_any_weight_has_the_step(connect, durable, victim):  # noqa: F811
+async def test_applied_says_whether_any_weight_has_the_step(connect, durable, victim):
     servers = [durable(name) for name in "ab"]
     await asyncio.gather(*(each.until_ready() for each in servers))
     servers.sort(key=lambda each: (each.folder / "server.json").read_text())
@@ -138,7 +138,7 @@ async def test_a_load_is_in_a_snapshot_soon_and_so_are_a_drop_and_the_end(
         await registered(connect, [server], job="default")
 
 
-async def test_going_back_loads_although_a_trainer_has_not_noticed(connect, durable, tmp_path):  # noqa: F811
+async def test_going_back_loads_although_a_trainer_has_not_noticed(connect, durable, tmp_path):
     servers = [durable(name) for name in "ab"]
     await asyncio.gather(*(each.until_ready() for each in servers))
     servers.sort(key=lambda each: (each.folder / "server.json").read_text())

@@ -1,7 +1,6 @@
 """Servers with a state folder are stopped, killed and started again, under running trainers."""
 
 import asyncio
-import contextlib
 import json
 import random
 import shutil
@@ -12,27 +11,10 @@ import numpy as np
 import pytest
 
 import aiops
-from tests.server.persistence.durable import Durable, nursery
 from tests.support import Proxy, eventually, step_all
 
 SHAPE, IDS = (100_000, 8), np.arange(50) * 2**50
 SAMPLE = Path(__file__).with_name("state-format-1")
-
-
-@pytest.fixture(scope="module")
-def starter():
-    with nursery() as ask:
-        yield ask
-
-
-@pytest.fixture
-def durable(starter, tmp_path):
-    with contextlib.ExitStack() as stack:
-
-        def start(name, *args):
-            return stack.enter_context(contextlib.closing(Durable(starter, tmp_path / name, *args)))
-
-        yield start
 
 
 MODES = {

@@ -11,7 +11,7 @@ import pytest
 
 from aiops.checkpoint import Reader
 from tests.server.persistence import reference
-from tests.server.persistence.durable import Durable, nursery
+from tests.server.persistence.durable import Durable
 from tests.server.persistence.samples import (
     FOLDER,
     PROPOSED_LR,
@@ -23,12 +23,6 @@ from tests.server.persistence.samples import (
     register,
     train,
 )
-
-
-@pytest.fixture(scope="module")
-def starter():
-    with nursery() as ask:
-        yield ask
 
 
 @pytest.fixture

@@ -228,7 +228,8 @@ def test_rows_and_blocks_are_read_whole_and_all_else_waits_for_the_whole_update(
         mixed += len(np.unique(rows)) > 1
         pieces = rows if to == TABLE else [block.values for block in team.parameter.blocks]
         assert all(len(np.unique(piece)) == 1 for piece in pieces)
-        team.job.at_boundary(lambda _: snapshots.append(team.rows(to)))  # noqa: B023
+        team.job.boundaries.wait(0, lambda: snapshots.append(team.rows(to)))  # noqa: B023
+        team.job.reach_boundary()
         saver.heard()
         saver.tell("hold")
         while not any("clean" in each.fields for each in saver.heard()):
@@ -260,7 +261,7 @@ def holding_half(team):
 
 
 @pytest.mark.usefixtures("small_slices")
-def test_on_a_full_server_edits_in_between_cannot_take_an_updates_room():
+def test_a_server_that_fills_up_during_an_update_leaves_out_only_new_ids():
     outcomes = set()
     for team in at_each_turn(Async(), (IDS, ONES), (IDS[:0], ONES[:0]), before=holding_half):
         editor, memory = team.trainers[1], team.shard.memory
@@ -273,10 +274,10 @@ def test_on_a_full_server_edits_in_between_cannot_take_an_updates_room():
         team.run()
         refused, rows = team.trainers[0].heard()[-1].fields["refusal"], team.rows()[:, 0]
         outcomes.add(bool(refused))
-        moved = 0 if refused else -1
-        assert set(rows[:100]) <= {0, moved}
-        assert set(rows[100:102]) <= {20, 20 + moved}
-        assert rows[102:].tolist() == [10 + moved, moved] * 149
+        assert set(rows[:100]) <= {0, -1}
+        assert set(rows[100:102]) <= {20, 19}
+        assert set(rows[102::2]) == {9}
+        assert set(rows[103::2]) <= ({0, -1} if refused else {-1})
         assert team.table.step == 1
         team.end()
     assert outcomes == {False, True}
@@ -306,14 +307,19 @@ def test_a_table_that_is_dropped_meanwhile_leaves_no_memory_behind():
 
 
 @pytest.mark.usefixtures("small_slices")
-def test_a_refused_update_changes_no_row_and_keeps_no_room():
+def test_an_update_makes_as_many_rows_as_there_is_room_for():
     team, ids = Team(Sync(), limit=4 << 20), np.arange(40_000)
     used = team.shard.memory.used_bytes
     team.shard.memory.limit_bytes = used + 5_300_000  # The gradient fits, and its rows do not.
     team.send((ids, np.ones((len(ids), DIM), FLOAT32)), (IDS[:0], ONES[:0]))
     team.run()
     assert "table 't' needs" in team.answers()[0]["refusal"]
-    assert (team.table.count(), team.table.step, team.shard.memory.used_bytes) == (0, 1, used)
+    assert 0 < (count := team.table.count()) < len(ids)
+    assert sharded.gather(team.table, ids)[::DIM].tolist() == [-0.5] * count + [0] * (
+        len(ids) - count
+    )
+    assert team.table.step == 1
+    assert team.shard.memory.used_bytes == used + count * team.table.storage.bytes_per_row
 
 
 @pytest.mark.usefixtures("small_slices")
