@@ -143,6 +143,34 @@ def gather(pieces: Array, ids: Array, rows: Array, target: Array) -> None:
                 _first_value(table.init, table.shift, table.scale, table.seed, ids[start + i], row)
 
 
+@kernel("i8(i8, i8[::1], i8[::1], f4[::1])")
+def read(header: int, rows: Array, ids: Array, target: Array) -> int:
+    """Copies the ids and values of those among these rows that are alive, and counts them."""
+    table, count, oldest_alive = header_at(header), 0, _horizon(header)
+    keys, stamps = integers_at(table.keys), integers_at(table.stamps)
+    values, dim, stride = floats_at(table.values), table.dim, table.stride * table.dim
+    for i in range(len(rows)):
+        if i + ROWS_AHEAD < len(rows):
+            prefetch(keys, rows[i + ROWS_AHEAD])
+            prefetch(stamps, rows[i + ROWS_AHEAD])
+            prefetch_row(values, rows[i + ROWS_AHEAD] * stride, dim)
+        if rows[i] < table.height and stamps[rows[i]] >= oldest_alive:
+            ids[count] = keys[rows[i]]
+            add_row(target, count * dim, values, rows[i] * stride, dim, 1.0, False)
+            count += 1
+    return count
+
+
+@kernel("void(i8, i8[::1], f4[::1])")
+def write(header: int, rows: Array, source: Array) -> None:
+    table = header_at(header)
+    values, dim, stride = floats_at(table.values), table.dim, table.stride * table.dim
+    for i in range(len(rows)):
+        if i + ROWS_AHEAD < len(rows):
+            prefetch_row(values, rows[i + ROWS_AHEAD] * stride, dim)
+        add_row(values, rows[i] * stride, source, i * dim, dim, 1.0, False)
+
+
 @kernel("UniTuple(i8, 2)(i8, i8[::1], i8[::1], b1)")
 def create(header: int, ids: Array, rows: Array, with_values: bool) -> tuple[int, int]:
     """Gives new ids rows with fresh state, as far as `table_kernels.insert()` gets, and returns

@@ -9,8 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from aiops.errors import BadCheckpoint, InvalidArgument, LimitExceeded, NonFinite
-from aiops.kernels import arithmetic, routing, rules
-from aiops.kernels.table_rows import STAMP_BITS
+from aiops.kernels import arithmetic, routing, rules, table_rows
 from aiops.optim import Optimizer, optimizers
 from aiops.protocol.pieces import Piece
 from aiops.protocol.tables import TableSpec, flat_integers, flat_rows
@@ -160,7 +159,7 @@ class Table:
         ids = flat_integers(ids)
         values = self._finite_rows(values, len(ids), self.spec.dim)
         rows = self._rows_for(ids, owner)
-        self.storage.values.rows[rows] = values
+        table_rows.write(self.header.address, rows, values.reshape(-1))
         self._candidates.forget(ids)
         if not self.busy:  # Else these might push out rows that the update has yet to reach.
             self._ageing.evict(len(rows))
@@ -209,7 +208,7 @@ class Table:
         storage, index = self.storage, self.storage.index
         start, stop = min(cursor, index.height), min(cursor + limit, index.height)
         rows = start + np.flatnonzero(index.stamps.flat[start:stop] >= self._ageing.horizon)
-        chunk = {"ids": index.keys.flat[rows], "values": storage.values.rows[rows]}
+        chunk = dict(zip(("ids", "values"), self.read(rows), strict=True))
         if saving:
             chunk |= {slot: column.rows[rows] for slot, column in storage.state.items()}
             if index.ordered:
@@ -219,11 +218,10 @@ class Table:
         return chunk, _CANDIDATES_CURSOR if saving and self._candidates.places else None
 
     def read(self, rows: Array) -> tuple[Array, Array]:
-        """Returns copies of the ids and values of those among these rising rows that are alive."""
-        index = self.storage.index
-        rows = rows[: np.searchsorted(rows, index.height)]
-        rows = rows[index.stamps.flat[rows] >= self._ageing.horizon]
-        return index.keys.flat[rows], self.storage.values.rows[rows]
+        """Returns copies of the ids and values of those among these rows that are alive."""
+        ids, values = np.empty_like(rows), np.empty((len(rows), self.dim), np.float32)
+        count = table_rows.read(self.header.address, rows, ids, values.reshape(-1))
+        return ids[:count], values[:count]
 
     def ids(self) -> Array:
         index = self.storage.index
@@ -271,7 +269,10 @@ class Table:
         ids = flat_integers(chunk["ids"])
         arrays = {key: self._finite_rows(chunk[key], len(ids), widths[key]) for key in widths}
         stamps = flat_integers(chunk["stamps"], len(ids)) if "stamps" in chunk else ids[:0]
-        if len(stamps) and not 0 < stamps.min() <= stamps.max() < (_STEPS_MAX + 2) << STAMP_BITS:
+        if (
+            len(stamps)
+            and not 0 < stamps.min() <= stamps.max() < (_STEPS_MAX + 2) << table_rows.STAMP_BITS
+        ):
             raise BadCheckpoint(f"a row of table {self.spec.name!r} has an impossible stamp")
         if _MOMENTUM in arrays:
             storage.add_state(_MOMENTUM)
