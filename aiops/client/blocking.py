@@ -143,7 +143,7 @@ class BlockingClient:
     def on_load(
         self,
         callback: Callable[[], object],
-        before: Callable[[], Mapping[str, bytes] | None] | None = None,
+        before: Callable[[], Mapping[str, Any] | None] | None = None,
     ) -> None:
         self._client.on_load(callback, before)
 

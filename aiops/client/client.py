@@ -27,6 +27,7 @@ from aiops.errors import (
     InvalidArgument,
     InvalidType,
     JobDeleted,
+    JobNotFound,
     LimitExceeded,
     UnknownName,
 )
@@ -523,10 +524,10 @@ class Client:
     def on_load(
         self,
         callback: Callable[[], object],
-        before: Callable[[], Mapping[str, bytes] | None] | None = None,
+        before: Callable[[], Mapping[str, Any] | None] | None = None,
     ) -> None:
         """Has `callback()` called whenever `load()` has refreshed the registered arrays, and
-        `before()` when it begins. That may return models' layouts, by their wrappers' names."""
+        `before()` when it begins. That may return the layouts and buffers of models, by name."""
         self._state.on_load.append(callback)
         if before is not None:
             self._state.before_load.append(before)
@@ -605,10 +606,14 @@ class Client:
             state.require_writer("delete_job()", idle=True)
             try:
                 # The arbiter goes first: what a crash leaves on the others is then recognised.
-                await cluster.ask(cluster.arbiter, "delete_job", {}, "delete_job()")
-                await cluster.ask_each(cluster.channels[1:], "delete_job", {}, "delete_job()")
+                first = await cluster.ask(cluster.arbiter, "delete_job", {}, "delete_job()")
+                rest = await cluster.ask_each(
+                    cluster.channels[1:], "delete_job", {}, "delete_job()"
+                )
             finally:
                 cluster.abort("delete_job() was called")
+            if not any(answer.get("existed", bool) for answer in (first, *rest.values())):
+                raise JobNotFound(f"the servers have no job {state.settings.job!r} to delete")
 
     async def close(self) -> None:
         """Ends a pending step, flushes if finished steps are unsent, and leaves the job, which goes

@@ -38,6 +38,7 @@ class Parameters:
         self.registered_bytes = 0
         self.staged: dict[str, Destination] = {}  # Replicas that are filled through a copy.
         self.shared: dict[str, list[int]] = {}  # Replicas in shared memory, as [id, offset].
+        self.seeds: dict[str, int] = {}  # Those that the script has named for its tables.
         self._cluster = cluster
         self._known: dict[str, Placement] = {}
         self._unconfirmed = Call()
@@ -97,9 +98,10 @@ class Parameters:
         """Creates a table or opens it. `alone` says that the other trainers make no such call."""
         cluster, doing = self._cluster, f"create_table({spec.name!r})"
         request = {**spec.to_fields(), "alone": alone}
-        return await self._open_table(
-            await cluster.ask(cluster.arbiter, "declare_table", request, doing)
-        )
+        answer = await cluster.ask(cluster.arbiter, "declare_table", request, doing)
+        if not alone:
+            self.seeds[spec.name] = spec.seed
+        return await self._open_table(answer)
 
     async def drop(self, placement: Placement, *, check_only: bool = False) -> None:
         """Removes a parameter or table from the servers, unless any of them would refuse."""

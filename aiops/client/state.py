@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import os
 from collections import Counter
@@ -27,6 +26,7 @@ from aiops.errors import InvalidArgument, JobExists
 from aiops.protocol.modes import Async, DiLoCo, Geo, Sync
 from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TablePlacement
+from wire import Array
 
 if TYPE_CHECKING:
     from aiops.client.tables import Tables  # It loads the kernels, so it is imported on first use.
@@ -61,7 +61,7 @@ class ClientState:
         self.assignments: Counter[tuple[str, int]] = Counter()
         self.feeds = Feeds()
         self.on_load: list[Callable[[], object]] = []
-        self.before_load: list[Callable[[], Mapping[str, bytes] | None]] = []
+        self.before_load: list[Callable[[], Mapping[str, Any] | None]] = []
         self.on_save: list[Callable[[], Mapping[str, Any] | None]] = []
         self.on_flush: list[tuple[Callable[[], object], Callable[[], object]]] = []
 
@@ -166,14 +166,9 @@ class ClientState:
 
     async def load(self, path: PathLike, options: LoadOptions) -> LoadResult:
         """Loads a checkpoint, and refreshes the replicas."""
-        from aiops.checkpoint import models
         from aiops.client.loading import loader
 
-        layouts = {
-            owner: json.loads(layout)
-            for callback in list(self.before_load)
-            for owner, layout in (callback() or {}).items()
-        }
+        described = await self._values_from(self.before_load)
         if options.is_warm_start and self.trains_locally and not self.joined_late:
             await self.flush()  # What is not loaded keeps its progress.
         parameters = self.parameters
@@ -184,9 +179,7 @@ class ClientState:
             await self.unregister(replica.placement.spec.name)
         try:
             parts = self.cluster, parameters, self.collectives
-            result = await loader.load(
-                *parts, path, options, models.shared(layouts), self.joined_late
-            )
+            result = await loader.load(*parts, path, options, described, self.joined_late)
         finally:
             for replica in released if not self.cluster.closed else ():
                 name = replica.placement.spec.name
@@ -233,16 +226,21 @@ class ClientState:
 
         if isinstance(self.settings.mode, Geo):
             await self.flush()
-        given = {
-            name: value if value is None else await self.transfers.on_host(repr(name), value)
-            for callback in list(self.on_save)
-            for name, value in (callback() or {}).items()
-        }
+        given = await self._values_from(self.on_save)
         with self.writing("save()") if self.rank is not None else contextlib.nullcontext():
             await self.stepper.wait_until_idle()
             step = self.stepper.step_count if isinstance(self.settings.mode, DiLoCo) else None
             local = await self.stepper.local_weights()
             await saving.save(self.cluster, self.parameters, path, local, given, step)
+
+    async def _values_from(
+        self, callbacks: list[Callable[[], Mapping[str, Any] | None]]
+    ) -> dict[str, Array | None]:
+        return {
+            name: value if value is None else await self.transfers.on_host(repr(name), value)
+            for callback in list(callbacks)
+            for name, value in (callback() or {}).items()
+        }
 
     async def before_reading(self, doing: str) -> None:
         """Lets the servers catch up with this trainer's finished steps."""

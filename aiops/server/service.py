@@ -116,3 +116,7 @@ class Service:
             peer.age(_AGE_SECONDS)
         for link in list(self._links.all):
             link.age(_AGE_SECONDS)
+        for job in list(self.shard.jobs.values()):
+            if job.store.tables:
+                job.tidy_shrunken_tables()
+                self._scheduler.progress(job)

@@ -258,17 +258,14 @@ class Bindings:
         for bound in self.models.values():
             bound.take_buffers()
 
-    def _before_load(self) -> dict[str, bytes]:
+    def _before_load(self) -> dict[str, Tensor | None]:
         """Sends the edits, since the checkpoint may not cover them, and describes the models."""
         if not self._client.joined_late:
             self.registry.edits.send()
-        layouts: dict[str, bytes] = {}
+        values: dict[str, Tensor | None] = {}
         for model, bound in self.models.items():
-            layout = bound.layout_with(
-                structure := Structure(model), self._sources(structure, model)
-            )
-            layouts |= dict.fromkeys(bound.owners, layout.to_json())
-        return layouts
+            values |= bound.for_checkpoint(self._sources(Structure(model), model))
+        return values
 
     def _loaded(self) -> None:
         """The client has written the parameters, over any edit, and has dropped its gradients."""

@@ -146,18 +146,15 @@ class BoundModel:
             self._adopt_own_buffers_of(owner)
         self._is_described = False
 
-    def layout_with(self, structure: Structure, sources: Mapping[Tensor, Source]) -> ModelLayout:
-        """Describes the model as it is now on this trainer."""
-        return state.describe(structure, sources, self._entries(structure), self._current().packed)
-
     def for_checkpoint(self, sources: Mapping[Tensor, Source]) -> dict[str, Tensor | None]:
         """The layout and the buffers as they are now on this trainer, by their names in the job."""
-        layout = self.layout_with(structure := Structure(self.model), sources)
-        described = state.bytes_of(layout.to_json())
+        structure, packed = Structure(self.model), self._current().packed
+        entries = self._entries(structure)
+        layout = state.bytes_of(state.describe(structure, sources, entries, packed).to_json())
         return {
             **dict.fromkeys(self._old_buffers),
-            **{prefixed(owner, LAYOUT): described for owner in self.owners},
-            layout.packed: PackedBuffers(structure, layout.buffers).pack(),
+            **{prefixed(owner, LAYOUT): layout for owner in self.owners},
+            packed: PackedBuffers(structure, entries).pack(),
         }
 
     def release(self) -> None:

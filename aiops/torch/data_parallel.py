@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,7 +19,6 @@ from aiops.torch.averaging import Averager
 from aiops.torch.client import is_local, trainer
 from aiops.torch.replicas import Replicas
 from aiops.torch.state import DATA_PARALLEL
-from aiops.torch.structure import Structure
 
 
 class DataParallel(nn.Module):
@@ -105,7 +105,7 @@ class _Models:
         self._wrappers: Counter[str] = Counter()
         self.averagers: dict[int, int] = {}
         client.on_save(self._values)
-        client.on_load(self._loaded, self._layouts)
+        client.on_load(self._loaded, functools.partial(self._values, with_parameters=False))
 
     def name_of(self, model: nn.Module) -> str:
         if model not in self._names:
@@ -118,15 +118,10 @@ class _Models:
         self._wrappers[name] += 1
         return f"{name}/gradients" + (f" {count}" if (count := self._wrappers[name]) > 1 else "")
 
-    def _values(self) -> dict[str, Tensor]:
-        parts = (parallel_checkpoint.values_of(*each) for each in list(self._names.items()))
+    def _values(self, with_parameters: bool = True) -> dict[str, Tensor]:
+        models = list(self._names.items())
+        parts = (parallel_checkpoint.values_of(*each, with_parameters) for each in models)
         return {name: value for part in parts for name, value in part.items()}
-
-    def _layouts(self) -> dict[str, bytes]:
-        return {
-            name: parallel_checkpoint.layout_of(Structure(model), name).to_json()
-            for model, name in list(self._names.items())
-        }
 
     def _loaded(self) -> None:
         for model, name in list(self._names.items()):

@@ -6,26 +6,23 @@ import torch
 from torch import Tensor, nn
 
 import aiops
-from aiops.protocol.model_layout import BUFFERS, LAYOUT, ModelLayout, prefixed
+from aiops.protocol.model_layout import BUFFERS, LAYOUT, prefixed
 from aiops.torch import buffers, state
 from aiops.torch.buffers import PackedBuffers
 from aiops.torch.structure import Structure, dtype_name
 
 
-def layout_of(structure: Structure, name: str) -> ModelLayout:
+def values_of(model: nn.Module, name: str, with_parameters: bool) -> dict[str, Tensor]:
+    """The model's layout and buffers, and perhaps parameters, by their names in a checkpoint."""
+    structure, packed = Structure(model), prefixed(name, BUFFERS)
     sources = {
         p: state.source_of(prefixed(name, key), key, p) for p, key in structure.names.items()
     }
     entries = buffers.repacked(buffers.lay_out(structure), persistent=True)
-    return state.describe(structure, sources, entries, prefixed(name, BUFFERS))
-
-
-def values_of(model: nn.Module, name: str) -> dict[str, Tensor]:
-    """The model's parameters, buffers and layout, by their names in a checkpoint."""
-    layout = layout_of(structure := Structure(model), name)
+    layout = state.describe(structure, sources, entries, packed)
     return {
-        **{prefixed(name, key): param.detach() for param, key in structure.names.items()},
-        layout.packed: PackedBuffers(structure, layout.buffers).pack(),
+        **{source.name: param.detach() for param, source in sources.items() if with_parameters},
+        packed: PackedBuffers(structure, entries).pack(),
         prefixed(name, LAYOUT): state.bytes_of(layout.to_json()),
     }
 

@@ -36,7 +36,8 @@ def pull_state_dict(client: Readable | None = None, name: str = "") -> dict[str,
             if name == "" and pull_layout(client, DATA_PARALLEL) is not None:
                 return pull_state_dict(client, DATA_PARALLEL)
             raise aiops.UnknownName(
-                f"no ServerOptimizer with name={name!r} has registered in this job"
+                f"there is no {prefixed(name, LAYOUT)!r} to read: no ServerOptimizer with "
+                f"name={name!r} has registered, or a mirror or open() was given other names"
             )
         try:
             values = client.pull_all(stored_names(layout))

@@ -102,7 +102,7 @@ async def test_another_optimizer_starts_fresh_on_the_saved_weights(
     for client in clients:
         await client.register("head", np.zeros((40, 2), "f4"), optimizer)
         await client.create_table("users", 2, optimizer, ttl_steps=3)
-    with pytest.raises(aiops.Mismatch, match=r"optimizer Adam\(.* in the checkpoint"):
+    with pytest.raises(aiops.Mismatch, match="optimizer Adam in the checkpoint"):
         await loading.load(tmp_path, only=["users"])
     assert (await loading.load(tmp_path, strict=False)).fresh == ["head", "users"]
     await reference.assign("head", saved["head"]["values"])
@@ -131,6 +131,7 @@ async def test_another_optimizer_starts_fresh_on_the_saved_weights(
             "a parameter in the checkpoint",
             {"only": ["head"], "rename": {"head": "users"}},
         ),
+        (aiops.Mismatch, "nothing.*'items' is in the", {"only": ["items"], "strict": False}),
         (aiops.InvalidType, "list of names", {"only": "users"}),
         (aiops.InvalidArgument, "names nothing", {"only": []}),
         (aiops.InvalidType, "dict", {"rename": ["users"]}),
@@ -236,3 +237,13 @@ async def test_local_progress_stays_where_nothing_is_loaded(saved, anew, tmp_pat
     await client.step()
     await client.load(tmp_path, only=["head"])
     assert own.tolist() == [-1, -1]
+
+
+async def test_a_seed_that_came_with_a_load_gives_way_to_the_next(saved, anew, tmp_path):
+    await (client := await anew()).create_table("people", 2, ADAM)
+    first = await client.pull_rows("people", [404])
+    await client.save(tmp_path / "own")
+    await client.load(tmp_path, only=["users"], rename={"users": "people"})
+    assert (await client.pull_rows("people", [404]) != first).all()
+    await client.load(tmp_path / "own")
+    assert (await client.pull_rows("people", [404]) == first).all()

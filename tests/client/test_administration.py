@@ -140,3 +140,23 @@ async def test_a_full_server_trains_its_rows_and_refuses_only_new_ones(connect, 
         await train(new)
         assert (await client.pull_rows("t", new)).all()
         await client.close()
+
+
+async def test_expired_rows_give_their_memory_back_unasked(connect):
+    await (client := await connect()).create_table("t", 16, aiops.SGD(), ttl_steps=2)
+    await client.assign_rows("t", np.arange(200_000), np.ones((200_000, 16), "f4"))
+    full = await table_bytes(client)
+    for _ in range(2):
+        await client.send_grad("t", gradient([1, 2], 16))
+        await client.step()
+
+    async def has_shrunk():
+        return await table_bytes(client) < 0.02 * full
+
+    await eventually(has_shrunk)
+    assert await client.count_rows("t") == 2
+
+
+async def test_deleting_a_job_that_is_not_there_raises(connect):
+    with pytest.raises(aiops.JobNotFound):
+        await (await connect(admin=True)).delete_job()

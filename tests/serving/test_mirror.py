@@ -10,7 +10,7 @@ import pytest
 
 import aiops
 from aiops.spawn import ServerProcess
-from tests.support import MIB, Proxy, eventually
+from tests.support import MIB, Proxy, RawClient, eventually
 
 DIM = 4
 
@@ -363,3 +363,29 @@ async def test_mirrors_that_were_never_closed_do_not_pile_up(connect):
         assert (await reader.mirror()).names() == ["w"]
         if not number % 500:
             gc.collect()
+
+
+@pytest.mark.parametrize("kind", ["table", "dense"])
+async def test_a_pass_ends_however_fast_training_and_other_mirrors_are(connect, servers, job, kind):
+    trainer, ids = await connect(shards=1), np.arange(60_000)
+    await trainer.create_table("table", 64, aiops.SGD(lr=1))
+    await trainer.register("dense", np.zeros(4 * MIB, "f4"), aiops.SGD(lr=1))
+    await trainer.assign_rows("table", ids, np.ones((len(ids), 64), "f4"))
+    other = await (await connect(shards=1, readonly=True)).mirror([kind])
+    with RawClient(servers[0]).hello(job) as slow:
+        slow.ask("observe", servers=[slow.id])
+        found = slow.ask("lookup", name=kind)
+        slow.ask(
+            "follow", feed=0, anew=True, forget=[], ids=[found.get("table", found.get("param"))]
+        )
+        for _ in range(6):  # Each brings 4 MiB of the 16.
+            slow.send("catch_up", feed=0, hot=True)
+            while (answer := slow.receive())[0] != "ok":
+                pass
+            if not answer[1]["more"]:
+                break
+            await push(trainer, "table", ids[:30_000], 64)
+            await trainer.send_grad("dense", np.ones(4 * MIB, "f4"))
+            await trainer.step()
+            await other.refresh()
+    assert not answer[1]["more"]

@@ -197,3 +197,21 @@ def test_a_trained_model_predicts_from_a_mirror_and_from_a_folder(client, server
         assert each.double()(None, ids).dtype == torch.float64
         with pytest.raises(aiops.InvalidArgument, match="trainer's client"):
             each.items.set_hyperparameters(lr=1)
+
+
+@pytest.mark.parametrize("first", ["load", "wrap"])
+def test_the_servers_have_the_whole_model_as_soon_as_a_part_is_loaded(
+    servers, job, anew, tmp_path, first
+):
+    old, _ = first_day(anew(), tmp_path)
+    with aiops.connect_blocking(servers[:2], job=job) as client:
+        model, optimizer = wrap(layers(seed=3, body=(4, 5), head=(5, 3)), client)
+        fit(model, optimizer, steps=7)
+        optimizer.flush()
+        expected = {**copy.deepcopy(model.state_dict()), **old.body.state_dict(prefix="body.")}
+        if first == "wrap":
+            client.load(tmp_path, only=["body"])
+    with aiops.connect_blocking(servers[:2], job=job) as client:
+        if first == "load":
+            client.load(tmp_path, only=["body"])
+        torch.testing.assert_close(aiops.torch.pull_state_dict(client), expected)

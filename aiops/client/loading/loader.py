@@ -6,15 +6,14 @@ import contextlib
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from aiops import errors
-from aiops.checkpoint import PARAMETER, TABLE, Entry, Reader, jobs
+from aiops.checkpoint import PARAMETER, TABLE, Entry, Reader, jobs, models
 from aiops.checkpoint.disk import PathLike
-from aiops.checkpoint.models import Model
 from aiops.client.channel import Call
 from aiops.client.cluster import Cluster
 from aiops.client.collectives import Collectives
@@ -26,12 +25,13 @@ from aiops.client.pause import Pause
 from aiops.client.writing import BY_ROW_WITHOUT_OPTIMIZER, StateWriter
 from aiops.errors import BadCheckpoint, Error, InvalidArgument
 from aiops.optim import optimizers
+from aiops.protocol.model_layout import LAYOUT
 from aiops.protocol.modes import Async, Sync
 from aiops.protocol.pieces import OUTER, Piece
 from aiops.protocol.placement import Placement
 from aiops.protocol.spec import Spec
-from aiops.protocol.tables import TablePlacement, TableSpec
-from wire import WireError
+from aiops.protocol.tables import TablePlacement, TableSpec, default_seed
+from wire import Array, WireError
 
 
 async def load(
@@ -40,7 +40,7 @@ async def load(
     collectives: Collectives,
     path: PathLike,
     options: LoadOptions,
-    wrapped: Sequence[Model],
+    described: Mapping[str, Array | None],
     late: bool,
 ) -> LoadResult | None:
     """Loads a checkpoint. One trainer reads it, and broadcasts the outcome. For a trainer that has
@@ -60,7 +60,7 @@ async def load(
         loader = _Loader(pause, parameters)
         try:
             report = dataclasses.asdict(
-                await pause.run(lambda: loader.load(path, options, wrapped))
+                await pause.run(lambda: loader.load(path, options, described))
             )
         except Error as error:
             if cluster.closed:
@@ -88,12 +88,12 @@ class _Loader:
         self._new_tables: list[Placement] = []
 
     async def load(
-        self, path: PathLike, options: LoadOptions, wrapped: Sequence[Model]
+        self, path: PathLike, options: LoadOptions, described: Mapping[str, Array | None]
     ) -> LoadResult:
         with Reader(path) as reader:
             step, saved = jobs.step_and_specs(reader)
             step = step if options.only is None else self._pause.clock
-            result = await self._plan(reader, saved, options, wrapped)
+            result = await self._plan(reader, saved, options, described)
             arrays = await self._check_parts(reader)
             try:
                 async with self._writer.staging():
@@ -113,15 +113,13 @@ class _Loader:
         reader: Reader,
         saved: Mapping[str, AnySpec],
         options: LoadOptions,
-        wrapped: Sequence[Model],
+        described: Mapping[str, Array | None],
     ) -> LoadResult:
         """Finds the job's counterpart of each entry, or raises if they do not fit."""
         found = await self._parameters.find_all(await self._parameters.names())
         placements = {each.spec.name: each for each in found}
-        present = {
-            name: each.table if isinstance(each, TablePlacement) else each.spec
-            for name, each in placements.items()
-        }
+        present = {name: self._as_declared(each) for name, each in placements.items()}
+        wrapped = await self._models(present, described) if options.is_warm_start else []
         replaceable = [
             name
             for name, each in present.items()
@@ -137,6 +135,32 @@ class _Loader:
             else:
                 self._placed[name] = placements[name]
         return plan.result
+
+    def _as_declared(self, placement: Placement) -> AnySpec:
+        """A seed that a table has from an earlier load or run is not the script's choice."""
+        if not isinstance(placement, TablePlacement):
+            return placement.spec
+        seed = self._parameters.seeds.get(name := placement.spec.name, default_seed(name))
+        return dataclasses.replace(placement.table, seed=seed)
+
+    async def _models(
+        self, present: Mapping[str, AnySpec], described: Mapping[str, Array | None]
+    ) -> list[matching.OwnModel]:
+        """Returns the job's models as the wrappers have them, or else as the servers do."""
+
+        async def value_of(name: str) -> Array:
+            value = described.get(name)
+            return await self._parameters.pull(name, None) if value is None else value
+
+        layouts = {
+            name.rpartition("/")[0]: json.loads((await value_of(name)).tobytes())
+            for name in dict.fromkeys([*described, *present])
+            if name.rpartition("/")[2] == LAYOUT
+        }
+        return [
+            matching.OwnModel(owners, layout, await value_of(layout.packed))
+            for owners, layout in models.shared(layouts, present)
+        ]
 
     async def _may_replace(self, placement: Placement) -> bool:
         """Says whether a parameter is plain state that no trainer has an array for."""

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from aiops.checkpoint import Reader, models
 from aiops.checkpoint.models import Model
 from aiops.client.loading.options import LoadOptions
 from aiops.client.loading.plan import AnySpec, Load, Plan, differs
-from aiops.errors import BadCheckpoint, InvalidArgument
+from aiops.errors import BadCheckpoint, InvalidArgument, Mismatch
 from aiops.protocol.model_layout import (
     LAYOUT,
     UNTRAINED,
@@ -32,16 +33,24 @@ log = logging.getLogger("aiops.client")
 _NOT_CHOSEN = "is not in only="
 
 
+class OwnModel(NamedTuple):
+    """A model of the job, with the bytes that its buffers have now."""
+
+    owners: list[str]
+    layout: ModelLayout
+    packed: Array
+
+
 def match(
     reader: Reader,
     saved: Mapping[str, AnySpec],
     present: Mapping[str, AnySpec],
     replaceable: Collection[str],
-    wrapped: Sequence[Model],
+    wrapped: Sequence[OwnModel],
     options: LoadOptions,
 ) -> Plan:
     """Plans a load into a job that has the `present` names, of which some may get another shape.
-    `wrapped` has the models of the client's wrappers."""
+    A warm start needs the job's models, `wrapped`."""
     folder = repr(str(reader.folder))
     plan = Plan(folder, present, options.strict)
     # A load of everything takes the saved models as they are, and the wrappers follow them.
@@ -63,7 +72,7 @@ def match(
         is_unwanted = bool(present) if isinstance(spec, TableSpec) else has_parameters
         is_added = isinstance(spec, Spec) and options.strict and target == name
         if target not in present and is_unwanted and not is_added:
-            way_out = "create it before load(), or leave it out of only="
+            way_out = "create it before load(), rename= it, or leave it out of only="
             plan.refuse((name, target), "is in the checkpoint, and not in the job", way_out)
         elif target in replaceable and isinstance(spec, Spec) and spec.optimizer is None:
             plan.loads[target] = Load(dataclasses.replace(spec, name=target), name)
@@ -71,14 +80,17 @@ def match(
         else:
             plan.add(spec, target, (name, target))
     plan.result.loaded[:] = [name for name in plan.result.loaded if not _is_internal(name)]
-    _note_missing(plan, wrapped if options.is_warm_start else (), folder, options)
+    if plan.result.skipped and not plan.result.loaded:
+        name, why = min(plan.result.skipped.items(), key=lambda each: each[1] == _NOT_CHOSEN)
+        raise Mismatch(f"nothing of {folder} fits the job: {name!r} {why}; check the names")
+    _note_missing(plan, wrapped, folder, options)
     return plan
 
 
 class _ModelMatcher:
-    """Loads part of a saved model, and writes a layout that lists just this part."""
+    """Loads part of a saved model, and writes the layout and buffers that result."""
 
-    def __init__(self, saved: Model, wrapped: Sequence[Model], is_alone: bool) -> None:
+    def __init__(self, saved: Model, wrapped: Sequence[OwnModel], is_alone: bool) -> None:
         self._saved = saved
         self._prefix = "" if is_alone else prefixed(saved.owners[0], "")
         same = [each for each in wrapped if {*each.owners} & {*saved.owners}]
@@ -127,11 +139,29 @@ class _ModelMatcher:
                 if self._add_parameter(plan, spec, target.name, shown):
                     sources[new] = target._replace(dtype=spec.dtype.name, shape=spec.shape)
         if sources or buffers:
-            entries, packed = _repacked(reader, layout, buffers)
-            part = ModelLayout(sources, entries, model.layout.packed, (), is_partial=True)
-            plan.add_values(part.packed, packed)
+            result, packed = self._outcome(plan, sources, _bytes_of(reader, layout, buffers))
+            plan.add_values(result.packed, packed)
             for owner in model.owners:
-                plan.add_values(prefixed(owner, LAYOUT), np.frombuffer(part.to_json(), np.uint8))
+                plan.add_values(prefixed(owner, LAYOUT), np.frombuffer(result.to_json(), np.uint8))
+
+    def _outcome(
+        self, plan: Plan, sources: dict[str, Source], buffers: dict[Buffer, Array]
+    ) -> tuple[ModelLayout, Array]:
+        """Returns the layout and the packed buffers after the load. Without a model in the job,
+        they have only what is loaded."""
+        if self._own is None:
+            starts = itertools.accumulate(map(len, buffers.values()), initial=0)
+            entries = (*(each._replace(at=at) for each, at in zip(buffers, starts, strict=False)),)
+            part = ModelLayout(sources, entries, self._saved.layout.packed, (), is_partial=True)
+            return part, np.concatenate([np.empty(0, np.uint8), *buffers.values()])
+        layout, packed = self._own.layout, self._own.packed.copy()
+        places = {each.name: each.at for each in layout.buffers}
+        for buffer, data in buffers.items():
+            packed[places[buffer.name] :][: len(data)] = data
+        stored = plan.loads.keys() | plan.present.keys()
+        held = {key: each for key, each in layout.parameters.items() if each.name in stored}
+        is_partial = len(held) < len(layout.parameters)
+        return dataclasses.replace(layout, parameters=held, is_partial=is_partial), packed
 
     def _fits(
         self,
@@ -142,7 +172,7 @@ class _ModelMatcher:
         own: Buffer | Source | None,
     ) -> bool:
         for aspect, value in (("shape", shape), ("dtype", dtype)) if self._own else ():
-            if value != getattr(own, aspect):
+            if getattr(own, aspect) not in (value, None):  # Layout format 1 has neither.
                 plan.refuse(shown, differs(aspect, value, getattr(own, aspect), "model"))
                 return False
         return True
@@ -168,19 +198,16 @@ class _ModelMatcher:
         return Source(source.name.removesuffix(source.key) + new, new)
 
 
-def _repacked(
+def _bytes_of(
     reader: Reader, layout: ModelLayout, buffers: Mapping[Buffer, str]
-) -> tuple[tuple[Buffer, ...], Array]:
-    """Returns these buffers under their new names, and their bytes with no gaps between them."""
+) -> dict[Buffer, Array]:
+    """Returns these buffers under their new names, each with its bytes and their padding."""
     stored = models.read_bytes(reader, layout.packed) if buffers else np.empty(0, np.uint8)
-    starts = sorted({*(each.at for each in layout.buffers), len(stored)})
-    ends = dict(itertools.pairwise(starts))
-    entries, parts, at = [], [stored[:0]], 0
-    for buffer, name in sorted(buffers.items(), key=lambda pair: pair[1]):
-        entries.append(buffer._replace(name=name, at=at))
-        parts.append(stored[buffer.at : ends.get(buffer.at, 0) if all(buffer.shape) else 0])
-        at += len(parts[-1])
-    return tuple(entries), np.concatenate(parts)
+    ends = dict(itertools.pairwise(sorted({*(each.at for each in layout.buffers), len(stored)})))
+    return {
+        each._replace(name=name): stored[each.at : ends.get(each.at, 0) if all(each.shape) else 0]
+        for each, name in buffers.items()
+    }
 
 
 def _settle_collisions(chosen: dict[str, str], plan: Plan) -> None:
@@ -196,10 +223,12 @@ def _settle_collisions(chosen: dict[str, str], plan: Plan) -> None:
             plan.result.skipped[new] = f"is replaced by {old!r}"
 
 
-def _note_missing(plan: Plan, wrapped: Sequence[Model], folder: str, options: LoadOptions) -> None:
+def _note_missing(
+    plan: Plan, wrapped: Sequence[OwnModel], folder: str, options: LoadOptions
+) -> None:
     loaded, missing = set(plan.result.loaded), plan.result.missing
     in_models: set[str] = set()
-    for owners, layout in wrapped:
+    for owners, layout, _ in wrapped:
         prefix = prefixed(owners[0], "") if len(wrapped) > 1 else ""
         for key, entry in layout.entries().items():
             is_tied = isinstance(entry, Source) and entry.name in plan.loads

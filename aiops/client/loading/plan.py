@@ -96,6 +96,8 @@ class Plan:
 
 
 def differs(aspect: str, saved: object, own: object, place: str = "job") -> str:
+    if aspect == "optimizer" and type(saved) is not type(own):  # Their settings would mislead.
+        saved, own = (each and type(each).__name__ for each in (saved, own))
     return f"has {aspect} {saved} in the checkpoint, and {own} in the {place}"
 
 

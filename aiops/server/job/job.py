@@ -36,7 +36,7 @@ from aiops.server.store.changes import (
 )
 from aiops.server.store.memory import Memory
 from aiops.server.store.parameter import Parameter
-from aiops.server.store.slices import Work
+from aiops.server.store.slices import Work, as_long_as
 from aiops.server.store.store import Store
 from aiops.server.store.tables import Table
 from wire import Array, Message, WireError
@@ -204,11 +204,16 @@ class Job:
         """Brings a table within its limits and frees its spare room, in as many turns as needed."""
 
         def tidying() -> Work[None]:
-            if not table.busy:  # Evicting now could take rows that an update has yet to reach.
-                yield from self.store.apply(TidyTable(table))
+            # Evicting during an update could take rows that it has yet to reach.
+            yield from as_long_as(lambda: not table.busy, self.store.apply(TidyTable(table)))
             then()
 
         self.backlog.start(tidying())
+
+    def tidy_shrunken_tables(self) -> None:
+        for table in self.store.tables.values():
+            if not self.backlog.tasks and table.has_shrunk:
+                self.tidy(table)
 
     def delete_draft(self, param: int) -> None:
         if self.round.involves(param):

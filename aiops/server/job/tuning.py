@@ -33,6 +33,8 @@ class Proposals:
         return bool(self._by_member)
 
     def add(self, member: Member, params: list[int], values: Values) -> None:
+        # They are hashed, and a state folder gives `betas` back as a list.
+        values = {key: tuple(each) if type(each) is list else each for key, each in values.items()}
         proposed = self._by_member.setdefault(member, {})
         for group in _sharing(params, [proposed]):
             proposed.update(dict.fromkeys(group, proposed.get(group[0], {}) | values))

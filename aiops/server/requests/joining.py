@@ -120,7 +120,7 @@ def delete_job(session: Session, message: Message) -> None:
     if (job := session.find_job() if session.admin else session.trainer()[0]) is not None:
         session.shard.delete(job, session.link)
     session.done = True
-    session.reply(message).send()
+    session.reply(message).send({"existed": job is not None})
 
 
 @requests.serves("stats")

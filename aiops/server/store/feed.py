@@ -53,6 +53,7 @@ class _FollowedTable:
         """Catches up with the table, and returns about how many bytes the mirror lacks."""
         table, lacking = self._table, self._lacking
         self._tracker.collect()
+        lacking.begin_sweep()
         expired = max(0, len(table.storage.index) - table.count())
         # Freeing an expired row takes about as long as copying one.
         row_bytes = _ID_BYTES + 4 * table.dim
@@ -62,14 +63,14 @@ class _FollowedTable:
         """Each part tells how some ids stand when it is made, so later ones only correct it."""
         table, lacking = self._table, self._lacking
         limit = _CHUNKS_PER_PART * rows_per_chunk(4 * table.dim)
-        self._tracker.collect_removed()
         while not lacking.is_lost:
+            self._tracker.collect_removed()  # So that the log has room for the expired ones.
             more_expired = table.remove_expired(REMOVED_MIN)
             self._tracker.collect_removed()
-            if lacking.is_lost or not (more_expired or lacking.marked or lacking.removed):
+            rows, removed = lacking.take_rows(limit), lacking.take_removed(limit)
+            if lacking.is_lost or not (more_expired or len(rows) or len(removed)):
                 return
-            removed = lacking.take_removed(limit)
-            ids, values = table.read(lacking.take_rows(limit))
+            ids, values = table.read(rows)
             yield Part({"table": table.id}, (ids, values.ravel(), removed[~table.has(removed)]))
 
     def close(self) -> None:
@@ -136,6 +137,7 @@ class Feed:
         self._memory, self._feeds = memory, feeds
         self._followed: dict[int, _FollowedTable | _FollowedParameter] = {}
         self._lost: set[int] = set()
+        self._sweep: Iterator[Part] | None = None
         self._copies: deque[Part] = deque()
         self._own_bytes = self._copied_bytes = 0
         feeds.add(self)
@@ -159,6 +161,7 @@ class Feed:
             self._followed[id] = _FollowedParameter(target)
 
     def lose(self, id: int) -> None:
+        self._sweep = None
         if (followed := self._followed.pop(id, None)) is not None:
             followed.close()
             self._lost.add(id)
@@ -180,7 +183,7 @@ class Feed:
     def collect(self) -> tuple[int, int]:
         """Takes in all changes so far. Returns the bytes that the mirror lacks: apart from hot
         blocks, which the next step would write again, and of those."""
-        followed = self._followed.values()
+        followed, self._sweep = self._followed.values(), None
         behind = sum(each.collect() for each in followed if not each.is_lost)
         hot = sum(each.hot_bytes for each in followed)
         self._own_bytes = sum(_BYTES_PER_NAME + each.nbytes for each in followed) + _BYTES_PER_NAME
@@ -189,13 +192,13 @@ class Feed:
         return behind, hot
 
     def copy_some(self, nbytes: int, with_hot: bool) -> tuple[list[Part], bool]:
-        """Returns about so much of what `collect()` has found, and whether there may be more."""
-        parts = []
-        for followed in self._followed.values():
-            for part in followed.parts(with_hot):
-                parts.append(part)
-                if (nbytes := nbytes - max(part.nbytes, _SPENT_BYTES_MIN)) <= 0:
-                    return parts, True
+        """Returns about so much of what `collect()` has found, and whether there may be more. What
+        changes again behind this sweep is left for the next."""
+        parts, self._sweep = [], self._sweep or self._parts(with_hot)
+        for part in self._sweep:
+            parts.append(part)
+            if (nbytes := nbytes - max(part.nbytes, _SPENT_BYTES_MIN)) <= 0:
+                return parts, True
         return parts, False
 
     def copy_all(self) -> int | None:
@@ -203,7 +206,7 @@ class Feed:
         there is no room for them."""
         if not self._borrow(sum(self.collect())):
             return None
-        parts = [part for each in self._followed.values() for part in each.parts(with_hot=True)]
+        parts = [*self._parts(with_hot=True)]
         self._copies += parts
         self._copied_bytes += sum(part.nbytes for part in parts)
         self._borrow(0)
@@ -223,6 +226,10 @@ class Feed:
             self.lose(id)
         self._copies.clear()
         self._memory.lend(self.close, 0)
+
+    def _parts(self, with_hot: bool) -> Iterator[Part]:
+        for followed in self._followed.values():
+            yield from followed.parts(with_hot)
 
     def _borrow(self, more_bytes: int) -> bool:
         nbytes = self._own_bytes + self._copied_bytes + more_bytes

@@ -1,6 +1,7 @@
 """Servers with a state folder are stopped, killed and started again, under running trainers."""
 
 import asyncio
+import itertools
 import json
 import random
 import shutil
@@ -284,3 +285,17 @@ async def test_the_stored_state_folder_of_format_1_still_restores(connect, durab
     assert (await fill_sample(client, 1) == 1 - 2 * (1 + 1.5 + 1.75)).all()
     assert (await client.pull_rows("t", [7]) == -6).all()
     assert client.step_count == 3
+
+
+async def test_hyperparameters_that_wait_for_their_round_outlast_a_stop(durable, connect):
+    server = durable("a")
+    clients = restarted, plain = await connect(at=server.address), await connect()
+    for client in clients:
+        await client.register("w", np.zeros(2), aiops.Adam())
+        await client.set_hyperparameters(betas=(0.5, 0.6))
+        await client.stats()
+    await server.restart()
+    for client, grad in itertools.product(clients, ([1.0, 2.0], [3.0, -1.0])):
+        await client.send_grad("w", np.array(grad))
+        await client.step()
+    assert (await restarted.pull("w") == await plain.pull("w")).all()

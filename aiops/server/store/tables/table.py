@@ -28,6 +28,7 @@ Chunk: TypeAlias = dict[str, Array]
 
 _STEPS_MAX = 1 << 32
 _CANDIDATES_CURSOR = 1 << 40
+_SHRINKING_BYTES_MIN, _SHRUNK_SHARE = 1 << 20, 0.75
 _MOMENTUM = "momentum_buffer"
 
 
@@ -71,6 +72,13 @@ class Table:
     @property
     def exceeds_its_share(self) -> bool:
         return (share := self._ageing.share) is not None and len(self.storage.index) > share
+
+    @property
+    def has_shrunk(self) -> bool:
+        """Whether so many rows have expired that new ones are unlikely to fill their room."""
+        if self.spec.ttl_steps is None or self.storage.nbytes < _SHRINKING_BYTES_MIN:
+            return False
+        return self.count() < self.storage.index.height * _SHRUNK_SHARE
 
     def count(self) -> int:
         """The number of rows. While expired ones linger in a large table, it is an estimate."""
@@ -314,7 +322,7 @@ class Table:
         return Ageing(self.storage.index, self.spec.ttl_steps, share)
 
     def _tidying(self) -> Work[None]:
-        yield from self.evicting(0)
+        yield from self.evicting(len(self.storage.index))
         if self.storage.is_worth_packing:
             yield from slices.as_long_as(lambda: not self.scans, self.storage.packing())
 

@@ -25,25 +25,26 @@ class ChangedRows:
         self.removed: deque[Array] = deque()
         self.removed_count = 0
         self.is_lost = False  # It no longer tells all that has changed.
-        self._next_word = 0  # No mark lies before it.
+        self._next_word = 0  # Of the sweep under way, which only goes forward, so that it ends.
 
     def add(self, marks: Array) -> None:
         if len(marks) > len(self.marks):
             self.marks = np.pad(self.marks, (0, len(marks) - len(self.marks)))
         self.marked += table_changes.add(self.marks, marks)
-        self._next_word = 0
 
     def move(self, sources: Array, targets: Array) -> None:
         self.marked -= table_changes.move(self.marks, sources, targets)
+
+    def begin_sweep(self) -> None:
         self._next_word = 0
 
     def take_rows(self, limit: int) -> Array:
-        """Returns marked rows in rising order. Some may be free, or lie above the table."""
+        """Returns the sweep's next marked rows. Some may be free, or lie above the table."""
         rows = np.empty(min(limit, self.marked), np.int64)
-        if len(rows):
-            self.marked -= table_changes.take(self.marks, self._next_word, rows)
-            self._next_word = rows.item(-1) // WORD_BITS
-        return rows
+        count = table_changes.take(self.marks, self._next_word, rows) if len(rows) else 0
+        self.marked -= count
+        self._next_word = rows.item(-1) // WORD_BITS if count == limit else len(self.marks)
+        return rows[:count]
 
     def take_removed(self, limit: int) -> Array:
         if not self.removed:
