@@ -120,6 +120,13 @@ class StepsLost(ConnectionLost):
         return int(found[1]) if found else None
 
 
+class RootLeft(ConnectionLost):
+    """A broadcast's root left half-way, and its array is partly overwritten. All the other
+    trainers get this from the same broadcast, and their clients stay open."""
+
+    code = "root_left"
+
+
 class JobDeleted(ConnectionLost):
     """Another client deleted the job."""
 

@@ -12,7 +12,7 @@ from aiops.client.cluster import Cluster
 from aiops.client.exchanges import Exchange, Exchanges
 from aiops.client.operations import Operation
 from aiops.client.transfers import Transfers
-from aiops.errors import Timeout
+from aiops.errors import RootLeft, Timeout
 from aiops.protocol.collectives import COLLECTIVES_MAX
 
 _BARRIER = ""  # No collective with data can have this name.
@@ -73,6 +73,13 @@ class Collectives:
             async with self.transfers.filling([operation.result for operation in wanted]):
                 await self._wait_for_turn(exchange)
                 await self._cluster.wait(exchange, exchange.call, until=is_over, peers=True)
+        for operation in wanted:
+            if operation.root_left:
+                operation.root_left = False  # It is raised once, and a series goes on.
+                raise RootLeft(
+                    f"{operation.call} failed: its root, rank {operation.root}, left before it "
+                    "had sent everything"
+                )
 
     async def _run(
         self, name: str, call: str, root: int | None = None, operation: Operation | None = None

@@ -157,6 +157,7 @@ class Exchanges:
                 lane.unanswered -= 1
                 self._unanswered_bytes[channel] -= chunk.cost
                 self._send(channel)
+                chunk.operation.root_left |= "root_left" in answer.fields
                 chunk.operation.chunks_left -= 1
                 exchange.finished += not chunk.operation.chunks_left
             elif answer.op == "ok":

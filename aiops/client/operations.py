@@ -26,6 +26,7 @@ class Operation:
     result: AnyDestination
     root: int | None = None  # Of a broadcast. None stands for the leader.
     chunks_left: int = 1  # Unanswered ones. They are counted once the array has been cut.
+    root_left: bool = False
 
 
 def reduction(transfers: Transfers, name: str, array: object, op: str) -> Operation:

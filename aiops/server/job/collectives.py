@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aiops.errors import ConnectionLost, Error, InvalidArgument, Mismatch, Timeout
+from aiops.errors import Error, InvalidArgument, Mismatch, Timeout
 from aiops.protocol import CHUNK_BYTES
 from aiops.protocol.collectives import BROADCAST, COLLECTIVES_MAX, WINDOW_BYTES_MAX, chunk_cost
 from aiops.protocol.spec import sum_dtype
@@ -209,6 +209,8 @@ class Reductions:
             self._held[member] -= _cost(part)
             if isinstance(result, Error):
                 part.reply.fail(result)
+            elif result is None:  # No error, as the rest of a series can go on.
+                part.reply.send({"root_left": True}, urgent=True)
             else:
                 is_root = part.op == BROADCAST and part.data is not None
                 tensors = () if is_root else (result,)
@@ -244,14 +246,15 @@ def _fits(chunk: _Chunk, part: Part) -> bool:
     return True
 
 
-def _result(parts: dict[Member, Part]) -> Array | Error:
+def _result(parts: dict[Member, Part]) -> Array | Error | None:
+    """Returns None for a broadcast whose root has left without sending this chunk."""
     first, (call, op, *_) = next(iter(parts.items()))
     for member, part in parts.items():
         if part.call != call:
             return _mismatch(first, call, member, part.call)
     if arrays := [part.data for part in parts.values() if part.data is not None]:
         return _combine(op, arrays)
-    return ConnectionLost("the root of the broadcast left before it had sent everything")
+    return None
 
 
 def _combine(op: str, arrays: list[Array]) -> Array:
