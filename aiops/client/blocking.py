@@ -123,6 +123,7 @@ class BlockingClient:
     load = _blocking(Client.load)
     all_reduce = _blocking(Client.all_reduce)
     broadcast = _blocking(Client.broadcast)
+    stand_by = _blocking(Client.stand_by)
     barrier = _blocking(Client.barrier)
     stats = _blocking(Client.stats)
     delete_job = _blocking(Client.delete_job)

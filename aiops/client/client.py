@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 import numpy as np
 
 from aiops import checks
-from aiops.client import lazy_imports, reading, sending
+from aiops.client import lazy_imports, reading, sending, standby
 from aiops.client.loading.options import LoadOptions, LoadResult
 from aiops.client.mirror import Mirror
 from aiops.client.modes.stepper import StepResult
@@ -560,6 +560,18 @@ class Client:
         state = self._state
         state.require_trainer("open_series()")
         return Series(state.collectives, name, about)
+
+    @_recovering
+    async def stand_by(self, label: str, *, min_trainers: bool = False) -> standby.Recall:
+        """Lets the others' collectives go on without this trainer, until all trainers stand by or
+        the others need its `step()`. They see `label` in each series' `attendance()`. With
+        `min_trainers`, standing by also lasts until the job has that many again."""
+        state = self._state
+        state.require_idle_trainer("stand_by()")
+        recall = await standby.stand_by(state.cluster, label, min_trainers)
+        if state.tables is not None and recall.missed:  # They may have assigned rows.
+            state.tables.lookups.drop_fetched()
+        return recall
 
     @_recovering
     async def barrier(self) -> None:

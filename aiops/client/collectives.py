@@ -11,6 +11,7 @@ from aiops.client import operations
 from aiops.client.cluster import Cluster
 from aiops.client.exchanges import Exchange, Exchanges
 from aiops.client.operations import Operation
+from aiops.client.standby import Attendance
 from aiops.client.transfers import Transfers
 from aiops.errors import RootLeft, Timeout
 from aiops.protocol.collectives import COLLECTIVES_MAX
@@ -27,6 +28,14 @@ class Collectives:
         self.count = 0  # Of those that have ended since the last step. A series counts as one.
         self._cluster = cluster
         self._exchanges = Exchanges(cluster)
+
+    async def attendance(self, exchange: Exchange | None) -> Attendance:
+        if exchange is None:
+            return Attendance([self._cluster.settings.rank or 0], [])
+        if exchange.meeting is None:
+            await self.wait(exchange, [])
+        assert exchange.meeting is not None
+        return Attendance.of(exchange.meeting)
 
     async def barrier(self) -> None:
         await self._run(_BARRIER, "barrier()")

@@ -8,13 +8,14 @@ from aiops import checks
 from aiops.client import operations
 from aiops.client.collectives import Collectives
 from aiops.client.operations import Operation
+from aiops.client.standby import Attendance
 from aiops.client.waiting import run_blocking
 from aiops.errors import InvalidArgument
 
 
 class Series:
     """Collectives that are matched by their order, with one meeting of the trainers for them all.
-    Get one from `Client.open_series()`. Only `wait()` waits."""
+    Get one from `Client.open_series()`. Only `wait()` and `attendance()` wait."""
 
     def __init__(self, collectives: Collectives, name: str, about: str) -> None:
         checks.name("a series' name", name)
@@ -57,6 +58,10 @@ class Series:
         if wanted and self._has_ended and not self._unawaited:
             self._collectives.count += 1
 
+    async def attendance(self) -> Attendance:
+        """Waits until the trainers have met, and says who takes part."""
+        return await self._collectives.attendance(self._exchange)
+
     def _start(self, operation: Operation, is_last: bool = False) -> int:
         if self._has_ended:
             raise InvalidArgument(f"the series {self._name!r} has ended; open another")
@@ -77,3 +82,7 @@ class BlockingSeries:
     def wait(self, number: int | None = None) -> None:
         """Waits for the collective with this number, or for all that have been started."""
         run_blocking(self._series.wait(number))
+
+    def attendance(self) -> Attendance:
+        """Waits until the trainers have met, and says who takes part."""
+        return run_blocking(self._series.attendance())

@@ -6,6 +6,10 @@ import itertools
 
 from aiops.protocol import CHUNK_BYTES
 
+# Why a trainer's `stand_by` is answered.
+GATHERED, STEP_IS_DUE, STILL_BUSY = "gathered", "step", "busy"
+LABEL_CHARACTERS_MAX = 32
+
 BROADCAST = "broadcast"
 COLLECTIVES_MAX = 16  # In progress at once, per trainer. As many series may be open besides.
 WINDOW_BYTES_MAX = 8 << 20

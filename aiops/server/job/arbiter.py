@@ -116,6 +116,7 @@ class Arbiter:
         """Gives all that wait a whole timeout from now."""
         replies = [(member, reply) for member, (reply, _) in self._votes.items()]
         replies += self.meetings.replies() + self.directory.replies() + self.clocks.replies()
+        replies += self.meetings.standby.replies()
         for member, reply in replies:
             reply.deadline = now + member.timeout
 

@@ -18,6 +18,7 @@ from aiops.protocol.collectives import BROADCAST, COLLECTIVES_MAX, WINDOW_BYTES_
 from aiops.protocol.spec import sum_dtype
 from aiops.server.job.link import Reply, name_ranks
 from aiops.server.job.members import Member, Roster
+from aiops.server.job.standby import Standby
 from wire import Array, WireError
 from wire.outbox import SMALL_BYTES
 
@@ -43,6 +44,7 @@ class Meetings:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._open: dict[str, _Meeting] = {}
+        self.standby = Standby(roster)
         self.tickets = 0  # How many meetings have taken place, which numbers them.
 
     def arrive(
@@ -60,6 +62,7 @@ class Meetings:
         self.reconsider()
 
     def forget(self, member: Member) -> None:
+        self.standby.forget(member)
         for name, meeting in list(self._open.items()):
             meeting.replies.pop(member, None)
             if not meeting.replies:
@@ -67,6 +70,7 @@ class Meetings:
         self.reconsider()
 
     def reconsider(self) -> None:
+        self.standby.reconsider()
         for name, meeting in list(self._open.items()) if self._open else ():
             if not self._roster.formed:
                 return
@@ -74,10 +78,11 @@ class Meetings:
             # in a different call: that would last until somebody is dropped.
             present = [member for member in self._roster if member in meeting.replies]
             absent = [member for member in self._roster if member not in meeting.replies]
-            if not all(member.newcomer and member.voted for member in absent):
-                if all(member.newcomer for member in present) and self._are_elsewhere(absent):
-                    fault = "the other trainers are past it; after joining, call step() first"
-                    self._fail(name, InvalidArgument(f"{meeting.call} failed: {fault}"))
+            if all(member.newcomer for member in present) and self._are_elsewhere(absent):
+                fault = "the other trainers are past it; after joining, call step() first"
+                self._fail(name, InvalidArgument(f"{meeting.call} failed: {fault}"))
+                continue
+            if not all((each.newcomer and each.voted) or each in self.standby for each in absent):
                 continue
             if meeting.root is not None and self._roster.of_rank(meeting.root) not in present:
                 fault = f"its root, rank {meeting.root}, is not among the trainers that call it"
@@ -92,6 +97,9 @@ class Meetings:
                 "members": [member.id for member in present],
                 "root": leader.rank if meeting.root is None else meeting.root,
                 "chunk_bytes": meeting.chunk_bytes,
+                "ranks": [member.rank for member in present],
+                "standing_by": self.standby.pass_over(),
+                "lacking": self.standby.lacking(),
             }
             for reply in self._open.pop(name).replies.values():
                 reply.send(fields)
@@ -100,6 +108,7 @@ class Meetings:
         return [each for meeting in self._open.values() for each in meeting.replies.items()]
 
     def expire(self, now: float) -> None:
+        self.standby.expire(now)
         for name, meeting in list(self._open.items()):
             late = [member for member, reply in meeting.replies.items() if now > reply.deadline]
             if late:
@@ -111,6 +120,7 @@ class Meetings:
     def _are_elsewhere(self, members: list[Member]) -> bool:
         """Says whether those of them that are not newcomers all wait in another call."""
         meeting = {member for each in self._open.values() for member in each.replies}
+        meeting.update(member for member in members if member in self.standby)
         established = [member for member in members if not member.newcomer]
         return bool(established) and all(each.voted or each in meeting for each in established)
 

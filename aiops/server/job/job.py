@@ -127,6 +127,7 @@ class Job:
         if (arbiter := self.arbiter) is not None:
             arbiter.generation_began_at = arbiter.step
             arbiter.anyone_drafts = isinstance(mode, Async)
+            arbiter.meetings.standby.has_rounds = self.has_rounds
             arbiter.clocks.begin_generation()
 
     def add(self, member: Member, reply: Reply, answer: dict[str, Any], now: float) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from aiops.protocol import CHUNK_BYTES
-from aiops.protocol.collectives import CHUNK_BYTES_MIN
+from aiops.protocol.collectives import CHUNK_BYTES_MIN, LABEL_CHARACTERS_MAX
 from aiops.server.job.collectives import Part
 from aiops.server.requests.registry import Requests
 from aiops.server.requests.session import Session
@@ -36,6 +36,16 @@ def meet(session: Session, message: Message) -> None:
     asked = message.get("chunk_bytes", int) if "chunk_bytes" in message.fields else CHUNK_BYTES
     meetings, chunk_bytes = session.arbiter().meetings, max(asked, CHUNK_BYTES_MIN)
     meetings.arrive(member, name, call, root, chunk_bytes, session.reply(message))
+
+
+@requests.serves("stand_by")
+def stand_by(session: Session, message: Message) -> None:
+    member, label = session.trainer()[1], message.get("label", str)
+    if len(label) > LABEL_CHARACTERS_MAX:
+        raise WireError("the label of a trainer that stands by is too long")
+    needs_min_trainers, meetings = message.get("min_trainers", bool), session.arbiter().meetings
+    meetings.standby.add(member, label, needs_min_trainers, session.reply(message))
+    meetings.reconsider()
 
 
 @requests.serves("reduce", _for_chunk)

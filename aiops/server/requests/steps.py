@@ -98,6 +98,7 @@ def _advance(job: Job, member: Member, clock: int, reply: Reply) -> None:
         reply.send(member.take_faults().to_fields(), urgent=True)
     else:
         job.arbiter.clocks.advance(member, clock, reply, member.take_faults().to_fields())
+        job.arbiter.meetings.standby.reconsider()
 
 
 @requests.serves("await_slowest")
