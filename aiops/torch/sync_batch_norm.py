@@ -18,6 +18,12 @@ from aiops.torch.structure import Structure
 _links: weakref.WeakKeyDictionary[nn.Module, tuple[weakref.ref[aiops.BlockingClient], str]] = (
     weakref.WeakKeyDictionary()
 )
+_in_step: weakref.WeakSet[aiops.BlockingClient] = weakref.WeakSet()
+
+
+def note_in_step(client: aiops.BlockingClient) -> None:
+    """Notes that a trainer which joined late is at the same place in its step as the others."""
+    _in_step.add(client)
 
 
 def link(client: aiops.BlockingClient, prefix: str, structure: Structure, lock_step: bool) -> None:
@@ -92,7 +98,8 @@ def _wrap_forward() -> None:
         reference, name = _links.get(self, (None, ""))
         client = None if reference is None else reference()
         # A trainer that has just joined takes part in no collective until its first step is over.
-        if client is None or client.joined_late or not self.training or _has_process_group():
+        is_apart = client is not None and client.joined_late and client not in _in_step
+        if client is None or is_apart or not self.training or _has_process_group():
             return forward(self, input)
         return _normalise(self, input, client, name)
 
