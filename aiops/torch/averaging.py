@@ -5,20 +5,29 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 import aiops
+from aiops.errors import RootLeft
 from aiops.torch import buckets
 from aiops.torch.buckets import Buckets
 from aiops.torch.hooks import GradientHooks, cleared_by_a_hook, optimizer_in_backward
 from aiops.torch.renorm import share_renormed_rows
-from aiops.torch.replicas import Replicas
+from aiops.torch.replicas import Replicas, drain
 
 _CLEARED = 2  # In the notes: the bucket lacks a gradient because a script's hook took it.
+
+
+class Listener(Protocol):
+    def after_meeting(self, standing_by: list[str], trainers: int, lacking: int) -> float:
+        """Returns the factor for the means of this backward pass."""
+
+    def after_backward(self) -> None: ...
 
 
 @dataclass
@@ -28,6 +37,7 @@ class _Pass:
     accumulates: bool  # False under autograd.grad(), which may well reach no parameter.
     hook_calls: Counter[Tensor] = field(default_factory=Counter)  # Ordered by each one's last.
     series: aiops.BlockingSeries | None = None
+    buffers: int | None = None  # The number of their broadcast in the series.
     sent: list[int] = field(default_factory=list)  # Each bucket's number in the series.
     late: set[Tensor] = field(default_factory=set)  # Changed after their bucket had gone.
 
@@ -44,20 +54,23 @@ class Averager:
         replicas: Replicas,
         client: aiops.BlockingClient,
         name: str,
-        series_name: str,
+        series_name: Callable[[], str],
         bucket_bytes: float,
         shares_buffers: bool,
         averagers: dict[int, int],
+        listener: Listener,
     ) -> None:
         """`averagers` is shared by a client's wrappers. For each parameter, by `id()`, it has the
         one that averages it: the last that ran forward, if a model is wrapped more than once."""
         self.paused = False
+        self.defers_buffers = False  # To the next forward pass, which is not this class's job.
+        self._listener = listener
         self._replicas, self._client, self._name = replicas, client, name
-        self._series_name = series_name
-        self._bucket_bytes, self._shares_buffers = bucket_bytes, shares_buffers
+        self.series_name = series_name
+        self._bucket_bytes, self.shares_buffers = bucket_bytes, shares_buffers
         self._averagers, self._claims = averagers, dict[int, int]()
         self._lock = threading.RLock()  # Each GPU's hooks run on a thread of their own.
-        self._names: dict[Tensor, str] = {}  # Those that need a gradient, or once did.
+        self.names: dict[Tensor, str] = {}  # Those that need a gradient, or once did.
         self._expected_calls: Counter[Tensor] | None = None
         self._touched: set[Tensor] = set()  # Since the last average, so under no_sync() too.
         self._hooks = GradientHooks(self.gradient_ready)
@@ -78,9 +91,18 @@ class Averager:
         if has_changed := replicas.rescan():
             replicas.agree_on_parameters()
         params = replicas.parameters.values()
-        if has_changed or any(p.requires_grad and p not in self._names for p in params):
+        if has_changed or any(p.requires_grad and p not in self.names for p in params):
             self._make_buckets()
         self._averagers.update(self._claims)
+
+    def start_over(self) -> None:
+        """Forgets all passes, so that it sends what the averager of a new trainer would."""
+        self.names = {}
+        self._make_buckets()
+        self._averagers.update(self._claims)
+
+    def has_buffers(self) -> bool:
+        return self.shares_buffers and bool(self._replicas.buffers)
 
     def backward_began(self) -> None:
         """Best called from the outputs' hooks. From a parameter's hook under reentrant
@@ -96,7 +118,7 @@ class Averager:
 
     def gradient_ready(self, param: Tensor) -> None:
         with self._lock:
-            if param not in self._names or self._averagers.get(id(param)) != id(self):
+            if param not in self.names or self._averagers.get(id(param)) != id(self):
                 return
             self._touched.add(param)
             self.backward_began()
@@ -110,20 +132,20 @@ class Averager:
                 self._send_next(current)
 
     def _make_buckets(self) -> None:
-        self._names = {
+        self.names = {
             param: f"{self._name}/{name}"
             for name, param in self._replicas.parameters.items()
-            if param.requires_grad or param in self._names
+            if param.requires_grad or param in self.names
         }
-        self._hooks.add(self._names)
-        self._claims, self._expected_calls = dict.fromkeys(map(id, self._names), id(self)), None
+        self._hooks.add(self.names)
+        self._claims, self._expected_calls = dict.fromkeys(map(id, self.names), id(self)), None
         sparse = {m.weight for m in self._replicas.structure.embeddings.values() if m.sparse}
-        order = [param for param in reversed(self._names) if param not in sparse]
-        self._buckets = Buckets(self._names, order, self._bucket_bytes)
+        order = [param for param in reversed(self.names) if param not in sparse]
+        self._buckets = Buckets(self.names, order, self._bucket_bytes)
         self._order_is_guessed = True
 
     def _sends_buffers(self) -> bool:
-        return self._shares_buffers and bool(self._replicas.buffers)
+        return not self.defers_buffers and self.has_buffers()
 
     def _series(self, current: _Pass) -> aiops.BlockingSeries:
         """Returns the pass's series, which begins with the broadcast of the leader's buffers."""
@@ -132,9 +154,9 @@ class Averager:
             about = self._buckets.about
             if packed is not None:
                 about += f", and {len(packed)} bytes of buffers"
-            current.series = self._client.open_series(self._series_name, about)
+            current.series = self._client.open_series(self.series_name(), about)
             if packed is not None:
-                current.series.broadcast(packed, root=None)
+                current.buffers = current.series.broadcast(packed, root=None)
         return current.series
 
     def _next_is_ready(self, current: _Pass) -> bool:
@@ -165,6 +187,8 @@ class Averager:
                     series.all_reduce(turns, "max")
                 series.end()
                 series.wait(number)  # The notes overtake the buckets that are still under way.
+                ranks, standing_by, lacking = series.attendance()
+                factor = self._listener.after_meeting(standing_by, len(ranks), lacking)
                 if failed:
                     return
                 *rows, (any_failed, buffers_changed, _) = notes.tolist()
@@ -172,20 +196,25 @@ class Averager:
                     raise aiops.Error(
                         "backward raised on another trainer, so skip this batch here too"
                     )
-                left_over = self._take_means(current, dict(zip(self._names, rows, strict=True)))
-            if buffers_changed:
+                noted = dict(zip(self.names, rows, strict=True))
+                left_over = self._take_means(current, noted, factor)
+                leader_left = _root_left(series, current.buffers)
+            if buffers_changed or leader_left:
                 self._replicas.agree_on_buffers()
-            elif self._shares_buffers:
+            elif current.buffers is not None:
                 self._replicas.buffers.unpack()
             share_renormed_rows(self._client, self._name, self._replicas.structure)
             for param, dense in left_over.items():
-                name = self._names[param]
+                name = self.names[param]
                 if dense:
                     self._client.all_reduce(name, buckets.dense_gradient(param))
                 else:
                     param.grad = buckets.mean_of_sparse(self._client, name, param)
+                if factor != 1 and param.grad is not None:
+                    param.grad.mul_(factor)
             if turns is not None:
                 self._reorder(turns)
+            self._listener.after_backward()
 
     @contextlib.contextmanager
     def _awaiting(self, series: aiops.BlockingSeries) -> Iterator[None]:
@@ -194,22 +223,23 @@ class Averager:
             yield
         except Exception:
             with contextlib.suppress(aiops.Error):
-                series.end()
-                series.wait()
+                drain(series)
             raise
         except BaseException:  # Ctrl-C must not wait for the other trainers.
             self._client.close()
             raise
-        series.wait()
+        drain(series)
 
-    def _take_means(self, current: _Pass, rows: dict[Tensor, list[int]]) -> dict[Tensor, bool]:
+    def _take_means(
+        self, current: _Pass, rows: dict[Tensor, list[int]], factor: float
+    ) -> dict[Tensor, bool]:
         """Copies each bucket to the gradients as it comes back. Returns the parameters that must
         be averaged on their own, each with whether its gradient is dense."""
         from_buckets: list[list[Tensor]] = [[] for _ in current.sent]
         left_over = {}
         for param, (dense, sparse, missed) in rows.items():
             if missed == _CLEARED:
-                raise aiops.InvalidArgument(optimizer_in_backward(repr(self._names[param])))
+                raise aiops.InvalidArgument(optimizer_in_backward(repr(self.names[param])))
             if dense and not (sparse or missed) and param in self._buckets.index_of:
                 from_buckets[self._buckets.index_of[param]].append(param)
             elif dense or sparse:
@@ -218,7 +248,7 @@ class Averager:
             self._buckets.all, current.sent, from_buckets, strict=True
         ):
             self._series(current).wait(number)
-            bucket.copy_out(params)
+            bucket.copy_out(params, factor)
         return left_over
 
     def _turns(self, current: _Pass) -> Tensor | None:
@@ -227,7 +257,7 @@ class Averager:
         if not self._order_is_guessed:
             return None
         turn_of = {param: turn for turn, param in enumerate(current.hook_calls)}
-        turns = [turn_of.get(param, len(self._names)) for param in self._buckets.order]
+        turns = [turn_of.get(param, len(self.names)) for param in self._buckets.order]
         return torch.tensor(turns, dtype=torch.int32, device="cpu")
 
     def _reorder(self, turns: Tensor) -> None:
@@ -235,21 +265,30 @@ class Averager:
         order = [old.order[index] for index in turns.argsort(stable=True).tolist()]
         self._order_is_guessed = False
         if any(now is not before for now, before in zip(order, old.order, strict=True)):
-            self._buckets = Buckets(self._names, order, self._bucket_bytes)
+            self._buckets = Buckets(self.names, order, self._bucket_bytes)
 
     def _others_may_have_some(self, current: _Pass) -> bool:
         """Says whether others may have gradients from a pass that reached no parameter here."""
-        return current.accumulates and any(param.requires_grad for param in self._names)
+        return current.accumulates and any(param.requires_grad for param in self.names)
 
     def _notes(self, current: _Pass, touched: set[Tensor], failed: bool) -> Tensor:
         """For each parameter: whether its gradient is dense, whether it is sparse, and whether
         its bucket went without it. A last row is about the pass as a whole."""
         notes = []
-        for param in self._names:
+        for param in self.names:
             used = param in touched and param.grad is not None
             sparse = param.grad is not None and param.grad.is_sparse
             cleared = param in current.hook_calls and cleared_by_a_hook(param)
             missed = _CLEARED if cleared else int(param in current.late)
             notes.append([used and not sparse, used and sparse, missed])
-        buffers_changed = self._shares_buffers and self._replicas.buffers_have_changed()
+        buffers_changed = self.shares_buffers and self._replicas.buffers_have_changed()
         return torch.tensor([*notes, [failed, buffers_changed, 0]], dtype=torch.uint8)
+
+
+def _root_left(series: aiops.BlockingSeries, broadcast: int | None) -> bool:
+    try:
+        if broadcast is not None:
+            series.wait(broadcast)
+    except RootLeft:
+        return True
+    return False

@@ -32,9 +32,11 @@ class ReduceBucket:
         if views:
             torch._foreach_copy_(views, grads)
 
-    def copy_out(self, params: list[Tensor]) -> None:
-        """Makes what the bucket holds the gradient of each of these parameters."""
+    def copy_out(self, params: list[Tensor], factor: float) -> None:
+        """Makes what the bucket holds, times `factor`, the gradient of these parameters."""
         if params:
+            if factor != 1:
+                self.flat.mul_(factor)
             grads = [dense_gradient(param) for param in params]
             torch._foreach_copy_(grads, [self.views[param] for param in params])
 

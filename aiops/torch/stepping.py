@@ -7,7 +7,7 @@ import logging
 from torch.amp import GradScaler
 
 import aiops
-from aiops.torch import pending, scaling
+from aiops.torch import pending, scaling, team
 from aiops.torch.client import shared_client, trainer
 from aiops.torch.training import take_back_early_gradients
 
@@ -39,12 +39,14 @@ def step(
             "a GradScaler has scaled the tables' gradients; call aiops.torch.step(scaler)"
         )
     take_back_early_gradients(client)
+    # Without rounds, each trainer's gradient is applied on its own, and there is no mean to mend.
+    divisor = team.of(client).table_divisor if isinstance(client.mode, aiops.Sync) else 1.0
     if scaler is None or not scaler.is_enabled():
-        return tables.commit(client, skip)
+        return tables.commit(client, skip, own_scale=divisor)
     optimizers = [owner for owner in scaling.owners(scaler) if owner != id(tables)]
     elsewhere, here = scaling.found_overflow(scaler), tables.overflowed()
     skip = skip or elsewhere or here
-    result = tables.commit(client, skip, own_scale=scaler.get_scale())
+    result = tables.commit(client, skip, own_scale=scaler.get_scale() * divisor)
     overflowed = not result.applied
     if not isinstance(client.mode, aiops.Sync) and (optimizers or tables.dense_optimizers.local):
         # The others cannot be told, and replicas under DDP must skip and scale alike.
