@@ -26,6 +26,7 @@ class DenseOptimizers:
 
     on_servers: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
     local: bool = False  # Known only once one has stepped.
+    mean_factor: float = 1.0  # Below 1 where trainers that have run out of data count as zeros.
 
 
 class TableClipping:
@@ -97,6 +98,7 @@ class TableClipping:
         for rows, union, mean in zip(own, unions, means, strict=True):
             mean[torch.from_numpy(np.searchsorted(union, rows.ids))] = rows.values.cpu()
         client.all_reduce("clip_grad_norm_: table gradients", flat)
+        flat *= self._dense.mean_factor
         return dict(zip(names, means, strict=True))
 
 
