@@ -86,7 +86,7 @@ class Team:
 
     @property
     def has_inherited(self) -> bool:
-        """Whether this trainer was restarted, and has yet to make a wrapper that the others have."""
+        """Whether this trainer was restarted, and has yet to make some of the others' wrappers."""
         return bool(self._inherited.tree)
 
     def inherit(self, key: str, carried: Carried) -> None:
@@ -123,7 +123,7 @@ class Team:
         self._is_asked = _STARTING in standing_by or bool(lacking and self._can_hand_over())
         counts_finished = self.joining is not None and self.joining.counts_finished
         counted = trainers + counts_finished * standing_by.count(_FINISHED)
-        self.table_divisor = counted / (trainers + len(standing_by))
+        self._weigh_tables(trainers / counted, counted / (trainers + len(standing_by)))
         return trainers / counted
 
     def after_backward(self) -> None:
@@ -155,9 +155,14 @@ class Team:
         player.averager.defers_buffers = self.joining is not None
 
     def _set_joining(self, joining: Joining | None) -> None:
-        self.joining, self.table_divisor = joining, 1.0
+        self.joining = joining
+        self._weigh_tables()
         for player in self._all():
             player.averager.defers_buffers, player.buffers_are_due = joining is not None, True
+
+    def _weigh_tables(self, mean_factor: float = 1.0, divisor: float = 1.0) -> None:
+        pending.of(self._client).dense_optimizers.mean_factor = mean_factor
+        self.table_divisor = divisor
 
     def _start(self, has_state: bool) -> None:
         client = self._client
@@ -215,7 +220,7 @@ class Team:
                 player.averager.follow()
         self._gather(_TRAINING, min_trainers=self._can_hand_over())
         handover = hand_over(self._client, Role.TRAINING, self._export_for_restart)
-        self._is_asked, self.table_divisor = False, 1.0
+        self._is_asked = False
         if handover.takers:
             self._start_over()
 

@@ -265,7 +265,7 @@ def test_a_restarted_trainer_is_refused_and_the_others_go_on(servers, job):
         joiner = connect(1)
         training = threading.Thread(target=train, args=(model, optimizer, "linear"))
         training.start()
-        with pytest.raises(aiops.InvalidArgument, match="cannot join .* state="):
+        with pytest.raises(aiops.InvalidArgument, match=r"cannot join .* state="):
             wrap(joiner, "linear")
         training.join()
     assert_same(model.module.state_dict(), reference("linear"))
