@@ -562,13 +562,17 @@ class Client:
         return Series(state.collectives, name, about)
 
     @_recovering
-    async def stand_by(self, label: str, *, min_trainers: bool = False) -> standby.Recall:
+    async def stand_by(
+        self, label: str, *, min_trainers: bool = False, joining: bool = False
+    ) -> standby.Recall:
         """Lets the others' collectives go on without this trainer, until all trainers stand by or
         the others need its `step()`. They see `label` in each series' `attendance()`. With
-        `min_trainers`, standing by also lasts until the job has that many again."""
+        `min_trainers`, standing by also lasts until the job has that many again. With
+        `joining`, this trainer is a newcomer after the next collective: if it then calls one that
+        the others are past, that fails at once."""
         state = self._state
         state.require_idle_trainer("stand_by()")
-        recall = await standby.stand_by(state.cluster, label, min_trainers)
+        recall = await standby.stand_by(state.cluster, label, min_trainers, joining)
         if state.tables is not None and recall.missed:  # They may have assigned rows.
             state.tables.lookups.drop_fetched()
         return recall

@@ -38,10 +38,11 @@ class Attendance(NamedTuple):
         return cls(ranks, labels, meeting.get("lacking", int))
 
 
-async def stand_by(cluster: Cluster, label: str, min_trainers: bool) -> Recall:
+async def stand_by(cluster: Cluster, label: str, min_trainers: bool, joining: bool) -> Recall:
     if len(checks.name("label", label)) > LABEL_CHARACTERS_MAX:
         raise InvalidArgument(f"label has at most {LABEL_CHARACTERS_MAX} characters, got {label!r}")
     fields = {"label": label, "min_trainers": checks.flag("min_trainers", min_trainers)}
+    fields["joining"] = checks.flag("joining", joining)
     if cluster.settings.dry:
         return Recall(GATHERED)
     try:

@@ -89,7 +89,7 @@ class Meetings:
                 self._fail(name, InvalidArgument(f"{meeting.call} failed: {fault}"))
                 continue
             for member in present:
-                member.newcomer = False
+                member.newcomer = self.standby.stays_newcomer(member)
             self.tickets += 1
             leader = min(present, key=lambda member: member.precedence)
             fields = {

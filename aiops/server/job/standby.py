@@ -15,6 +15,7 @@ from wire import WireError
 class _Wait:
     label: str
     needs_min_trainers: bool
+    is_joining: bool
     reply: Reply
     missed: bool = False  # A meeting has taken place without it.
 
@@ -27,17 +28,28 @@ class Standby:
         self.has_rounds = True
         self._roster = roster
         self._waits: dict[Member, _Wait] = {}
+        self._joining: set[Member] = set()  # From being gathered until their next meeting.
 
     def __contains__(self, member: Member) -> bool:
         return member in self._waits
 
-    def add(self, member: Member, label: str, needs_min_trainers: bool, reply: Reply) -> None:
+    def add(
+        self, member: Member, label: str, needs_min_trainers: bool, is_joining: bool, reply: Reply
+    ) -> None:
         if member in self._waits:
             raise WireError("a trainer stands by once at a time")
-        self._waits[member] = _Wait(label, needs_min_trainers, reply)
+        self._waits[member] = _Wait(label, needs_min_trainers, is_joining, reply)
 
     def forget(self, member: Member) -> None:
         self._waits.pop(member, None)
+        self._joining.discard(member)
+
+    def stays_newcomer(self, member: Member) -> bool:
+        """Is asked at each of its meetings. The first after a gathering is no sign that a joiner
+        has found its place in the others' loop."""
+        is_joining = member in self._joining
+        self._joining.discard(member)
+        return is_joining
 
     def pass_over(self) -> list[str]:
         """Notes that a meeting takes place, and returns the labels of those who miss it."""
@@ -87,4 +99,6 @@ class Standby:
 
     def _answer(self, member: Member, reason: str) -> None:
         wait = self._waits.pop(member)
+        if wait.is_joining and reason == GATHERED:
+            self._joining.add(member)
         wait.reply.send({"reason": reason, "missed": wait.missed, "newcomer": member.newcomer})

@@ -43,8 +43,9 @@ def stand_by(session: Session, message: Message) -> None:
     member, label = session.trainer()[1], message.get("label", str)
     if len(label) > LABEL_CHARACTERS_MAX:
         raise WireError("the label of a trainer that stands by is too long")
-    needs_min_trainers, meetings = message.get("min_trainers", bool), session.arbiter().meetings
-    meetings.standby.add(member, label, needs_min_trainers, session.reply(message))
+    needs_min_trainers, is_joining = message.get("min_trainers", bool), message.get("joining", bool)
+    meetings = session.arbiter().meetings
+    meetings.standby.add(member, label, needs_min_trainers, is_joining, session.reply(message))
     meetings.reconsider()
 
 
