@@ -110,7 +110,7 @@ class Carried:
         values = {name: model["values"][first] for name, first in model["names"].items()}
         for name, param in self.model.named_parameters():
             if is_lazy(param) and name in values:
-                param.materialize(values[name].shape)  # type: ignore[attr-defined]
+                param.materialize(values[name].shape)
         own = Structure(self.model).parameters
         for name in sorted(own.keys() | values.keys()):
             ours, theirs = (_kind(each.get(name)) for each in (own, values))
@@ -121,12 +121,13 @@ class Carried:
                 )
         trained, graded = set(model["trained"]), set(model["graded"])
         for name, value in model["values"].items():
+            target = own[name]
             with torch.no_grad():
-                (param := own[name]).copy_(value)
-            if param.requires_grad != (name in trained):
-                param.requires_grad_(name in trained)
+                target.copy_(value)
+            if target.requires_grad != (name in trained):
+                target.requires_grad_(name in trained)
             if is_new:  # Optimizers update a parameter whose gradient is zero, but not None.
-                param.grad = torch.zeros_like(param) if name in graded else None
+                target.grad = torch.zeros_like(target) if name in graded else None
 
 
 def _export_objects(

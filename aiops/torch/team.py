@@ -169,7 +169,7 @@ class Team:
         is_late = client.joined_late
         try:
             while True:
-                recall = client.stand_by(_STARTING)
+                recall = client.stand_by(_STARTING, joining=True)
                 is_late |= recall.newcomer or recall.missed
                 if recall.reason != GATHERED:
                     if is_late and not has_state:

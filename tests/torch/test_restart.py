@@ -283,6 +283,7 @@ def spoil(box, wait):
     [
         ("finished", "finished or died before they could hand it their state"),
         ("other keys", r"state= has \['progress'\] here, and \['box', 'progress'\] on the others"),
+        ("barrier", r"barrier\(\) failed: the other trainers are past it"),
         ("spoilt", r"rank 0 cannot send its state: state\['box'\]"),
     ],
 )
@@ -293,6 +294,7 @@ def test_a_restart_that_cannot_work_raises_and_the_others_go_on(servers, job, fa
         return by_hand(client, wait, {"box": box}, steps=1 if fault == "finished" else 3)
 
     def restarted(client, wait):
+        wait = client.barrier if fault == "barrier" else wait
         with pytest.raises(aiops.InvalidArgument, match=words):
             by_hand(client, wait, {} if fault == "other keys" else {"box": Box(0)})
 
