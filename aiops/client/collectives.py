@@ -11,8 +11,9 @@ from aiops.client import operations
 from aiops.client.cluster import Cluster
 from aiops.client.exchanges import Exchange, Exchanges
 from aiops.client.operations import Operation
+from aiops.client.standby import Attendance
 from aiops.client.transfers import Transfers
-from aiops.errors import Timeout
+from aiops.errors import RootLeft, Timeout
 from aiops.protocol.collectives import COLLECTIVES_MAX
 
 _BARRIER = ""  # No collective with data can have this name.
@@ -27,6 +28,14 @@ class Collectives:
         self.count = 0  # Of those that have ended since the last step. A series counts as one.
         self._cluster = cluster
         self._exchanges = Exchanges(cluster)
+
+    async def attendance(self, exchange: Exchange | None) -> Attendance:
+        if exchange is None:
+            return Attendance([self._cluster.settings.rank or 0], [])
+        if exchange.meeting is None:
+            await self.wait(exchange, [])
+        assert exchange.meeting is not None
+        return Attendance.of(exchange.meeting)
 
     async def barrier(self) -> None:
         await self._run(_BARRIER, "barrier()")
@@ -73,6 +82,13 @@ class Collectives:
             async with self.transfers.filling([operation.result for operation in wanted]):
                 await self._wait_for_turn(exchange)
                 await self._cluster.wait(exchange, exchange.call, until=is_over, peers=True)
+        for operation in wanted:
+            if operation.root_left:
+                operation.root_left = False  # It is raised once, and a series goes on.
+                raise RootLeft(
+                    f"{operation.call} failed: its root, rank {operation.root}, left before it "
+                    "had sent everything"
+                )
 
     async def _run(
         self, name: str, call: str, root: int | None = None, operation: Operation | None = None
