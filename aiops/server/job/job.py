@@ -164,8 +164,9 @@ class Job:
             self.finished = bool(self.arbiter.directory.names())
             self.changes += 1
 
-    def bind(self, member: Member, placement: Placement, draft: bool) -> None:
-        """Subscribes the member to a parameter, and sets aside room for its gradient."""
+    def bind(self, member: Member, placement: Placement, draft: bool, frozen: bool = False) -> None:
+        """Subscribes the member to a parameter, and sets aside room for its gradient unless it is
+        `frozen`. Binding it again without that makes the room."""
         param, name = placement.id, placement.spec.name
         if self.store.shard not in placement.blocks_by_shard:
             raise WireError(f"no block of {name!r} is on this server")
@@ -181,9 +182,9 @@ class Job:
             )
         else:
             raise WireError(f"this server does not hold {name!r}")
-        if param not in member.gradients:
+        if param not in member.gradients or not (frozen or member.gradients[param]):
             outer = modes.outer_optimizer(self.mode, placement.spec)
-            self.bindings.bind(member, placement, outer, draft)
+            self.bindings.bind(member, placement, outer, draft, frozen)
 
     def redeclare(self, parameter: Parameter, optimizer: Optimizer | None) -> None:
         """Follows the arbiter, if a later run has declared other hyperparameters there."""

@@ -71,9 +71,9 @@ def _rejoin(job: Job, state: MemberState, link: Link) -> Member:
     member = Member(state.id, state.rank, state.first_step, state.timeout, link, dense, lookups)
     member.seniority = state.seniority
     job.roster.add(member)
-    for id in state.gradients:
+    for id, pending in state.gradients.items():
         if id in store.tables:
             member.gradients[id] = PendingIds(store.tables[id], store.memory)
         else:
-            job.bind(member, store.parameters[id].placement, draft=False)
+            job.bind(member, store.parameters[id].placement, draft=False, frozen=pending is None)
     return member

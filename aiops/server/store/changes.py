@@ -154,7 +154,7 @@ class AssignBlock(Change[None]):
         parameter, index = self.parameter, self.index
         if index in parameter.unfilled:
             parameter.unfilled.remove(index)
-            if parameter.rule is not None:
+            if parameter.rule is not None and not parameter.is_frozen:
                 parameter.state.start(parameter.rule, parameter.local_span(index))
         parameter.blocks[index].values[:] = self.values
         if parameter.master is not parameter.values:
@@ -191,9 +191,10 @@ class LoadBlock(Change[None]):
         rules_in_use = parameter.optimizer, parameter.outer
         for (prefix, state), rule in zip(contents.states(parameter), rules_in_use, strict=True):
             for slot in SLOTS:
+                is_needed = slot in state.slots or not parameter.is_frozen
                 if prefix + slot in piece.rows:
                     state.slot(slot)[span] = piece.rows[prefix + slot]
-                elif rule is not None and slot in rules.slots(rule):
+                elif is_needed and rule is not None and slot in rules.slots(rule):
                     state.slot(slot)[span] = rules.initial_state(rule)
                 else:
                     state.forget(slot)

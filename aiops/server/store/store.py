@@ -70,10 +70,10 @@ class Store:
         self.plan.outdate()
         self.apply(LoadBlock(parameter, index, piece))
 
-    def prepare(self, parameter: Parameter, outer: Optimizer | None) -> None:
+    def prepare(self, parameter: Parameter, outer: Optimizer | None, frozen: bool = False) -> None:
         """Gives a parameter the state that a mode needs, which may have its `outer` optimizer."""
         self.plan.outdate()
-        parameter.prepare(outer)
+        parameter.prepare(outer, frozen)
 
     def target(self, id: int) -> Target:
         return self.tables.get(id) or self.parameters[id]
