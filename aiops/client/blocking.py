@@ -95,6 +95,7 @@ class BlockingClient:
         return self._client.compression
 
     register = _blocking(Client.register)
+    unfreeze = _blocking(Client.unfreeze)
     unregister = _blocking(Client.unregister)
     assign = _blocking(Client.assign)
     names = _blocking(Client.names)

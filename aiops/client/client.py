@@ -152,20 +152,32 @@ class Client:
         optimizer: Optimizer | None = None,
         *,
         replaceable: bool = False,
+        frozen: bool = False,
     ) -> None:
         """Binds `array` as this trainer's replica, and overwrites it with the servers' value.
 
         Rank 0's value starts the parameter, unless the servers hold it already. If `replaceable`,
         a `load()` that has it in another shape or dtype unregisters the array and takes that.
+        If `frozen`, it gets no gradient room and no optimizer state until `unfreeze()`.
         """
         state = self._state
         state.require_idle_trainer("register()")
         state.require_job_is_meant(doing := f"register({name!r})")
         if checks.flag("replaceable", replaceable) and optimizer is not None:
             raise InvalidArgument(f"{name!r} has an optimizer, so it cannot be replaceable")
+        frozen = checks.flag("frozen", frozen)
         with state.writing(doing):
             async with state.overwriting(name):
-                await state.parameters.register(name, array, optimizer, replaceable)
+                await state.parameters.register(name, array, optimizer, replaceable, frozen)
+
+    @_recovering
+    async def unfreeze(self, names: Sequence[str]) -> None:
+        """Lets this trainer train replicas that it has registered as frozen."""
+        state = self._state
+        state.require_idle_trainer("unfreeze()")
+        replicas = [*map(state.parameters.replica, checks.names("unfreeze()", names))]
+        with state.writing("unfreeze()"):
+            await state.stepper.unfreeze(replicas)
 
     async def unregister(self, name: str) -> None:
         """Forgets a replica or a table, and its unsent gradients. It stays on the servers."""
@@ -291,11 +303,16 @@ class Client:
         )
 
     @_recovering
-    async def pull_state(self, names: Sequence[str]) -> dict[str, dict[str, Array]]:
-        """The values and optimizer state of these parameters and tables, as `pull_all()` reads."""
+    async def pull_state(
+        self, names: Sequence[str], *, skip_frozen: bool = False
+    ) -> dict[str, dict[str, Array]]:
+        """The values and optimizer state of these parameters and tables, as `pull_all()` reads.
+        `skip_frozen` leaves out the frozen replicas of which the servers keep no state."""
         state = self._state
         await state.before_reading("pull_state()")
         wanted = checks.names("pull_state()", names)
+        if checks.flag("skip_frozen", skip_frozen):
+            wanted = await state.parameters.without_stateless(wanted)
         return await state.pull_state(wanted)
 
     @_recovering

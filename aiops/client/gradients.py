@@ -81,13 +81,15 @@ async def checked(
     parameters: Parameters, transfers: Transfers, name: str, grad: Any, copy: bool
 ) -> Gradient:
     """Checks the arguments of `send_grad()`, and makes a `Gradient` of them."""
-    placement = parameters.replica(name).placement
+    placement = (replica := parameters.replica(name)).placement
     spec, what = placement.spec, f"the gradient of {name!r}"
     if spec.optimizer is None:
         raise InvalidArgument(
             f"{name!r} has no optimizer, so it takes no gradient; use assign(), or register it "
             "with one"
         )
+    if replica.frozen:
+        raise InvalidArgument(f"{name!r} is frozen, so it takes no gradient; unfreeze() it first")
     if type(grad) is not np.ndarray and is_tensor(grad) and grad.is_sparse:
         require_shape(what, spec.shape, tuple(grad.shape))
         if grad.sparse_dim() != 1:
@@ -139,6 +141,7 @@ def plain(parameters: Parameters, grads: Mapping[str, Any]) -> dict[str, Gradien
         if (
             placement.small
             and spec.optimizer
+            and not replica.frozen
             and (grad.shape, grad.dtype) == (spec.shape, spec.dtype)
         ):
             found[name] = Gradient(placement, grad.ravel(), None)

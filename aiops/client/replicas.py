@@ -23,6 +23,7 @@ class Replica:
         self, placement: Placement, destination: AnyDestination, replaceable: bool = False
     ) -> None:
         self.replaceable = replaceable  # A load may give the parameter another shape.
+        self.frozen = False  # The servers have no room for its gradient.
         self.placement = placement
         self.destination = destination
         # The array itself, if it is on the host and values can be copied straight into it.
