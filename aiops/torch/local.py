@@ -28,8 +28,9 @@ class LocalTraining(WrappedOptimizer):
         optimizer: torch.optim.Optimizer,
         client: aiops.BlockingClient,
         name: str | None,
+        store_frozen: bool,
     ) -> None:
-        super().__init__(model, optimizer, client, name, lambda _: None)
+        super().__init__(model, optimizer, client, name, lambda _: None, store_frozen)
         self._max_norm = math.inf
 
     def state_dict(self) -> dict[str, Any]:
@@ -75,6 +76,7 @@ class LocalTraining(WrappedOptimizer):
 
         def closure_then_clip() -> Any:
             loss = closure()
+            self.follow()  # It may have unfrozen weights.
             self._unscale_and_clip(scale)
             return loss
 
@@ -95,11 +97,11 @@ class LocalTraining(WrappedOptimizer):
 
     def _outer_state(self) -> dict[int, dict[str, Tensor]]:
         names, prefix = self._names(), f"{_OUTER}."
-        stored = self.client.pull_state(list(names.values()))
+        stored = self.client.pull_state(list(names.values()), skip_frozen=True)
         return {
             index: {
                 key.removeprefix(prefix): tensor_of(np.asarray(value))
-                for key, value in stored[name].items()
+                for key, value in stored.get(name, {}).items()
                 if key.startswith(prefix)
             }
             for index, name in names.items()

@@ -43,6 +43,7 @@ class Training(WrappedOptimizer):
         optimizer: torch.optim.Optimizer,
         client: aiops.BlockingClient,
         name: str | None,
+        store_frozen: bool,
         overlap_forward: bool,
     ) -> None:
         self._overlaps = overlap_forward and isinstance(client.mode, aiops.Sync)
@@ -50,7 +51,7 @@ class Training(WrappedOptimizer):
         self._kind = translate.kind_of(optimizer)
         state = _initial_state(optimizer)
         registered = functools.partial(translate.registered, self._kind, optimizer.defaults)
-        super().__init__(model, optimizer, client, name, registered)
+        super().__init__(model, optimizer, client, name, registered, store_frozen)
         self._sender, self._tables = EarlySender(client), pending.of(client)
         self._tables.dense_optimizers.on_servers.add(self)
         self.clipping = Clipping(client, self._registry, self._owner)
