@@ -131,14 +131,22 @@ class Parameters:
         return [name for _, part in call.interim for name in items(part.fields, "names", str)]
 
     async def register(
-        self, name: str, array: object, optimizer: Optimizer | None, replaceable: bool = False
+        self,
+        name: str,
+        array: object,
+        optimizer: Optimizer | None,
+        replaceable: bool = False,
+        frozen: bool = False,
     ) -> None:
         doing = f"register({name!r})"
         destination = self._transfers.destination(f"the array of {name!r}", array)
         spec = Spec(name, destination.shape, destination.dtype, optimizer)
         self._require_own_memory(name, destination)
-        placement, is_draft = await self.declare(spec, doing)
+        if name in self.registered:  # Room that the servers have made stays.
+            frozen &= self.registered[name].frozen
+        placement, is_draft = await self.declare(spec, doing, frozen=frozen)
         replica = Replica(placement, destination, replaceable)
+        replica.frozen = frozen
         if is_draft:
             await self._fill(placement, self._transfers.contents(destination), doing)
         else:
@@ -150,21 +158,52 @@ class Parameters:
         spec, array = old.placement.spec, old.destination.array
         native = array if isinstance(array, np.ndarray) else array.native
         destination = self._transfers.destination(f"the array of {spec.name!r}", native)
-        placement, _ = await self.declare(spec, f"register({spec.name!r})")
-        self._remember(spec.name, Replica(placement, destination, old.replaceable))
+        placement, _ = await self.declare(spec, f"register({spec.name!r})", frozen=old.frozen)
+        replica = Replica(placement, destination, old.replaceable)
+        replica.frozen = old.frozen
+        self._remember(spec.name, replica)
+
+    async def unfreeze(self, replicas: list[Replica]) -> None:
+        """Has the servers make room for the gradients and the optimizer state of these."""
+        frozen = [replica for replica in replicas if replica.frozen]
+        await self._bind_again(frozen, "unfreeze()", frozen=False)
+        for replica in frozen:
+            replica.frozen = False
+
+    async def without_stateless(self, names: list[str]) -> list[str]:
+        """Leaves out the frozen replicas of which the servers keep only the values."""
+        frozen = [each for each in map(self.registered.get, names) if each and each.frozen]
+        calls = await self._bind_again(frozen, "pull_state()", frozen=True)
+        stateless = {
+            replica.placement.spec.name
+            for replica, call in zip(frozen, calls, strict=True)
+            if all(answer.fields.get("stateless") for answer in call.answers.values())
+        }
+        return [name for name in names if name not in stateless]
+
+    async def _bind_again(self, replicas: list[Replica], doing: str, frozen: bool) -> list[Call]:
+        calls = [Call() for _ in replicas]
+        for call, replica in zip(calls, replicas, strict=True):
+            fields = {**replica.placement.to_fields(), "draft": False, "frozen": frozen}
+            for channel in self._owners(replica.placement):
+                channel.request(call, "bind", fields)
+        for call in calls:
+            await self._cluster.wait(call, doing)
+        return calls
 
     async def declare(
-        self, spec: Spec, doing: str, *, alone: bool = False
+        self, spec: Spec, doing: str, *, alone: bool = False, frozen: bool = False
     ) -> tuple[Placement, bool]:
         """Declares and binds a parameter, and returns its placement and whether it is a draft: a
         new one, which this client has to fill and publish. `alone` says that the other trainers
-        make no such call."""
+        make no such call, and `frozen` that this one will send no gradient."""
         cluster = self._cluster
         request = {**spec.to_fields(), "dispatcher": cluster.settings.dispatcher, "alone": alone}
         answer = await cluster.ask(cluster.arbiter, "declare", request, doing, peers=True)
         placement, is_draft = self._placement_in(answer), answer.get("draft", bool)
+        fields = answer.fields | ({"frozen": True} if frozen else {})
         try:
-            await cluster.ask_each(self._owners(placement), "bind", answer.fields, doing)
+            await cluster.ask_each(self._owners(placement), "bind", fields, doing)
         except BaseException:
             if is_draft:
                 self.retract(placement)
@@ -241,7 +280,7 @@ class Parameters:
                 await self.assign(name, array)
                 return
             await self.drop(old)
-        placement, is_draft = await self.declare(spec, doing, alone=True)
+        placement, is_draft = await self.declare(spec, doing, alone=True, frozen=True)
         flat = host.flattened(what, array, spec.dtype)
         if is_draft:
             await self._fill(placement, flat, doing)

@@ -190,7 +190,7 @@ class _Loader:
             )
         else:
             placement, is_draft = await self._parameters.declare(
-                spec, self._pause.doing, alone=True
+                spec, self._pause.doing, alone=True, frozen=True
             )
             if is_draft:
                 self._drafts.append(placement)

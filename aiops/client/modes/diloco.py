@@ -24,6 +24,7 @@ class DiLoCoSteps(LocalStepper):
         self.uplink = self._rounds.uplink
 
     async def local_weights(self) -> dict[str, tuple[Array, Array]]:
+        await self._unfreeze_edited(self._frozen)
         found = {}
         for placement, local in self._model.items():
             if (await local.delta_to_base(None))[0].any():
@@ -41,6 +42,7 @@ class DiLoCoSteps(LocalStepper):
             await self._synchronize()
 
     async def _synchronize(self) -> None:
+        await self._unfreeze_edited(self._frozen)
         for placement, local in self._model.items():
             delta, fine = await local.delta_to_base(None)
             if not fine:
@@ -54,3 +56,5 @@ class DiLoCoSteps(LocalStepper):
         self.leader, self._exchanged_at = self._rounds.leader, self.step_count
         for placement, local in self._model.items():
             await local.reset(self._parameters.replica(placement.spec.name))
+        for placement, local in self._frozen.items():  # Another trainer may have changed them.
+            await local.watch(self._parameters.replica(placement.spec.name))

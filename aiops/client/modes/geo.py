@@ -34,11 +34,11 @@ class GeoSteps(LocalStepper, BackgroundStepper):
         self._exchange = Exchange(cluster, parameters, self.uplink, _ONE_AT_A_TIME, start.step)
 
     async def before_overwrite(self, placement: Placement) -> None:
-        if placement in self._model:
+        if self._local(placement) is not None:
             await self._exchange.wait_until_fetched()
 
     async def after_overwrite(self, replica: Replica) -> None:
-        if replica.placement in self._model:
+        if self._local(replica.placement) is not None:
             self._exchange.inbox.drop(replica.placement)
         await super().after_overwrite(replica)
 
@@ -60,6 +60,7 @@ class GeoSteps(LocalStepper, BackgroundStepper):
         at those rows alone, unless `all_rows` has it look for edits of the others too."""
         waited = await self._exchange.wait_until_fetched()
         await self._install()
+        await self._unfreeze_edited(self._frozen)
         shares = [await self._take_share(local, all_rows) for local in list(self._model.values())]
         with self._exchange.entry(self.step_count) as sum_for:
             for share in filter(None, shares):
@@ -93,9 +94,12 @@ class GeoSteps(LocalStepper, BackgroundStepper):
         return Gradient(placement, share.ravel(), None)
 
     async def _write(self, arrived: dict[Placement, list[Piece]]) -> None:
+        await self._unfreeze_edited(arrived)
         await super()._write({p: pieces for p, pieces in arrived.items() if p not in self._model})
         for placement in arrived.keys() & self._model.keys():
             await _rebase(self._model[placement], arrived[placement])
+        for placement in arrived.keys() & self._frozen.keys():
+            await self._frozen[placement].watch(self._parameters.replica(placement.spec.name))
 
 
 async def _rebase(local: LocalParameter, pieces: list[Piece]) -> None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Iterable
+
 import numpy as np
 
 from aiops.client.cluster import Cluster
@@ -27,7 +30,10 @@ from wire import Array
 class LocalParameter:
     """A parameter that is trained on this side. `weights` are its present values, and `base` the
     servers' as last known. Both are matrices on the host, in the dtype of sums. If the replica is
-    such an array, `weights` is the replica. Else `load()` and `store()` copy between the two."""
+    such an array, `weights` is the replica. Else `load()` and `store()` copy between the two.
+
+    A frozen one has neither, only a checksum that tells whether the replica has been edited.
+    """
 
     def __init__(self, replica: Replica, transfers: Transfers) -> None:
         self.placement = placement = replica.placement
@@ -37,8 +43,25 @@ class LocalParameter:
         self._transfers = transfers
         self._dtype = sum_dtype(placement.spec.dtype)
         self._merged = Merged(placement)
-        self.state = OptimizerState(placement.size, self._dtype, 1)
-        self.base = np.empty((placement.height, placement.width), self._dtype)
+        self._checksum: int | None = None
+        self.base: Array = np.empty((0, placement.width), self._dtype)
+        self.clear_state()
+
+    def clear_state(self) -> None:
+        self.state = OptimizerState(self.placement.size, self._dtype, 1)
+
+    async def watch(self, replica: Replica) -> None:
+        """Notes that a frozen replica has the servers' values."""
+        self._destination = replica.destination
+        self._checksum = await self._present_checksum()
+
+    async def was_edited(self) -> bool:
+        """Says whether the replica has changed since `watch()`."""
+        return await self._present_checksum() != self._checksum
+
+    async def _present_checksum(self) -> int:
+        flat = await self._transfers.read(self._destination)
+        return zlib.crc32(np.ascontiguousarray(flat).view(np.uint8).data)
 
     async def reset(self, replica: Replica) -> None:
         """Sets the weights and the base to the replica's values, which are those of the servers."""
@@ -46,7 +69,9 @@ class LocalParameter:
         flat = await self._transfers.read(destination)
         direct = isinstance(destination, HostDestination) and destination.direct
         self._is_replica = direct and flat.dtype == self._dtype and flat.flags.aligned
-        self.weights = flat.astype(self._dtype, copy=not self._is_replica).reshape(self.base.shape)
+        if (shape := (self.placement.height, self.placement.width)) != self.base.shape:
+            self.base = np.empty(shape, self._dtype)
+        self.weights = flat.astype(self._dtype, copy=not self._is_replica).reshape(shape)
         self.base[:] = self.weights
 
     async def load(self, rows: Array | None) -> None:
@@ -137,6 +162,7 @@ class LocalStepper(BufferingStepper):
         self._exchanged_at = start.step
         # The registered floats. Those without an optimizer are the user's to edit.
         self._model: dict[Placement, LocalParameter] = {}
+        self._frozen: dict[Placement, LocalParameter] = {}  # They take no part in exchanges.
 
     @property
     def has_unsent_steps(self) -> bool:
@@ -148,7 +174,7 @@ class LocalStepper(BufferingStepper):
 
     def tune(self, changes: Changes) -> None:
         for placements, values in changes:
-            for local in filter(None, map(self._model.get, placements)):
+            for local in filter(None, map(self._local, placements)):
                 assert local.optimizer is not None
                 local.optimizer = optimizers.tuned(local.optimizer, values)
 
@@ -156,42 +182,68 @@ class LocalStepper(BufferingStepper):
         if (local := self._trained(name)) is None:
             return {}
         assert local.optimizer is not None
-        await local.load(None)
-        local.state.arrays(local.optimizer)
-        spec = local.placement.spec
-        wide = {} if spec.dtype == local.base.dtype else {"master": local.weights}
-        arrays = {"values": local.weights.astype(spec.dtype), **wide, **local.state.slots}
+        await self._unfreeze_edited([local.placement])
+        spec, arrays = local.placement.spec, local.state.slots
+        if local.placement in self._model:
+            await local.load(None)
+            local.state.arrays(local.optimizer)
+            wide = {} if spec.dtype == local.base.dtype else {"master": local.weights}
+            arrays = {"values": local.weights.astype(spec.dtype), **wide, **local.state.slots}
         state = {key: array.reshape(spec.shape).copy() for key, array in arrays.items()}
         return state | {"step": np.array(local.state.steps.item())}
 
     def assign_local_state(self, name: str, state: dict[str, Array]) -> None:
         if (local := self._trained(name)) is not None:
-            local.state = OptimizerState(local.placement.size, local.base.dtype, 1)
+            local.clear_state()
             for slot in state.keys() & SLOTS:
                 local.state.slot(slot)[:] = state[slot].ravel()
             local.state.steps[:] = state.get("step", "momentum_buffer" in state)
 
     def _trained(self, name: str) -> LocalParameter | None:
         replica = self._parameters.registered.get(name)
-        local = self._model.get(replica.placement) if replica else None
+        local = self._local(replica.placement) if replica else None
         return local if local is not None and local.optimizer is not None else None
 
     def rewind(self, step: int) -> None:
         super().rewind(step)
         self._exchanged_at = step
-        for local in self._model.values():  # Their state belongs to weights that are gone.
-            local.state = OptimizerState(local.placement.size, local.base.dtype, 1)
+        for local in (self._model | self._frozen).values():
+            local.clear_state()  # It belongs to weights that are gone.
 
     def forget(self, placement: Placement) -> None:
         super().forget(placement)
         self._model.pop(placement, None)
+        self._frozen.pop(placement, None)
 
     async def after_overwrite(self, replica: Replica) -> None:
         placement = replica.placement
         if placement.size and placement.spec.dtype in TRAINABLE_DTYPES:
-            local = self._model.get(placement) or LocalParameter(replica, self._transfers)
-            await local.reset(replica)
-            self._model[placement] = local
+            local = self._local(placement) or LocalParameter(replica, self._transfers)
+            await (local.watch(replica) if replica.frozen else local.reset(replica))
+            self._frozen.pop(placement, None)
+            (self._frozen if replica.frozen else self._model)[placement] = local
+
+    async def unfreeze(self, replicas: list[Replica]) -> None:
+        await super().unfreeze(replicas)
+        with self._closing_on_failure("unfreeze()"):
+            for replica in replicas:
+                if (local := self._frozen.get(replica.placement)) is None:
+                    continue
+                was_edited = await local.was_edited()
+                await local.reset(replica)
+                self._model[replica.placement] = self._frozen.pop(replica.placement)
+                if was_edited:  # The edit is progress, and only the servers know where it began.
+                    stored = await self._parameters.pull(replica.placement.spec.name, None)
+                    local.base[:] = stored.reshape(local.base.shape)
+
+    async def _unfreeze_edited(self, placements: Iterable[Placement]) -> None:
+        """An edit of a frozen replica is progress like any other, so it needs a base."""
+        frozen = [self._frozen[each] for each in placements if each in self._frozen]
+        if names := [each.placement.spec.name for each in frozen if await each.was_edited()]:
+            await self.unfreeze([*map(self._parameters.replica, names)])
+
+    def _local(self, placement: Placement) -> LocalParameter | None:
+        return self._model.get(placement) or self._frozen.get(placement)
 
     @property
     def _exchange_is_due(self) -> bool:

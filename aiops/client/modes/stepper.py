@@ -120,6 +120,10 @@ class Stepper(ABC):
         """How many finished steps the servers may not have."""
         return 0
 
+    async def unfreeze(self, replicas: list[Replica]) -> None:
+        """Makes ready to train those of these replicas that are frozen."""
+        await self._parameters.unfreeze(replicas)
+
     async def local_weights(self) -> dict[str, tuple[Array, Array]]:
         """Returns the parameters whose progress cannot be sent without the other trainers: flat,
         as they are now and as that progress began."""

@@ -13,7 +13,8 @@ from aiops.server.store.store import Store
 
 
 class Bindings:
-    """A member that has *bound* a parameter gets its new values, and has room for a gradient.
+    """A member that has *bound* a parameter gets its new values, and has room for a gradient
+    unless it has bound it as *frozen*.
     A *draft* is a parameter whose first values its author has not published yet."""
 
     def __init__(self, store: Store, roster: Roster, proposals: Proposals) -> None:
@@ -29,17 +30,23 @@ class Bindings:
         self._draft_numbers[draft.id] = series, number
 
     def bind(
-        self, member: Member, placement: Placement, outer: Optimizer | None, draft: bool
+        self,
+        member: Member,
+        placement: Placement,
+        outer: Optimizer | None,
+        draft: bool,
+        frozen: bool,
     ) -> None:
         """Binds a stored parameter, or makes a draft. `outer` is the mode's own optimizer."""
         store, param = self._store, placement.id
-        stored, gradient = bytes_needed(placement, store.shard, outer or placement.spec.optimizer)
+        rule = None if frozen else outer or placement.spec.optimizer
+        stored, gradient = bytes_needed(placement, store.shard, rule)
         store.charge(param, stored, placement.spec.name, gradient)
         if draft:
             store.add_parameter(placement)
             self.authors[param] = member
         parameter = store.parameters[param]
-        store.prepare(parameter, outer)
+        store.prepare(parameter, outer, frozen)
         member.gradients[param] = PendingRows(parameter) if gradient else None
         member.replicas = None
         if gradient:

@@ -56,8 +56,10 @@ def bind(session: Session, message: Message) -> None:
         job.bindings.require_latest(
             placement, message.get("series", int), message.get("number", int)
         )
-    job.bind(member, placement, draft)
-    session.reply(message).send()
+    frozen = "frozen" in message.fields and message.get("frozen", bool)
+    job.bind(member, placement, draft, frozen)
+    is_bare = frozen and not job.store.parameters[placement.id].has_state
+    session.reply(message).send({"stateless": True} if is_bare else {})
 
 
 @requests.serves("unbind")

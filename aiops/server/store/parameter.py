@@ -74,6 +74,7 @@ class Parameter:
         self.sum_dtype = sum_dtype(self.dtype)
         self.optimizer = placement.spec.optimizer  # As registered, then tuned.
         self.outer: Optimizer | None = None  # In its place, while trainers train locally.
+        self.is_frozen = True  # No trainer may send gradients yet, so it needs no state.
         self.width = placement.width
         self.numbers = numbers = placement.blocks_by_shard[shard]
         self.unfilled = set(range(len(numbers)))  # Indices that have had no value yet.
@@ -118,12 +119,20 @@ class Parameter:
     def _is_blank(self) -> bool:
         return len(self.unfilled) == len(self.blocks)
 
-    def prepare(self, outer: Optimizer | None) -> None:
-        """Allocates the state that a mode needs. `outer` is its optimizer, if it has its own."""
+    @property
+    def has_state(self) -> bool:
+        """Whether it has anything beside its values."""
+        counted = self.own_state.steps.any() or self.outer_state.steps.any()
+        return bool(counted) or self.nbytes > self.values.nbytes
+
+    def prepare(self, outer: Optimizer | None, frozen: bool = False) -> None:
+        """Allocates the state that a mode needs, unless it is `frozen`. `outer` is the mode's
+        optimizer, if it has its own."""
         self.outer = outer
         self.state = self.own_state if outer is None else self.outer_state
-        if self.rule is None:
+        if self.rule is None or frozen:
             return
+        self.is_frozen = False
         if self._is_blank:  # Each block's state is filled with its first values, not all at once.
             for slot in filter(None, rules.slots(self.rule)):
                 self.state.slot(slot)
