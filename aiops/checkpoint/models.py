@@ -107,8 +107,7 @@ def state_dict(reader: Reader, optimizers: Sequence[str]) -> list[Weight]:
             for key, each in layout.entries().items()
         ]
     if layout.unstored:
-        unstored = list(layout.unstored)
-        log.warning("the servers do not hold %r of this model; load with strict=False", unstored)
+        log.warning("%s", layout.note_on_unstored())
     return weights
 
 

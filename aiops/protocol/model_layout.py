@@ -5,16 +5,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from aiops.errors import Mismatch
 from wire.frames import field, items
 
 LAYOUT, BUFFERS, UNTRAINED = "torch:layout", "torch:buffers", "untrained:"
 VERSION = "torch:version"  # Counts the changes of the layout.
 FORMAT = 2
+_SHOWN = 8  # Keys in a message.
 
 
 class Source(NamedTuple):
@@ -45,6 +48,8 @@ class ModelLayout:
     packed: str  # The parameter that holds the bytes of all buffers.
     unstored: tuple[str, ...]
     is_partial: bool = False  # A warm start has left it, so a model takes of it what fits.
+    # The checksums of the frozen weights that are left off the servers, by their keys.
+    frozen: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def entries(self) -> dict[str, Source | Buffer]:
         """The parameters and persistent buffers, by their keys."""
@@ -58,6 +63,8 @@ class ModelLayout:
             "packed": self.packed,
             "unstored": self.unstored,
         }
+        if self.frozen:
+            fields["frozen"] = self.frozen
         return json.dumps(fields | ({"partial": True} if self.is_partial else {})).encode()
 
     @classmethod
@@ -73,13 +80,31 @@ class ModelLayout:
             sources = {key: _format_1(field(entries, key, str), owner, names) for key in entries}
         else:
             sources = {key: _source(field(entries, key, dict)) for key in entries}
+        frozen = field(fields, "frozen", dict) if "frozen" in fields else {}
         return cls(
             sources,
             tuple(map(_buffer, items(fields, "buffers", dict))),
             prefixed(owner, BUFFERS) if version == 1 else field(fields, "packed", str),
             tuple(items(fields, "unstored", str)),
             fields.get("partial") is True,
+            {key: field(frozen, key, str) for key in frozen},
         )
+
+    def require_frozen(self, own: Mapping[str, str], where: str) -> None:
+        """Raises if one of these checksums is not that of the same key here."""
+        if keys := [key for key in own if self.frozen.get(key, own[key]) != own[key]]:
+            more = f" (and {len(keys) - 1} more differ)" if len(keys) > 1 else ""
+            raise Mismatch(
+                f"the frozen weight {keys[0]!r} is {own[keys[0]]} on this trainer, and "
+                f"{self.frozen[keys[0]]} {where}{more}. With store_frozen=False the servers lack "
+                "it, so give every trainer the same values, before the model is wrapped"
+            )
+
+    def note_on_unstored(self) -> str:
+        """What to tell somebody who reads the model, if it has unstored keys."""
+        more = f" and {len(self.unstored) - _SHOWN} more" if len(self.unstored) > _SHOWN else ""
+        shown = list(self.unstored[:_SHOWN])
+        return f"the servers do not hold {shown!r}{more} of this model; load with strict=False"
 
 
 def prefixed(owner: str, name: str) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import aiops
 from aiops.protocol.model_layout import UNTRAINED, Source, prefixed
-from aiops.torch import buffers, state, sync_batch_norm
+from aiops.torch import buffers, frozen, state, sync_batch_norm
 from aiops.torch.anchors import is_anchor
 from aiops.torch.bound_model import BoundModel, drop_if_unused
 from aiops.torch.client import is_eager, is_local
@@ -18,7 +18,7 @@ from aiops.torch.hooks import weakly
 from aiops.torch.naming import Naming, split
 from aiops.torch.owner import Owner
 from aiops.torch.registry import Registry, Wish
-from aiops.torch.slots import Slot, named
+from aiops.torch.slots import Slot, is_frozen, named
 from aiops.torch.structure import Structure
 
 
@@ -56,12 +56,15 @@ class Bindings:
         self._release_unowned(but=model)
         self.owners[owner.name], self._is_outdated = owner, True
         if (bound := self.models.get(model)) is not None:
+            bound.stores_frozen &= owner.store_frozen
             self.follow()
             bound.add_owner(owner.name)
             return
         bound = BoundModel(model, client, owner.name)
+        bound.stores_frozen = owner.store_frozen
         try:
-            stored = bound.stored_layout()
+            if (stored := bound.stored_layout()) is not None:
+                frozen.require_same(structure, stored, "in the job")
             self.models[model], self._namings[model] = bound, Naming(stored)
             self.follow()
             bound.start(stored)
@@ -77,8 +80,10 @@ class Bindings:
         Returns the new parameters that had other values on this trainer than on the leader."""
         changes = [bound.rescan() for bound in self.models.values()]
         changes += [owner.regroup() for owner in self.owners.values()]
+        changes += [not is_frozen(param) for param in self._left_off()]
         self._is_outdated |= any(changes)
         if not self._is_outdated:
+            self.registry.unfreeze()
             return []
         self.registry.edits.arrivals.end_step()
         is_sync = isinstance(self._client.mode, aiops.Sync)
@@ -98,6 +103,10 @@ class Bindings:
             raise aiops.InvalidArgument(
                 f"a later ServerOptimizer has taken over {named(lost)}; step that one instead"
             )
+
+    def check_frozen(self) -> None:
+        for bound in self.models.values():
+            bound.check_frozen()
 
     def before_step(self, model: nn.Module) -> None:
         for each, bound in self.models.items():
@@ -155,8 +164,9 @@ class Bindings:
         slots, sources = self.registry.slots, dict[Tensor, Source]()
         resized = {param for param, slot in slots.items() if not slot.fits}
         keys_before = {model: dict(naming.keys) for model, naming in self._namings.items()}
+        left_off, unwanted = self._left_off(), self._unwanted()
         for model, bound in self.models.items():
-            found = self._namings[model].update(bound.structure, resized)
+            found = self._namings[model].update(bound.structure, resized, unwanted)
             sources |= {p: s for p, s in found.items() if loading or p in resized or p not in slots}
         # These have another key now, or have lost theirs to another parameter.
         rekeyed = resized | {
@@ -172,23 +182,39 @@ class Bindings:
         }
         wishes = self._wishes(kept, sources)
         self._retire(wishes, {param for keys in keys_before.values() for param in keys}, rekeyed)
-        overwritten = self.registry.arrange(wishes, sources)
+        overwritten = self.registry.arrange(wishes, sources, left_off)
+        self.registry.unfreeze()
         self._known = {p for each in self.owners.values() for p in each.params}
         for model, bound in self.models.items():
             naming = self._namings[model]
             naming.keys = {param: key for param, key in naming.keys.items() if param in slots}
+            bound.left_off.choose(p for p in bound.structure.names if p not in slots)
             bound.set_sources(self._sources(bound.structure, model))
         self._hook_modules()
         self._is_outdated = False
         return overwritten
+
+    def _left_off(self) -> set[Tensor]:
+        return {param for bound in self.models.values() for param in bound.left_off.checksums}
+
+    def _unwanted(self) -> set[Tensor]:
+        """The frozen parameters that need not go to the servers. One that is there stays."""
+        unwanted, wanted = set[Tensor](), set(self.registry.slots)
+        for bound in self.models.values():
+            for param in bound.structure.names:
+                can_compare = bound.may_change_frozen or param in bound.left_off.checksums
+                is_unwanted = not bound.stores_frozen and can_compare and is_frozen(param)
+                (unwanted if is_unwanted else wanted).add(param)
+        return unwanted - wanted
 
     def _wishes(
         self, kept: dict[Tensor, Wish], sources: dict[Tensor, Source]
     ) -> dict[Tensor, Wish]:
         wishes: dict[Tensor, Wish] = {}
         for model, bound in self.models.items():
-            for param in bound.structure.names:
-                name = prefixed(bound.name, UNTRAINED + self._namings[model].keys[param])
+            keys = self._namings[model].keys
+            for param in filter(keys.__contains__, bound.structure.names):
+                name = prefixed(bound.name, UNTRAINED + keys[param])
                 wishes.setdefault(param, kept.get(param) or Wish(name, None, None))
         for owner in list(self.owners.values()):
             keys, structure = self._namings[owner.model].keys, self.models[owner.model].structure
@@ -218,15 +244,20 @@ class Bindings:
     def _precedes(self, earlier: str | None, later: str) -> bool:
         return earlier is None or self._names_used.index(earlier) < self._names_used.index(later)
 
-    def _sources(self, structure: Structure, model: nn.Module) -> dict[Tensor, Source]:
-        """Where a model's parameters are, or for unregistered ones, where a checkpoint has them."""
-        naming, sources = self._namings[model], {}
+    def _sources(
+        self, structure: Structure, model: nn.Module, loading: bool = False
+    ) -> dict[Tensor, Source]:
+        """Where a model's parameters are, or for unregistered ones, where a checkpoint has them.
+        Those that are left off the servers have such a place only for `loading`."""
+        naming, sources, bound = self._namings[model], {}, self.models[model]
         for param, name in structure.names.items():
+            if param in bound.left_off.checksums and not loading:
+                continue
             if (slot := self.registry.slots.get(param)) and slot.fits and param in naming.keys:
                 sources[param] = state.source_of(slot.name, naming.keys[param], param)
             else:
                 key = naming.next_key(name)
-                unsent = prefixed(self.models[model].name, f"unsent:{key}")
+                unsent = prefixed(bound.name, f"unsent:{key}")
                 sources[param] = state.source_of(unsent, key, param)
         return sources
 
@@ -262,10 +293,11 @@ class Bindings:
         """Sends the edits, since the checkpoint may not cover them, and describes the models."""
         if not self._client.joined_late:
             self.registry.edits.send()
+        self.check_frozen()
         layouts: dict[str, bytes] = {}
         for model, bound in self.models.items():
             layout = bound.layout_with(
-                structure := Structure(model), self._sources(structure, model)
+                structure := Structure(model), self._sources(structure, model, loading=True)
             )
             layouts |= dict.fromkeys(bound.owners, layout.to_json())
         return layouts
@@ -279,21 +311,26 @@ class Bindings:
                 slot.register(self._client)
         for owner in self.owners.values():
             owner.regroup()
+        layouts = {}
         for model, bound in self.models.items():
             bound.rescan()
             if (stored := state.pull_layout(self._client, bound.name)) is not None:
                 self._namings[model].loaded(stored)
                 bound.loaded(stored)
+                layouts[bound] = stored
                 lost = stored.parameters.keys() - bound.structure.keys.parameters.keys()
                 self._retired |= {stored.parameters[key].name for key in lost}
         self.registry.edits.forget()
         self._arrange(loading=True)
+        for bound, stored in layouts.items():
+            frozen.require_same(bound.structure, stored, "in what was loaded")
 
     def _for_checkpoint(self) -> dict[str, Tensor | None]:
         """What this trainer has changed in its models since the last step."""
         values: dict[str, Tensor | None] = dict.fromkeys(self._retired)
         if self._client.joined_late:
             return values
+        self.check_frozen()
         edited = {slot.param for slot in self.registry.edits.unsent()}
         in_use = set()
         for model, bound in self.models.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import zlib
 from collections.abc import Mapping
 
 import torch
@@ -20,6 +21,7 @@ from aiops.protocol.model_layout import (
 )
 from aiops.torch import buffers, state
 from aiops.torch.buffers import PackedBuffers
+from aiops.torch.frozen import LeftOff
 from aiops.torch.structure import Structure
 
 _OLD_BUFFERS_KEPT = 4  # A trainer that lags behind may be about to register one of them.
@@ -37,6 +39,8 @@ class BoundModel:
         self.structure = Structure(model)
         self.owners = [name]  # Each of the model's optimizers has a copy of the layout.
         self.sources: dict[Tensor, Source] = {}
+        self.stores_frozen, self.left_off = True, LeftOff()
+        self._frozen_agree = False  # Outside Sync: they have been compared with the job's.
         self._is_described = False  # Whether the layout is known to describe this very model.
         self._caches: set[str] = set()
         self._old_buffers: list[str] = []
@@ -57,6 +61,8 @@ class BoundModel:
     def start(self, stored: ModelLayout | None) -> None:
         """Takes the buffers of a job that exists, once the parameters are registered."""
         client = self._client
+        if stored is None and self.left_off.checksums and isinstance(client.mode, aiops.Async):
+            self._require_frozen_of_first()
         if stored is not None:
             self._register_version()
             self._use(stored)
@@ -85,6 +91,27 @@ class BoundModel:
 
     def set_sources(self, sources: dict[Tensor, Source]) -> None:
         self.sources, self._is_described = sources, False
+
+    @property
+    def may_change_frozen(self) -> bool:
+        """Only in Sync are trainers at the same step, where new checksums can be compared."""
+        client = self._client
+        return self._layout is None or client.world_size == 1 or isinstance(client.mode, aiops.Sync)
+
+    def check_frozen(self) -> None:
+        """Follows edits of the weights that are left off the servers."""
+        if not (changes := self.left_off.changes()):
+            return
+        if not self.may_change_frozen:
+            param, now = next(iter(changes.items()))
+            raise aiops.Mismatch(
+                f"the frozen weight {self.structure.names.get(param)!r} was "
+                f"{self.left_off.checksums[param]}, and is now {now}. With store_frozen=False, "
+                f"{type(self._client.mode).__name__} cannot tell whether all trainers have done "
+                "the same; change it before the model is wrapped, or use store_frozen=True"
+            )
+        self.left_off.checksums |= changes
+        self._is_described = False
 
     def before_step(self, has_trained: bool) -> None:
         """Tells the servers of a new layout, and of the buffers if the model has trained."""
@@ -135,6 +162,8 @@ class BoundModel:
             self._agree(has_trained)
         else:
             self.take_buffers(has_trained and is_sync)
+        if self.left_off.checksums and not (self._frozen_agree or self._leads()):
+            self._require_same_frozen(is_sync)
 
     def loaded(self, stored: ModelLayout) -> None:
         """Takes the buffers of a checkpoint that the client has just loaded."""
@@ -148,7 +177,8 @@ class BoundModel:
 
     def layout_with(self, structure: Structure, sources: Mapping[Tensor, Source]) -> ModelLayout:
         """Describes the model as it is now on this trainer."""
-        return state.describe(structure, sources, self._entries(structure), self._current().packed)
+        entries, packed = self._entries(structure), self._current().packed
+        return state.describe(structure, sources, entries, packed, self.left_off.checksums)
 
     def for_checkpoint(self, sources: Mapping[Tensor, Source]) -> dict[str, Tensor | None]:
         """The layout and the buffers as they are now on this trainer, by their names in the job."""
@@ -165,11 +195,13 @@ class BoundModel:
             self._client.unregister(name)
 
     def _would_disturb_a_start(self) -> bool:
-        """Says whether the leader has changed buffers whose first values a slower trainer may have
-        yet to read. They are then written after the step, which that trainer takes part in."""
+        """Says whether the leader has changed buffers or checksums whose first values a slower
+        trainer may have yet to read. They are then written after the step, which it is part of."""
         if not (self._leads() and isinstance(self._client.mode, aiops.Sync)):
             return False
         if self._entries(self.structure) != self._current().buffers:
+            return True
+        if self.left_off.by_key(self.structure) != self._current().frozen:
             return True
         return bool(self._buffers()) and not torch.equal(self._pack(), self._agreed)
 
@@ -210,7 +242,9 @@ class BoundModel:
         entries, packed = self._entries(self.structure), prefixed(self.name, BUFFERS)
         if (before := self._layout) is not None:
             packed = before.packed if entries == before.buffers else f"{packed}#{self._number + 1}"
-        return state.describe(self.structure, self.sources, entries, packed)
+        return state.describe(
+            self.structure, self.sources, entries, packed, self.left_off.checksums
+        )
 
     def _publish(self, layout: ModelLayout, announce: bool = True) -> None:
         client, before = self._client, self._layout
@@ -273,11 +307,44 @@ class BoundModel:
     def _require_same_sources(self) -> None:
         theirs = self._current().parameters
         for key, param in self.structure.keys.parameters.items():
-            if key in theirs and theirs[key].key != self.sources[param].key:
+            if (
+                key in theirs
+                and param in self.sources
+                and theirs[key].key != self.sources[param].key
+            ):
                 raise aiops.Mismatch(
                     f"rank {self._client.leader} has replaced the parameter {key!r}, and this "
                     "trainer has not; change the model alike on all trainers, in the same step"
                 )
+
+    def _require_same_frozen(self, is_sync: bool) -> None:
+        """Outside Sync they cannot change, so once is enough."""
+        layout, own = self._current(), self.left_off.by_key(self.structure)
+        layout.require_frozen(own, "in the job")
+        if is_sync and (stored := own.keys() & layout.parameters.keys()):
+            raise aiops.Mismatch(
+                f"rank {self._client.leader} has unfrozen {min(stored)!r}, and this trainer has "
+                "not; change the model alike on all trainers, in the same step"
+            )
+        self._frozen_agree = not (is_sync or layout.is_partial)
+
+    def _require_frozen_of_first(self) -> None:
+        """In Async, several trainers may find the job empty, and each would write its own layout.
+        The first to register the version leaves a digest there, in place of a step."""
+        digest = -1 - zlib.crc32(
+            repr(sorted(self.left_off.by_key(self.structure).items())).encode()
+        )
+        if not self._has_version:
+            self._version[1] = digest
+            self._register_version()
+        if (stored := state.pull_layout(self._client, self.name)) is not None:
+            stored.require_frozen(self.left_off.by_key(self.structure), "in the job")
+        if 0 > int(self._version[1]) != digest:
+            raise aiops.Mismatch(
+                "another trainer is starting this job with other frozen weights. With "
+                "store_frozen=False the servers lack them, so give every trainer the same values, "
+                "before the model is wrapped"
+            )
 
 
 def drop_if_unused(client: aiops.BlockingClient, name: str) -> None:

@@ -31,9 +31,11 @@ class Naming:
     def end_step(self) -> None:
         self._first_stored = {}
 
-    def update(self, structure: Structure, resized: Collection[Tensor]) -> dict[Tensor, Source]:
-        """Gives a key to each parameter that is new or `resized`. Returns, for those that the job
-        has already, where their values are."""
+    def update(
+        self, structure: Structure, resized: Collection[Tensor], unwanted: Collection[Tensor]
+    ) -> dict[Tensor, Source]:
+        """Gives a key to each parameter that is new or `resized`, but to an `unwanted` one only if
+        the job has it already. Returns, for those that the job has, where their values are."""
         for param in resized:
             self.keys.pop(param, None)
         found: dict[Tensor, Source] = {}
@@ -49,7 +51,7 @@ class Naming:
             name, generation = split(source.key)
             self._generations[name] = max(generation, self._generations.get(name, 0))
         for param, name in structure.names.items():
-            if param not in self.keys:
+            if param not in self.keys and param not in unwanted:
                 self.keys[param] = self.next_key(name)
                 self._generations[name] = self._generations.get(name, 0) + 1
         self._is_loading = False

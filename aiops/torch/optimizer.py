@@ -35,7 +35,8 @@ class ServerOptimizer(torch.optim.Optimizer):
     In Sync, gradients leave during backward, yet what is applied is what `.grad` holds at `step()`.
     `name` is the prefix of its names on the servers: by default none for a client's first, and
     then "2", "3" and so on. With `overlap_forward`, `step()` returns while the new weights are on
-    their way, and whatever then reaches for one waits for it.
+    their way, and whatever then reaches for one waits for it. With `store_frozen=False`, frozen
+    weights stay off the servers, and every trainer must have the same ones when it calls this.
     """
 
     # GradScaler then calls step() even on overflow, so the other trainers learn of it.
@@ -53,6 +54,7 @@ class ServerOptimizer(torch.optim.Optimizer):
         client: aiops.BlockingClient | None = None,
         name: str | None = None,
         overlap_forward: bool = False,
+        store_frozen: bool = True,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise aiops.InvalidType(f"model must be an nn.Module, got {type(model).__name__}")
@@ -62,11 +64,12 @@ class ServerOptimizer(torch.optim.Optimizer):
         if isinstance(optimizer, ServerOptimizer):
             optimizer = optimizer._training.optimizer
         client, overlap = trainer(client), checks.flag("overlap_forward", overlap_forward)
+        store_frozen = checks.flag("store_frozen", store_frozen)
         self._inner: Any = types.SimpleNamespace()
         self._wrapped: Training | LocalTraining | None = None
         super().__init__(optimizer.param_groups, optimizer.defaults)
         kind = LocalTraining if is_local(client) else partial(Training, overlap_forward=overlap)
-        self._inner, self._wrapped = optimizer, kind(model, optimizer, client, name)
+        self._inner, self._wrapped = optimizer, kind(model, optimizer, client, name, store_frozen)
         for hooks in [key for key in vars(optimizer) if key.endswith("_hooks") and "dict" in key]:
             setattr(self, hooks, getattr(optimizer, hooks))
 

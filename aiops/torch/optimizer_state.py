@@ -12,7 +12,7 @@ from torch import Tensor
 import aiops
 from aiops.torch.owner import Owner
 from aiops.torch.registry import Registry
-from aiops.torch.slots import Slot
+from aiops.torch.slots import Slot, is_frozen
 from aiops.torch.state import tensor_of
 
 Entry: TypeAlias = dict[str, Any]
@@ -33,6 +33,7 @@ class ServerState(MutableMapping[Tensor, Entry]):
     def __init__(self, client: aiops.BlockingClient, registry: Registry, owner: Owner) -> None:
         self._client, self._slots, self._edits = client, registry.slots, registry.edits
         self._name, self._kind = owner.name, type(owner.optimizer)
+        self._initial_sum = owner.optimizer.defaults.get("initial_accumulator_value", 0)
         self._entries: dict[Tensor, Entry] = {}
         self._on_servers: dict[Tensor, Entry] = {}  # Copies of entries, to find the changes.
         self._with_master: set[Slot] = set()
@@ -106,15 +107,21 @@ class ServerState(MutableMapping[Tensor, Entry]):
         again = {slot: self._entries.get(slot.param, {}) for slot in self._with_master & own}
         for slot, entry in (again | self.changes()).items():
             self.require_fit(repr(slot.name), slot.param, entry)
-            self._client.assign_state(slot.name, self._for_servers(slot.param, entry))
+            is_blank = slot.frozen and self._is_initial(entry)
+            state = {} if is_blank else self._for_servers(slot.param, entry)
+            self._client.assign_state(slot.name, state)
             self._on_servers[slot.param] = copied(entry, "cpu")
             if _MASTER in entry:
                 self._with_master.add(slot)
 
     def forget(self) -> None:
-        """The servers' state has moved on. An entry for a lazy parameter waits for it."""
-        waiting = torch.nn.parameter.is_lazy
-        self._entries = {param: entry for param, entry in self._entries.items() if waiting(param)}
+        """The servers' state has moved on. An entry waits for a parameter that they lack: a lazy
+        one, or a frozen one that is left off them."""
+        self._entries = {
+            param: entry
+            for param, entry in self._entries.items()
+            if torch.nn.parameter.is_lazy(param) or (param not in self._slots and is_frozen(param))
+        }
         self._on_servers, self._with_master = {}, set()
 
     def require_fit(self, name: str, param: Tensor, entry: Entry) -> None:
@@ -155,15 +162,23 @@ class ServerState(MutableMapping[Tensor, Entry]):
         if isinstance(self._client.mode, aiops.Async) and self._edits.has_stepped:
             self._client.flush()  # The state must hold this trainer's own steps.
         names = {param: self._slots[param].name for param in params}
-        stored = self._client.pull_state(list(names.values()))
-        return {param: self._from_servers(stored[name]) for param, name in names.items()}
+        stored = self._client.pull_state(list(names.values()), skip_frozen=True)
+        return {p: self._from_servers(p, stored.get(name, {})) for p, name in names.items()}
 
-    def _from_servers(self, stored: Mapping[str, Any]) -> Entry:
-        step = int(stored["step"])
+    def _is_initial(self, entry: Entry) -> bool:
+        """Says whether this is the state that Adagrad gives every parameter from the start."""
+        is_unused = entry.keys() == {"step", "sum"} and not _steps(entry)
+        return is_unused and bool((entry["sum"] == self._initial_sum).all())
+
+    def _from_servers(self, param: Tensor, stored: Mapping[str, Any]) -> Entry:
+        step = int(stored.get("step", 0))
         if not step and self._kind is not torch.optim.Adagrad:  # It alone has state from the start.
             return {}
         keys = (*_SLOTS.get(self._kind, _ADAMS_SLOTS), _MASTER)
         entry: Entry = {key: tensor_of(stored[key]) for key in keys if key in stored}
+        if self._kind is torch.optim.Adagrad and "sum" not in entry:  # It has been frozen so far.
+            dtype = torch.promote_types(param.dtype, torch.float32)
+            entry["sum"] = torch.full(param.shape, self._initial_sum, dtype=dtype)
         if self._kind is torch.optim.SGD:
             return entry
         return {"step": step if self._kind is torch.optim.SparseAdam else _counter(step), **entry}

@@ -22,6 +22,7 @@ class Owner:
     model: nn.Module
     optimizer: torch.optim.Optimizer
     translate: Callable[[dict[str, Any]], aiops.Optimizer | None]  # A group, for the servers.
+    store_frozen: bool = True
     name: str = ""
     params: dict[Tensor, None] = field(default_factory=dict)  # As last seen in the groups.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
@@ -36,11 +36,23 @@ class Registry:
     def slots_of(self, params: Iterable[Tensor]) -> list[Slot]:
         return [slot for slot in map(self.slots.get, params) if slot is not None]
 
-    def arrange(self, wishes: dict[Tensor, Wish], sources: dict[Tensor, Source]) -> list[Slot]:
+    def unfreeze(self) -> None:
+        """Has the servers make room for the frozen parameters that have begun to train."""
+        if slots := [slot for slot in self.slots.values() if slot.frozen and slot.trains]:
+            self._client.unfreeze([slot.name for slot in slots])
+            for slot in slots:
+                slot.frozen = False
+
+    def arrange(
+        self, wishes: dict[Tensor, Wish], sources: dict[Tensor, Source], alike: Collection[Tensor]
+    ) -> list[Slot]:
         """Registers exactly these parameters. One that has a source takes its value from there,
         one that only changes its name keeps its value, and a new one gets the leader's.
-        Returns the new ones that had other values on this trainer."""
-        client, renamed, overwritten = self._client, set(), []
+        Returns the new ones that had other values on this trainer. Those that all trainers have
+        had `alike` without the servers are not new."""
+        client, overwritten = self._client, []
+        # In these modes, a quicker trainer may have trained them since.
+        renamed = set() if isinstance(client.mode, aiops.Async | aiops.Geo) else set(alike)
         for param, slot in list(self.slots.items()):
             if (wish := wishes.get(param)) and wish.name == slot.name and slot.fits:
                 slot.owner = wish.owner
@@ -57,6 +69,8 @@ class Registry:
                 self._maybe_outdated.add(param)
             if source is not None and is_elsewhere:
                 client.pull(source.name, out=param)
+                if client.joined_late and wish.owner is None and wish.name not in client.names():
+                    client.assign(wish.name, param, create=True)  # The leader never will.
             slot = self.slots.get(param) or Slot(wish.name, param, wish.owner, wish.optimizer)
             before = param.detach().clone()
             slot.register(client)
@@ -66,7 +80,7 @@ class Registry:
             if not _equal(before, slot.memory):
                 if is_elsewhere or (param in renamed and source is None):
                     self._restore(slot, before)
-                else:
+                elif param not in alike:
                     overwritten.append(slot)
         self.edits.remember()
         return overwritten

@@ -17,6 +17,7 @@ class Slot:
     param: Tensor
     owner: str | None  # The name of the ServerOptimizer that trains it.
     optimizer: aiops.Optimizer | None  # As registered.
+    frozen: bool = True  # It has not been seen to train, so the servers keep only its values.
     memory: Tensor = field(init=False)  # What the client writes into.
     _version: int = 0
 
@@ -29,12 +30,17 @@ class Slot:
 
     def register(self, client: aiops.BlockingClient) -> None:
         """Overwrites the parameter with the servers' value, unless it starts that value."""
-        client.register(self.name, self.param, self.optimizer)
+        self.frozen = self.frozen and not self.trains
+        client.register(self.name, self.param, self.optimizer, frozen=self.frozen)
         self.memory = self.param.data
         self.remember()
 
     def remember(self) -> None:
         self._version = self.param._version
+
+    @property
+    def trains(self) -> bool:
+        return self.owner is not None and not is_frozen(self.param)
 
     @property
     def fits(self) -> bool:
@@ -54,6 +60,11 @@ class Slot:
         """After an assignment to `.data`, puts the new values into the registered memory."""
         if self.moved and self.fits and self.param.device == self.memory.device:
             self.param.data = self.memory.copy_(self.param.data)
+
+
+def is_frozen(param: Tensor) -> bool:
+    """torch's optimizers step whatever has a gradient, even if it requires none."""
+    return not param.requires_grad and param.grad is None
 
 
 def named(slots: list[Slot]) -> str:

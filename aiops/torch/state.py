@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from aiops.protocol.model_layout import LAYOUT, Buffer, ModelLayout, Source, pre
 from aiops.torch import buffers
 from aiops.torch.client import Readable, has_shared_client, readable
 from aiops.torch.structure import Structure, dtype_name
+
+log = logging.getLogger("aiops.torch")
 
 DATA_PARALLEL = "DataParallel"  # The name of a client's first DataParallel.
 _ATTEMPTS = 5
@@ -42,6 +45,8 @@ def pull_state_dict(client: Readable | None = None, name: str = "") -> dict[str,
             values = client.pull_all(stored_names(layout))
         except aiops.UnknownName:
             continue  # A layer was replaced meanwhile, and the new layout says where it is now.
+        if layout.unstored:
+            log.warning("%s", layout.note_on_unstored())
         state = {key: tensor_of(values[each.name]) for key, each in layout.parameters.items()}
         saved = [each for each in layout.buffers if each.persistent]
         packed = buffers.views(tensor_of(values[layout.packed]), saved)
@@ -73,9 +78,14 @@ def describe(
     sources: Mapping[Tensor, Source],
     entries: tuple[Buffer, ...],
     packed: str,
+    checksums: Mapping[Tensor, str] | None = None,
 ) -> ModelLayout:
-    parameters = {key: sources[param] for key, param in structure.keys.parameters.items()}
-    return ModelLayout(parameters, entries, packed, structure.keys.others)
+    """`checksums` has those of the frozen weights that are left off the servers."""
+    keys, checksums = structure.keys.parameters, checksums or {}
+    parameters = {key: sources[param] for key, param in keys.items() if param in sources}
+    frozen = {key: checksums[param] for key, param in keys.items() if param in checksums}
+    unstored = sorted([*structure.keys.others, *(keys.keys() - parameters.keys())])
+    return ModelLayout(parameters, entries, packed, tuple(unstored), frozen=frozen)
 
 
 def source_of(name: str, key: str, param: Tensor) -> Source:

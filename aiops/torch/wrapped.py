@@ -26,9 +26,11 @@ class WrappedOptimizer:
         client: aiops.BlockingClient,
         name: str | None,
         translate: Callable[[dict[str, Any]], aiops.Optimizer | None],
+        store_frozen: bool,
     ) -> None:
         self.client, self.optimizer, self.paused = client, optimizer, False
-        self._bindings, self._owner = bindings.of(client), Owner(model, optimizer, translate)
+        self._bindings = bindings.of(client)
+        self._owner = Owner(model, optimizer, translate, store_frozen)
         self._registry, self._edits = self._bindings.registry, self._bindings.registry.edits
         self._bindings.add(self._owner, name)
         self.name = self._owner.name
@@ -49,6 +51,7 @@ class WrappedOptimizer:
         """Follows the model. If the gradients come from weights that the job lacks, says so."""
         overwritten = self.follow()
         self._bindings.require_own(self._owner)
+        self._bindings.check_frozen()
         if not overwritten or self.client.joined_late:
             return None
         return (
@@ -59,6 +62,7 @@ class WrappedOptimizer:
 
     def flush(self) -> None:
         self.follow()
+        self._bindings.check_frozen()
         self._bindings.describe_changes()
         self.client.flush()
 

@@ -46,6 +46,8 @@ def match(
     plan = Plan(folder, present, options.strict)
     # A load of everything takes the saved models as they are, and the wrappers follow them.
     stored = models.read_all(reader) if options.is_warm_start else []
+    if not options.is_warm_start and any(each.layout.frozen for each in wrapped):
+        _require_same_frozen(models.read_all(reader), wrapped, folder)
     matchers = [_ModelMatcher(each, wrapped, is_alone=len(stored) == 1) for each in stored]
     owned = {name for each in matchers for name in each.saved_names()}
     plain = [name for name in saved if name not in owned and not (stored and _is_internal(name))]
@@ -166,6 +168,12 @@ class _ModelMatcher:
         if new == key:
             return source
         return Source(source.name.removesuffix(source.key) + new, new)
+
+
+def _require_same_frozen(saved: Sequence[Model], wrapped: Sequence[Model], folder: str) -> None:
+    for theirs, own in itertools.product(saved, wrapped):
+        if {*theirs.owners} & {*own.owners}:
+            theirs.layout.require_frozen(own.layout.frozen, f"in {folder}")
 
 
 def _repacked(
