@@ -127,7 +127,7 @@ def thawing(client, store, whole, make):
 
 @in_every_mode
 @stored_or_not
-@pytest.mark.parametrize("whole, make", [(False, adam), (True, momentum), (True, adagrad)])
+@pytest.mark.parametrize(("whole", "make"), [(False, adam), (True, momentum), (True, adagrad)])
 def test_unfreezing_and_freezing_again(join, mode, store, whole, make):
     assert_same(thawing(join(mode), store, whole, make), thawing(None, store, whole, make))
 
@@ -135,7 +135,7 @@ def test_unfreezing_and_freezing_again(join, mode, store, whole, make):
 @stored_or_not
 @pytest.mark.parametrize("whole", [True, False])
 @pytest.mark.parametrize(
-    "mode, make",
+    ("mode", "make"),
     [
         (aiops.Sync(), adam),
         (aiops.Sync(eager=True), adam),
