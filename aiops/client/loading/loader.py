@@ -119,7 +119,7 @@ class _Loader:
         found = await self._parameters.find_all(await self._parameters.names())
         placements = {each.spec.name: each for each in found}
         present = {name: self._as_declared(each) for name, each in placements.items()}
-        wrapped = await self._models(present, described) if options.is_warm_start else []
+        wrapped = await self._models(present if options.is_warm_start else {}, described)
         replaceable = [
             name
             for name, each in present.items()
@@ -214,7 +214,7 @@ class _Loader:
             )
         else:
             placement, is_draft = await self._parameters.declare(
-                spec, self._pause.doing, alone=True
+                spec, self._pause.doing, alone=True, frozen=True
             )
             if is_draft:
                 self._drafts.append(placement)

@@ -50,11 +50,13 @@ def match(
     options: LoadOptions,
 ) -> Plan:
     """Plans a load into a job that has the `present` names, of which some may get another shape.
-    A warm start needs the job's models, `wrapped`."""
+    `wrapped` has the job's models."""
     folder = repr(str(reader.folder))
     plan = Plan(folder, present, options.strict)
     # A load of everything takes the saved models as they are, and the wrappers follow them.
     stored = models.read_all(reader) if options.is_warm_start else []
+    if not options.is_warm_start and any(each.layout.frozen for each in wrapped):
+        _require_same_frozen(models.read_all(reader), wrapped, folder)
     matchers = [_ModelMatcher(each, wrapped, is_alone=len(stored) == 1) for each in stored]
     owned = {name for each in matchers for name in each.saved_names()}
     plain = [name for name in saved if name not in owned and not (stored and _is_internal(name))]
@@ -83,7 +85,7 @@ def match(
     if plan.result.skipped and not plan.result.loaded:
         name, why = min(plan.result.skipped.items(), key=lambda each: each[1] == _NOT_CHOSEN)
         raise Mismatch(f"nothing of {folder} fits the job: {name!r} {why}; check the names")
-    _note_missing(plan, wrapped, folder, options)
+    _note_missing(plan, wrapped if options.is_warm_start else (), folder, options)
     return plan
 
 
@@ -160,8 +162,15 @@ class _ModelMatcher:
             packed[places[buffer.name] :][: len(data)] = data
         stored = plan.loads.keys() | plan.present.keys()
         held = {key: each for key, each in layout.parameters.items() if each.name in stored}
-        is_partial = len(held) < len(layout.parameters)
-        return dataclasses.replace(layout, parameters=held, is_partial=is_partial), packed
+        frozen = {key: each for key, each in layout.frozen.items() if key not in held}
+        result = dataclasses.replace(
+            layout,
+            parameters=held,
+            frozen=frozen,
+            unstored=tuple(sorted({*layout.unstored, *frozen})),
+            is_partial=bool(layout.parameters.keys() - held.keys() - frozen.keys()),
+        )
+        return result, packed
 
     def _fits(
         self,
@@ -196,6 +205,12 @@ class _ModelMatcher:
         if new == key:
             return source
         return Source(source.name.removesuffix(source.key) + new, new)
+
+
+def _require_same_frozen(saved: Sequence[Model], wrapped: Sequence[OwnModel], folder: str) -> None:
+    for theirs, own in itertools.product(saved, wrapped):
+        if {*theirs.owners} & {*own.owners}:
+            theirs.layout.require_frozen(own.layout.frozen, f"in {folder}")
 
 
 def _bytes_of(
