@@ -8,7 +8,12 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TypeAlias
 
+import torch
+
 import aiops
+
+if torch.__version__ < "2.6":  # This text compares as a version.
+    raise ImportError(f"aiops.torch needs torch 2.6 or newer, and found {torch.__version__}")
 
 Readable: TypeAlias = aiops.BlockingClient | aiops.Weights
 

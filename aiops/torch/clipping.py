@@ -185,11 +185,10 @@ def _all() -> list[Clipping]:
 @functools.cache
 def _watch_torch() -> None:
     """Wraps the half of `clip_grad_norm_` that scales, which it looks up at every call, so it
-    does not matter how a script has imported it. Since 2.6 torch has that half, and offers it as
-    `clip_grads_with_norm_`, which Hugging Face's Trainer calls."""
+    does not matter how a script has imported it. torch also offers it as `clip_grads_with_norm_`,
+    which Hugging Face's Trainer calls."""
     utils: Any = torch.nn.utils
-    if (scale := getattr(utils.clip_grad, "_clip_grads_with_norm_", None)) is None:
-        return
+    scale = utils.clip_grad._clip_grads_with_norm_
 
     def scale_or_postpone(
         parameters: Any, max_norm: float, total_norm: Tensor, foreach: bool | None = None

@@ -242,14 +242,14 @@ def test_a_thread_that_waits_for_a_weight_does_not_hold_up_the_steps_end(client,
         assert torch.equal(weight.result(), torch.from_numpy(pulled))
 
 
+@pytest.mark.filterwarnings("ignore:.*jit.script")
 def test_torchscript_and_subclasses_of_parameter_are_waited_for_at_once(client):
     class Marked(nn.Parameter):
         pass
 
     def trained(run):
         model = models.build("linear")
-        with pytest.warns(DeprecationWarning, match="jit.script"):
-            model[0] = torch.jit.script(model[0])
+        model[0] = torch.jit.script(model[0])
         model[1].bias = Marked(model[1].bias.data)
         run.start(model)
         weights = run.train(3)
@@ -259,12 +259,12 @@ def test_torchscript_and_subclasses_of_parameter_are_waited_for_at_once(client):
     assert_same(trained(Session(client, OVERLAP)), trained(Session()))
 
 
+@pytest.mark.filterwarnings("ignore:.*jit.script")
 def test_a_layer_that_is_scripted_later_is_waited_for_at_once(client):
     run = Session(client, OVERLAP)
     params = list((model := run.start())[0].parameters())
     run.train(1)
-    with pytest.warns(DeprecationWarning, match="jit.script"):
-        model[0] = torch.jit.script(model[0])
+    model[0] = torch.jit.script(model[0])
     run.backward()
     run.optimizer.step()
     assert {*map(type, params)} == {nn.Parameter}

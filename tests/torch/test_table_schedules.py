@@ -67,6 +67,7 @@ def compare(client, schedule, kind, wrapped):
     torch.testing.assert_close(ours(IDS), theirs.weight)
 
 
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # Older SequentialLR warns of itself.
 @pytest.mark.parametrize("kind", ["SGD", "Adam"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_schedule_gives_torchs_rows(client, schedule, kind):
