@@ -1,5 +1,6 @@
 """PyTorch on aiops. It is built on the public client alone, and needs the extra `torch`."""
 
+from aiops.torch import distributed  # noqa: F401  It registers the backend "aiops".
 from aiops.torch.client import reading_from, shared_client
 from aiops.torch.collection import EmbeddingBagCollection, PooledFeatures
 from aiops.torch.data_parallel import DataParallel
