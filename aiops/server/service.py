@@ -106,6 +106,7 @@ class Service:
             if job.roster or job.pauses or job.boundaries.waiting:
                 job.expire(now)
                 self._scheduler.progress(job)
+        self.shard.sweep()
         if self._snapshotter is not None:
             self._snapshotter.tick(now)
 

@@ -9,6 +9,7 @@ from typing import Any
 from aiops.errors import Dropped, Error, InvalidArgument, StepsLost, Timeout
 from aiops.optim import Optimizer, optimizers
 from aiops.protocol import UNSOLICITED, Verdict, modes
+from aiops.protocol.collectives import GROUP_PREFIX
 from aiops.protocol.crash import Crash
 from aiops.protocol.modes import Async, Mode, Sync
 from aiops.protocol.placement import Placement
@@ -19,6 +20,7 @@ from aiops.server.job.bindings import Bindings
 from aiops.server.job.boundaries import Boundaries
 from aiops.server.job.collectives import Reductions
 from aiops.server.job.commits import Commit
+from aiops.server.job.groups import Group
 from aiops.server.job.immediate import ImmediateUpdates
 from aiops.server.job.link import Link, Reply, name_ranks
 from aiops.server.job.members import Member, Roster
@@ -65,6 +67,7 @@ class Job:
         self.pauses = Pauses(self.roster)
         self.arbiter = Arbiter(name, self.store, self.roster) if shard == 0 else None
         self.reductions = Reductions(self.roster)
+        self.group = Group(self.roster) if name.startswith(GROUP_PREFIX) else None
         self.backlog = Backlog()
         self.immediate = ImmediateUpdates(self.store, self.roster, self.mode, self.backlog)
         self.open_round(0)
@@ -378,6 +381,8 @@ class Job:
     def expire(self, now: float) -> None:
         """Ends the waits that are past their deadline, and drops whoever is to blame."""
         self.boundaries.expire(now)
+        if self.group is not None:
+            self.group.expire(now)
         if self.pauses.expire(now, self.clock):
             self.reconsider(now)
         released, self._was_paused = self._was_paused and not self.pauses, bool(self.pauses)
@@ -458,6 +463,8 @@ class Job:
         if self.arbiter is not None:
             self.arbiter.forget(member)
         self.reductions.forget(member)
+        if self.group is not None:
+            self.group.forget(member, why)
         self.round.forget(member)
 
     def _release(self, member: Member) -> None:
