@@ -10,8 +10,11 @@ from aiops.client import (
     connect,
     connect_blocking,
 )
+from aiops.client.group import Group, Pending
+from aiops.client.grouping import connect_group
 from aiops.client.loading.options import LoadResult
 from aiops.client.mirror import BlockingMirror, Mirror
+from aiops.client.routes import Route
 from aiops.client.series import BlockingSeries, Series
 from aiops.errors import (
     AccessDenied,
@@ -26,6 +29,7 @@ from aiops.errors import (
     JobExists,
     JobNotFound,
     LimitExceeded,
+    MemberLost,
     Mismatch,
     NonFinite,
     ProtocolError,
@@ -69,6 +73,7 @@ __all__ = [
     "Dropped",
     "Error",
     "Geo",
+    "Group",
     "InvalidArgument",
     "InvalidType",
     "JobDeleted",
@@ -76,15 +81,18 @@ __all__ = [
     "JobNotFound",
     "LimitExceeded",
     "LoadResult",
+    "MemberLost",
     "Mirror",
     "Mismatch",
     "NonFinite",
     "Normal",
     "Optimizer",
     "ParallelExecutor",
+    "Pending",
     "PendingStep",
     "ProtocolError",
     "RMSprop",
+    "Route",
     "RowBatch",
     "RowwiseAdagrad",
     "SelectedRows",
@@ -103,5 +111,6 @@ __all__ = [
     "checkpoint",
     "connect",
     "connect_blocking",
+    "connect_group",
     "hash_ids",
 ]
