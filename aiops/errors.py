@@ -126,6 +126,12 @@ class JobDeleted(ConnectionLost):
     code = "job_deleted"
 
 
+class MemberLost(ConnectionLost):
+    """Another member of a group has died, or has left before a call that needs it."""
+
+    code = "member_lost"
+
+
 class ProtocolError(ConnectionLost):
     """The other side does not speak this protocol, or broke it."""
 

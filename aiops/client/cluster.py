@@ -16,7 +16,7 @@ from aiops.client.settings import Settings
 from aiops.client.tracing import Tracer
 from aiops.client.waiting import Condition, Monitor
 from aiops.device import Staging
-from aiops.errors import ClientClosed, ConnectionLost, Timeout
+from aiops.errors import ClientClosed, ConnectionLost, Error, Timeout, to_fields
 from aiops.heap import keep_freed_buffers
 from aiops.protocol import POLL_SECONDS
 from aiops.protocol.modes import Sync
@@ -167,15 +167,16 @@ class Cluster:
             self.embedded.stop()
         self.staging.close()
 
-    async def leave(self, seconds: float, failed: bool) -> None:
+    async def leave(self, seconds: float, failed: bool, why: Error | None = None) -> None:
         """Tells the shards that this client leaves, waits up to `seconds`, and closes. Never
-        fails."""
+        fails. If it has `failed`, the other members of a group raise `why`."""
         call = Call()
+        fields = {"failed": failed, **(to_fields(why) if failed and why else {})}
         try:
             for channel in self.channels:
                 channel.withdraw(lambda tag: isinstance(tag, Placement | tuple))
                 channel.dialer.awaits_server = False
-                channel.request(call, "leave", {"failed": failed})
+                channel.request(call, "leave", fields)
                 channel.connection.resume_receiver()
             await self.monitor.wait(call.settled, seconds)
         finally:

@@ -1,56 +1,24 @@
-"""Moves the chunks of collectives, with no thread of its own and without blocking a caller.
-
-A caller sends what the windows allow. The rest waits in queues, and leaves from the receiving
-threads as answers make room.
-"""
+"""The meetings of a job's collectives, and the operations that follow each."""
 
 from __future__ import annotations
 
 import threading
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 
 from aiops.client.channel import Call, Channel
+from aiops.client.chunks import Chunk, Windows
 from aiops.client.cluster import Cluster
 from aiops.client.operations import Operation
 from aiops.errors import InvalidArgument
 from aiops.protocol.collectives import (
     BROADCAST,
     COLLECTIVES_MAX,
-    chunk_cost,
     chunk_spans,
     fitting_chunk_bytes,
     window_bytes,
 )
-from wire import Array, Message
-from wire.frames import Descriptor
-from wire.outbox import SMALL_BYTES
-
-
-@dataclass(slots=True, eq=False)
-class _Chunk:
-    """A span of an operation's array, and the sink for its result."""
-
-    operation: Operation
-    index: int  # The operation's number in its exchange.
-    number: int
-    span: slice
-    cost: int
-
-    def destinations(self, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-        return (self.operation.result.landing(self.span),)
-
-    def landed(self, message: Message) -> None:
-        self.operation.result.landed(self.span, message.tensors[0])
-
-
-@dataclass(slots=True)
-class _Lane:
-    """An exchange's small chunks for one shard, or its large ones. They leave in order."""
-
-    queued: deque[_Chunk] = field(default_factory=deque)
-    unanswered: int = 0
+from wire import Message
 
 
 class Exchange(Call):
@@ -70,12 +38,9 @@ class Exchange(Call):
         self.is_series = is_series
         self.has_asked = False
         self.meeting: Message | None = None
-        self.window_bytes = 0
         self.is_complete = False  # No more operations will start.
         self.started = self.finished = 0  # Operations.
         self.uncut: deque[tuple[int, Operation]] = deque()  # They wait for the meeting.
-        self.lanes: defaultdict[tuple[Channel, bool], _Lane] = defaultdict(_Lane)
-        self.sent: dict[tuple[Channel, int], tuple[_Lane, _Chunk]] = {}  # By request.
         self._on_answer = on_answer
 
     def settled(self) -> bool:
@@ -87,11 +52,7 @@ class Exchange(Call):
 
 
 class Exchanges:
-    """A client's exchanges. They share a window on each shard, which bounds that shard's memory.
-
-    Trainers may run exchanges in different orders, and one that fills the window may wait for a
-    trainer that is held up in another. So each lane may always have one chunk unanswered.
-    """
+    """A client's exchanges, from their meetings to their last answers."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -100,8 +61,7 @@ class Exchanges:
         # By `is_series`. Each kind has its own limit, as a series stays open around other calls.
         self._running: Counter[bool] = Counter()
         self._waiting: dict[bool, deque[Exchange]] = {False: deque(), True: deque()}
-        self._met: list[Exchange] = []  # In the arbiter's order, which all trainers share.
-        self._unanswered_bytes: Counter[Channel] = Counter()
+        self._windows = Windows[Operation]("reduce")
 
     def open(self, name: str, call: str, root: int | None, is_series: bool) -> Exchange:
         """Asks the arbiter for a meeting, now or once few enough exchanges are in progress."""
@@ -153,15 +113,12 @@ class Exchanges:
     def _answered(self, exchange: Exchange, channel: Channel, answer: Message) -> None:
         with self._lock:
             if exchange.meeting is not None:
-                lane, chunk = exchange.sent.pop((channel, answer.request))
-                lane.unanswered -= 1
-                self._unanswered_bytes[channel] -= chunk.cost
-                self._send(channel)
-                chunk.operation.chunks_left -= 1
-                exchange.finished += not chunk.operation.chunks_left
+                operation = self._windows.answered(channel, answer)
+                operation.chunks_left -= 1
+                exchange.finished += not operation.chunks_left
             elif answer.op == "ok":
-                self._met.append(exchange)
-                exchange.window_bytes = window_bytes(len(answer.get("members", list)))
+                # The arbiter's order of meetings is one that all trainers share.
+                self._windows.open(exchange, window_bytes(len(answer.get("members", list))))
                 exchange.meeting = answer
                 self._cut(exchange, answer)
             else:
@@ -170,53 +127,31 @@ class Exchanges:
 
     def _cut(self, exchange: Exchange, meeting: Message) -> None:
         """Stripes the operations that have been started over the shards, and begins to send."""
-        channels, ticket = self._cluster.channels, meeting.get("ticket", int)
-        chunk_bytes = meeting.get("chunk_bytes", int)
-        used: dict[Channel, None] = {}
         while exchange.uncut:
-            index, operation = exchange.uncut.popleft()
-            values, itemsize = operation.values, operation.values.dtype.itemsize
-            spans = chunk_spans(values.size, itemsize, len(channels), chunk_bytes)
-            operation.chunks_left = len(spans)
-            if operation.root is None:
-                operation.root = meeting.get("root", int)
-            for number, span in enumerate(spans):
-                channel = channels[(ticket + index + number) % len(channels)]
-                cost = chunk_cost((span.stop - span.start) * itemsize)
-                lane = exchange.lanes[channel, values.nbytes <= SMALL_BYTES]
-                lane.queued.append(_Chunk(operation, index, number, span, cost))
-                used[channel] = None
-        for channel in used:
-            self._send(channel)
+            self._windows.put(exchange, self._chunks(meeting, *exchange.uncut.popleft()))
 
-    def _send(self, channel: Channel) -> None:
-        for exchange in self._met:
-            for is_small in (True, False):  # Small ones overtake: they delay nobody.
-                lane = exchange.lanes.get((channel, is_small))
-                while lane is not None and lane.queued:
-                    nbytes = self._unanswered_bytes[channel] + lane.queued[0].cost
-                    if lane.unanswered and nbytes > exchange.window_bytes:
-                        break
-                    self._unanswered_bytes[channel] = nbytes
-                    lane.unanswered += 1
-                    chunk = lane.queued.popleft()
-                    number = self._request(exchange, channel, chunk, is_small)
-                    exchange.sent[channel, number] = lane, chunk
-
-    def _request(self, exchange: Exchange, channel: Channel, chunk: _Chunk, urgent: bool) -> int:
-        assert exchange.meeting is not None
-        operation, meeting = chunk.operation, exchange.meeting.fields
-        fields = {
-            "ticket": meeting["ticket"],
-            "members": meeting["members"],
-            "index": chunk.index,
-            "chunk": chunk.number,
-            "op": operation.op,
-            "call": operation.call,
-        }
+    def _chunks(
+        self, meeting: Message, index: int, operation: Operation
+    ) -> Iterator[Chunk[Operation]]:
+        channels, ticket = self._cluster.channels, meeting.get("ticket", int)
+        size, itemsize = operation.values.size, operation.values.dtype.itemsize
+        spans = chunk_spans(size, itemsize, len(channels), meeting.get("chunk_bytes", int))
+        operation.chunks_left = len(spans)
+        if operation.root is None:
+            operation.root = meeting.get("root", int)
         contributes = operation.op != BROADCAST or operation.root == self._cluster.settings.rank
-        tensors = (operation.values[chunk.span],) if contributes else ()
-        return channel.request(exchange, "reduce", fields, tensors, sink=chunk, urgent=urgent)
+        values = operation.values if contributes else None
+        for number, span in enumerate(spans):
+            fields = {
+                "ticket": ticket,
+                "members": meeting.fields["members"],
+                "index": index,
+                "chunk": number,
+                "op": operation.op,
+                "call": operation.call,
+            }
+            channel = channels[(ticket + index + number) % len(channels)]
+            yield Chunk(operation, channel, fields, span, size, itemsize, values, operation.result)
 
     def _end_if_over(self, exchange: Exchange) -> None:
         has_met = exchange.meeting is not None
@@ -228,7 +163,7 @@ class Exchanges:
             return
         del self._open[exchange.name]
         if exchange.meeting is not None:
-            self._met.remove(exchange)
+            self._windows.close(exchange)
         if exchange.has_asked:
             self._running[exchange.is_series] -= 1
             self._ask_in_turn(exchange.is_series)

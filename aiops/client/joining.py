@@ -21,6 +21,7 @@ from aiops.errors import (
     other_servers,
 )
 from aiops.protocol import modes
+from aiops.protocol.collectives import GROUP_PREFIX
 from aiops.protocol.crash import Crash
 from wire import Message
 from wire.frames import field, items
@@ -97,7 +98,7 @@ async def _enter(cluster: Cluster, servers: list[str], known: dict[str, Any]) ->
         "exists": settings.exists,
         "process": f"{_PROCESS_TOKEN}-{os.getpid()}",
         "replaces": settings.replaces,
-        "watch": True,
+        "watch": not settings.job.startswith(GROUP_PREFIX),
         **known,
     }
     answer = await _ask_arbiter(cluster, request)

@@ -78,7 +78,7 @@ def resolve(
     min_trainers: int,
     allow_lost_steps: bool,
 ) -> Settings:
-    addresses, replaces = _addresses(servers), rank is not None
+    addresses, replaces = named_servers(servers), rank is not None
     if not isinstance(mode, Mode):
         raise InvalidType(f"mode must be an instance such as aiops.Sync(), got {mode!r}")
     checks.choice("transport", transport, ["auto", "tcp", "shm", "null"])
@@ -138,7 +138,7 @@ def resolve(
     )
 
 
-def _addresses(servers: str | Sequence[str] | None) -> list[str]:
+def named_servers(servers: str | Sequence[str] | None) -> list[str]:
     if servers is None:
         servers = os.environ.get("AIOPS_SERVERS", "")
         if not servers.strip():

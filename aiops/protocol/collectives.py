@@ -10,6 +10,19 @@ BROADCAST = "broadcast"
 COLLECTIVES_MAX = 16  # In progress at once, per trainer. As many series may be open besides.
 WINDOW_BYTES_MAX = 8 << 20
 CHUNK_BYTES_MIN = 128 << 10  # The least that a meeting may set as the limit.
+GROUP_PREFIX = "aiops.group."  # A job whose name begins so is a group.
+POSTS_MAX = 16384  # Messages of one member of a group that wait for their other side.
+# NumPy's kinds of dtype that each reduction takes. That of bfloat16 is "V".
+KINDS_BY_OP = {
+    "mean": "fVc",
+    "sum": "biufVc",
+    "product": "biufVc",
+    "min": "biufV",
+    "max": "biufV",
+    "and": "biu",
+    "or": "biu",
+    "xor": "biu",
+}
 
 _WINDOW_BYTES_MIN = 2 << 20
 _SHARD_BYTES = 32 << 20  # The windows of all trainers on one shard.
@@ -34,6 +47,14 @@ def chunk_spans(size: int, itemsize: int, shards: int, chunk_bytes: int) -> list
     count = max(1, min(each * shards, nbytes // _STRIPE_BYTES_MIN))
     borders = (size * chunk // count for chunk in range(count + 1))
     return [slice(start, stop) for start, stop in itertools.pairwise(borders)]
+
+
+def route_spans(size: int, itemsize: int, shards: int) -> list[slice]:
+    """Cuts an array of a group, whose ranks do not meet to agree on a size of chunk. Each shard
+    gets two or more where that pays, so that results come back while the rest goes out."""
+    half_a_share = -(-size * itemsize // (2 * shards))
+    chunk_bytes = max(CHUNK_BYTES_MIN, min(half_a_share, CHUNK_BYTES))
+    return chunk_spans(size, itemsize, shards, chunk_bytes)
 
 
 def window_bytes(trainers: int) -> int:

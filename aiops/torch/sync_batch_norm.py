@@ -1,13 +1,15 @@
-"""Lets `nn.SyncBatchNorm` work through the servers, where there is no process group.
+"""Lets `nn.SyncBatchNorm` work through the servers where torch's own does not.
 
-torch's own would then silently normalise each trainer's batch alone.
+Without a process group, that would silently normalise each trainer's batch alone. With one, it
+refuses tensors on the CPU.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,9 @@ from torch import Tensor, nn
 import aiops
 from aiops.torch.structure import Structure
 
+_AddUp: TypeAlias = Callable[[str, Tensor], object]  # Sums a named tensor in place.
+
+_backends: set[str] = set()
 _links: weakref.WeakKeyDictionary[nn.Module, tuple[weakref.ref[aiops.BlockingClient], str]] = (
     weakref.WeakKeyDictionary()
 )
@@ -36,21 +41,38 @@ def link(client: aiops.BlockingClient, prefix: str, structure: Structure, lock_s
         _wrap_forward()
 
 
+@functools.cache
+def allow_on_cpu(backend: str) -> None:
+    """Lets SyncBatchNorm, and DDP around it, take tensors on the CPU with groups of `backend`."""
+    _backends.add(backend)
+    _wrap_forward()
+    parallel: Any = nn.parallel.DistributedDataParallel
+    check = parallel._passing_sync_batchnorm_handle
+
+    @functools.wraps(check)
+    def check_others(self: Any, module: nn.Module) -> None:
+        for layer in module.modules():
+            if isinstance(layer, nn.SyncBatchNorm) and _own_group(layer) is None:
+                check(self, layer)
+
+    parallel._passing_sync_batchnorm_handle = check_others
+
+
 class _Sum(torch.autograd.Function):
     """The sum over all trainers. So is its gradient, since each trainer's loss depends on it."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, client: aiops.BlockingClient, name: str) -> Tensor:
-        ctx.client, ctx.name = client, name
-        client.all_reduce(name, total := values.clone(), "sum")
+    def forward(ctx: Any, values: Tensor, add_up: _AddUp, name: str) -> Tensor:
+        ctx.add_up, ctx.name = add_up, name
+        add_up(name, total := values.clone())
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Sum.apply(grad, ctx.client, f"{ctx.name}'"), None, None  # type: ignore[no-untyped-call]
+        return _Sum.apply(grad, ctx.add_up, f"{ctx.name}'"), None, None  # type: ignore[no-untyped-call]
 
 
-def _normalise(module: Any, batch: Tensor, client: aiops.BlockingClient, name: str) -> Tensor:
+def _normalise(module: Any, batch: Tensor, add_up: _AddUp, name: str) -> Tensor:
     module._check_input_dim(batch)
     x = batch.to(torch.promote_types(batch.dtype, torch.float32))
     axes, shape = [0, *range(2, x.dim())], (-1,) + (1,) * (x.dim() - 2)
@@ -59,7 +81,7 @@ def _normalise(module: Any, batch: Tensor, client: aiops.BlockingClient, name: s
     spread = (x - centre.view(shape)).square().sum(axes).double()
     centre = centre.double()  # The variance is a difference of these sums, which costs digits.
     own = [torch.full_like(centre, count), count * centre, spread + count * centre.square()]
-    counts, sums, squares = _Sum.apply(torch.stack(own), client, name)  # type: ignore[no-untyped-call]
+    counts, sums, squares = _Sum.apply(torch.stack(own), add_up, name)  # type: ignore[no-untyped-call]
     mean = sums / counts
     variance = squares / counts - mean.square()
     if module.track_running_stats:
@@ -82,6 +104,14 @@ def _has_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def _own_group(module: nn.SyncBatchNorm) -> Any:
+    """Returns the module's process group, if that is of a backend that takes the CPU's tensors."""
+    group = (
+        (module.process_group or torch.distributed.group.WORLD) if _has_process_group() else None
+    )
+    return group if group is not None and group.name() in _backends else None
+
+
 @functools.cache
 def _wrap_forward() -> None:
     """On the class, so that a copied or pickled model carries nothing of the client."""
@@ -89,11 +119,13 @@ def _wrap_forward() -> None:
 
     @functools.wraps(forward)
     def through_the_servers(self: nn.SyncBatchNorm, input: Tensor) -> Tensor:
+        if self.training and input.is_cpu and (group := _own_group(self)) is not None:
+            return _normalise(self, input, lambda _, total: group.allreduce(total).wait(), "")
         reference, name = _links.get(self, (None, ""))
         client = None if reference is None else reference()
         # A trainer that has just joined takes part in no collective until its first step is over.
         if client is None or client.joined_late or not self.training or _has_process_group():
             return forward(self, input)
-        return _normalise(self, input, client, name)
+        return _normalise(self, input, functools.partial(client.all_reduce, op="sum"), name)
 
     nn.SyncBatchNorm.forward = through_the_servers  # type: ignore[method-assign]

@@ -7,6 +7,7 @@ series of them. Then each shard combines its share of the chunks.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,18 +15,33 @@ import numpy as np
 
 from aiops.errors import ConnectionLost, Error, InvalidArgument, Mismatch, Timeout
 from aiops.protocol import CHUNK_BYTES
-from aiops.protocol.collectives import BROADCAST, COLLECTIVES_MAX, WINDOW_BYTES_MAX, chunk_cost
+from aiops.protocol.collectives import (
+    BROADCAST,
+    COLLECTIVES_MAX,
+    KINDS_BY_OP,
+    WINDOW_BYTES_MAX,
+    chunk_cost,
+)
 from aiops.protocol.spec import sum_dtype
 from aiops.server.job.link import Reply, name_ranks
 from aiops.server.job.members import Member, Roster
 from wire import Array, WireError
 from wire.outbox import SMALL_BYTES
 
-COMBINERS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
+COMBINERS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "mean": np.add,
+    "product": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
 
 _MEETINGS_MAX = 2 * COLLECTIVES_MAX  # A trainer's single collectives, and its series.
 # Beyond the window, a single collective may have one chunk, and a series two.
-_HELD_BYTES_MAX = WINDOW_BYTES_MAX + 3 * COLLECTIVES_MAX * CHUNK_BYTES
+HELD_BYTES_MAX = WINDOW_BYTES_MAX + 3 * COLLECTIVES_MAX * CHUNK_BYTES
 
 
 @dataclass
@@ -85,16 +101,19 @@ class Meetings:
                 continue
             for member in present:
                 member.newcomer = False
-            self.tickets += 1
             leader = min(present, key=lambda member: member.precedence)
             fields = {
-                "ticket": self.tickets,
+                "ticket": self.next_ticket(),
                 "members": [member.id for member in present],
                 "root": leader.rank if meeting.root is None else meeting.root,
                 "chunk_bytes": meeting.chunk_bytes,
             }
             for reply in self._open.pop(name).replies.values():
                 reply.send(fields)
+
+    def next_ticket(self) -> int:
+        self.tickets += 1
+        return self.tickets
 
     def replies(self) -> list[tuple[Member, Reply]]:
         return [each for meeting in self._open.values() for each in meeting.replies.items()]
@@ -126,6 +145,18 @@ class Part(NamedTuple):
     op: str
     data: Array | None
     reply: Reply
+
+    @property
+    def cost(self) -> int:
+        return chunk_cost(0 if self.data is None else self.data.nbytes)
+
+    def answer(self, result: Array | Error, receives: bool) -> None:
+        if isinstance(result, Error):
+            self.reply.fail(result)
+        else:
+            # An answer without values makes room in its trainer's window, and delays nobody.
+            urgent = not receives or result.nbytes <= SMALL_BYTES
+            self.reply.send({}, (result,) if receives else (), urgent=urgent)
 
 
 @dataclass
@@ -165,9 +196,9 @@ class Reductions:
             exchange = _Exchange(members, member.timeout, part.reply.deadline)
         if (chunk := exchange.chunks.get(key)) is None:
             chunk = _Chunk({other for other in exchange.members if other.present})
-        if member not in chunk.missing or not _fits(chunk, part):
+        if member not in chunk.missing or not fits(chunk.parts.values(), part):
             raise WireError("a chunk that does not fit its collective")
-        if (held := self._held[member] + _cost(part)) > _HELD_BYTES_MAX:
+        if (held := self._held[member] + part.cost) > HELD_BYTES_MAX:
             raise WireError("too many chunks of collectives at once")
         self._exchanges[ticket], exchange.chunks[key], chunk.parts[member] = exchange, chunk, part
         self._held[member] = held
@@ -202,21 +233,11 @@ class Reductions:
         if not exchange.chunks:
             del self._exchanges[ticket]
         parts = {member: arrived[member] for member in exchange.members if member in arrived}
-        result = _result(parts)
+        result = combined(parts)
         for member, part in parts.items():
-            if not member.present:
-                continue
-            self._held[member] -= _cost(part)
-            if isinstance(result, Error):
-                part.reply.fail(result)
-            else:
-                is_root = part.op == BROADCAST and part.data is not None
-                tensors = () if is_root else (result,)
-                part.reply.send({}, tensors, urgent=result.nbytes <= SMALL_BYTES)
-
-
-def _cost(part: Part) -> int:
-    return chunk_cost(0 if part.data is None else part.data.nbytes)
+            if member.present:
+                self._held[member] -= part.cost
+                part.answer(result, receives=part.op != BROADCAST or part.data is None)
 
 
 def _mismatch(first: Member, first_call: str, other: Member, other_call: str) -> Mismatch:
@@ -226,14 +247,13 @@ def _mismatch(first: Member, first_call: str, other: Member, other_call: str) ->
     )
 
 
-def _fits(chunk: _Chunk, part: Part) -> bool:
+def fits(others: Iterable[Part], part: Part) -> bool:
     """Says whether a part can be combined with those that have come for the same call."""
     data = part.data
-    if part.op != BROADCAST and (data is None or part.op not in COMBINERS):
+    kinds = KINDS_BY_OP.get(part.op, "")
+    if part.op != BROADCAST and (data is None or data.dtype.kind not in kinds):
         return False
-    if part.op == "mean" and data is not None and data.dtype.kind in "biu":
-        return False
-    for other in chunk.parts.values():
+    for other in others:
         if other.call != part.call:
             continue
         if other.op != part.op:
@@ -244,7 +264,8 @@ def _fits(chunk: _Chunk, part: Part) -> bool:
     return True
 
 
-def _result(parts: dict[Member, Part]) -> Array | Error:
+def combined(parts: dict[Member, Part]) -> Array | Error:
+    """Returns the result of a chunk, given its parts in rank order."""
     first, (call, op, *_) = next(iter(parts.items()))
     for member, part in parts.items():
         if part.call != call:

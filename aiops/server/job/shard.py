@@ -79,6 +79,12 @@ class Shard:
         """Lets a trainer into a job whose arbiter this is, and gives it a ticket for the other
         shards."""
         job = self.find(request.job, request.servers)
+        if job is not None and job.group is not None:
+            if not job.roster:
+                self.delete(job)
+                job = None
+            elif request.rank is None or not job.roster.awaits(request.rank):
+                raise Mismatch(f"the group {job.name!r} has had that rank; form a new group")
         existed = job is not None and not _is_founder(job, request.rank)
         if job is None and request.exists:
             raise no_such_job(request.job)
@@ -180,6 +186,11 @@ class Shard:
         del self.jobs[job.name]
         job.delete(JobDeleted(f"job {job.name!r} was deleted by another client"), but=asker)
         log.info("job %r deleted", job.name)
+
+    def sweep(self) -> None:
+        """Deletes the groups whose members have all gone, however they went."""
+        for job in [job for job in self.jobs.values() if job.group and not job.roster]:
+            self.delete(job)
 
     def _create(self, request: JoinRequest, uid: str) -> Job:
         shard = request.servers.index(self.id)

@@ -1,4 +1,4 @@
-"""Barriers, broadcasts and reductions."""
+"""Barriers, broadcasts and reductions, and the collectives and messages of groups."""
 
 from __future__ import annotations
 
@@ -6,9 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from aiops.protocol import CHUNK_BYTES
+from aiops import checks
+from aiops.errors import InvalidArgument
+from aiops.protocol import CHUNK_BYTES, TIMEOUT_SECONDS_MAX
 from aiops.protocol.collectives import CHUNK_BYTES_MIN
 from aiops.server.job.collectives import Part
+from aiops.server.job.groups import Group, Key, Post
+from aiops.server.job.members import Member
 from aiops.server.requests.registry import Requests
 from aiops.server.requests.session import Session
 from wire import Array, Message, WireError
@@ -41,15 +45,65 @@ def meet(session: Session, message: Message) -> None:
 @requests.serves("reduce", _for_chunk)
 def reduce(session: Session, message: Message) -> None:
     job, member = session.trainer()
-    call = message.get("call", str) if "call" in message.fields else ""
     index = message.get("index", int) if "index" in message.fields else 0
-    if len(call) > _CALL_CHARACTERS_MAX:
-        raise WireError("the description of a collective is too long")
-    data = message.tensors[0] if message.tensors else None
     job.reductions.add(
         member,
         message.get("ticket", int),
         items(message.fields, "members", int),
         (index, message.get("chunk", int)),
-        Part(call, message.get("op", str), data, session.reply(message)),
+        _part(session, message),
     )
+
+
+@requests.serves("route", _for_chunk)
+def route(session: Session, message: Message) -> None:
+    group, member = _group(session)
+    numbers = message.get("message", bool), message.get("number", int)
+    key = Key(*numbers, *_ends(session, message), message.get("chunk", int))
+    given = message.fields.get("timeout", member.timeout)
+    timeout = checks.number("timeout", given, positive=True, below=TIMEOUT_SECONDS_MAX)
+    group.add(member, key, _part(session, message), timeout, session.now)
+
+
+@requests.serves("post")
+def post(session: Session, message: Message) -> None:
+    (group, member), (sender, receiver) = _group(session), _ends(session, message)
+    if receiver is None or member.rank not in (sender, receiver):
+        raise WireError("a message goes from this member to one other, or to this member")
+    side = Post(member, sender, receiver, message.get("tag", int), session.reply(message))
+    group.post(side, session.arbiter().meetings.next_ticket)
+
+
+@requests.serves("watch_group")
+def watch_group(session: Session, message: Message) -> None:
+    group, member = _group(session)
+    group.watch(member, session.reply(message))
+
+
+def _part(session: Session, message: Message) -> Part:
+    call = message.get("call", str) if "call" in message.fields else ""
+    if len(call) > _CALL_CHARACTERS_MAX:
+        raise WireError("the description of a collective is too long")
+    data = message.tensors[0] if message.tensors else None
+    return Part(call, message.get("op", str), data, session.reply(message))
+
+
+def _group(session: Session) -> tuple[Group, Member]:
+    job, member = session.trainer()
+    if job.group is None:
+        raise InvalidArgument(f"job {job.name!r} is no group; connect with connect_group()")
+    return job.group, member
+
+
+def _ends(session: Session, message: Message) -> tuple[int | None, int | None]:
+    """Returns a route's sender and receiver."""
+    last = session.trainer()[0].roster.world_size - 1
+    sender, receiver = (
+        None
+        if message.fields.get(key) is None
+        else checks.integer(key, message.get(key, int), 0, last)
+        for key in ("sender", "receiver")
+    )
+    if sender is not None and sender == receiver:
+        raise WireError("a route from a rank to itself")
+    return sender, receiver

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from aiops import checks, protocol
+from aiops import checks, errors, protocol
 from aiops.errors import ProtocolError
 from aiops.protocol import modes
 from aiops.protocol.modes import Async
@@ -105,6 +105,9 @@ def observe(session: Session, message: Message) -> None:
 @requests.serves("leave")
 def leave(session: Session, message: Message) -> None:
     if message.fields.get("failed") is True:
+        group = None if session.job is None or session.member is None else session.job.group
+        if group is not None and "code" in message.fields:
+            group.fail(errors.from_code(message.get("code", str), message.get("message", str)))
         session.end(session.now, "left with an error")
     else:
         if session.job is not None and session.member is not None and session.member.present:

@@ -3,6 +3,6 @@
 import torch.distributed as dist
 
 if dist.is_available():
-    from aiops.torch.distributed.process_group import NAME, create
+    from aiops.torch.distributed.process_group import NAME, ProcessGroup
 
-    dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
+    dist.Backend.register_backend(NAME, ProcessGroup, extended_api=True, devices=["cpu", "cuda"])
