@@ -24,12 +24,13 @@ AHEAD, BEHIND, OTHERS = "#1f6fb2", "#d9730d", "#a8adb3"
 
 def headline(sections: Sections, path: Path) -> None:
     shown = step_results(sections)[:2]
-    plot = Figure(figsize=(7.6, 1.9), layout="constrained")
+    plot = Figure(figsize=(7.6, 2.15), layout="constrained")
     plot.suptitle("A training step: times faster than DDP (short of the line: slower)", size=11)
     panels = plot.subplots(1, len(shown), sharey=True, squeeze=False)[0]
     for axes, (title, _, speedups) in zip(panels, shown, strict=True):
         for row, way in enumerate(COLUMNS):
-            speedup = speedups[way]
+            if (speedup := speedups.get(way)) is None:
+                continue
             axes.barh(row, speedup, 0.68, color=AHEAD if speedup >= 1 else BEHIND)
             axes.text(max(speedup, 1), row, f" {speedup:.2f}x", va="center", size=8.5)
         axes.axvline(1, color="black", linewidth=0.8)

@@ -23,6 +23,7 @@ from bench.neighbours import Gauge
 from bench.steps import Way
 
 ALONE, DDP, DDP_RENO, AVERAGED = "compute", "ddp", "ddp-reno", "data-parallel"
+BACKEND = "backend"  # Torch's DDP on the backend "aiops". A name with DDP first would be a rival.
 # Whether each way of using `ServerOptimizer` is eager, and whether it overlaps the forward pass.
 ON_SERVER = {
     "server-optimizer": (False, False),
@@ -30,7 +31,7 @@ ON_SERVER = {
     "overlap": (False, True),
     "eager-overlap": (True, True),
 }
-WAYS = ALONE, DDP, DDP_RENO, AVERAGED, *ON_SERVER
+WAYS = ALONE, DDP, DDP_RENO, BACKEND, AVERAGED, *ON_SERVER
 _TOLERANCE = 2e-5
 _SLOWDOWN_MAX = 1.4  # Of the cores, in steps that count as undisturbed.
 _jobs = itertools.count()
@@ -79,6 +80,8 @@ def train(race: Race, rank: int) -> dict[str, list[Turn]]:
                 group = _group(race, rank, "reno" if name == DDP_RENO else race.congestion_control)
                 for mib in race.ddp_buckets_mib:
                     field[f"{name}, {mib:g} MiB"] = partial(_ddp, race, rank, group, mib)
+            elif name == BACKEND:
+                field[name] = partial(_backend, race, rank)
             else:
                 field[name] = partial(_alone if name == ALONE else _ours, race, rank, name)
         taken: dict[str, list[Turn]] = {name: [] for name in field}
@@ -151,6 +154,15 @@ def _ddp(race: Race, rank: int, group: dist.ProcessGroup, bucket_mib: float) -> 
         init_sync=False,
     )
     yield way
+
+
+@contextlib.contextmanager
+def _backend(race: Race, rank: int) -> Iterator[Way]:
+    options = {"servers": race.servers, "transport": "tcp"}
+    group = dist.new_group(backend="aiops", pg_options=options)
+    with _ddp(race, rank, group, race.ddp_buckets_mib[0]) as way:
+        yield way
+    dist.destroy_process_group(group)
 
 
 def _loss(model: nn.Module) -> Tensor:

@@ -14,6 +14,7 @@ from bench.record import Sections
 from bench.standings import Ratio
 
 COLUMNS = {
+    "backend": "DDP on the backend",
     "data-parallel": "`DataParallel`",
     "server-optimizer": "`ServerOptimizer`",
     "eager": "Eager",

@@ -50,7 +50,11 @@ def steps(sections: Sections) -> str:
     return table(
         ["Times faster than DDP", "DDP, ms", *step_races.COLUMNS.values()],
         (
-            [title, figure(ddp_ms), *(f"{speedups[way]:.2f}" for way in step_races.COLUMNS)]
+            [
+                title,
+                figure(ddp_ms),
+                *(f"{speedups[way]:.2f}" if way in speedups else "" for way in step_races.COLUMNS),
+            ]
             for title, ddp_ms, speedups in step_races.results(sections)
         ),
     )
