@@ -8,6 +8,7 @@ import aiops
 from aiops.kernels import routing
 from aiops.optim import optimizers
 from aiops.protocol import Verdict, modes
+from aiops.protocol.collectives import GROUP_PREFIX
 from aiops.protocol.compression import WORD, Layout
 from aiops.protocol.placement import Placement
 from aiops.protocol.spec import Spec
@@ -29,8 +30,8 @@ class Line:
 class Conversation:
     """Parameter 0 has two blocks of 2 x 4 on this shard, and parameter 1 no optimizer."""
 
-    def __init__(self, mode, optimizer, dtype="f4", servers=(SERVER,), **limits):
-        self.lines = []
+    def __init__(self, mode, optimizer, dtype="f4", servers=(SERVER,), job="job", **limits):
+        self.lines, self.job = [], job
         self.mode, self.dtype, self.servers = mode, np.dtype(dtype), list(servers)
         self.shard = servers.index(SERVER)
         self.table = TableSpec("t", 4, optimizer, max_candidates=16, **limits)
@@ -42,6 +43,8 @@ class Conversation:
         self.step(0)
         self.read()
         self.collectives()
+        if job.startswith(GROUP_PREFIX):
+            self.group()
         self.save()
         self.load()
         self.step(1)
@@ -59,7 +62,7 @@ class Conversation:
 
     def join(self):
         for speaker in (*TRAINERS, READER):
-            self.say(speaker, "hello", versions=[2], session="s", job="job", timeout=10.0)
+            self.say(speaker, "hello", versions=[2], session="s", job=self.job, timeout=10.0)
         for rank in TRAINERS:
             wish = {"servers": self.servers, "rank": rank, "world_size": 2, "min_trainers": 1}
             if self.shard:
@@ -156,6 +159,18 @@ class Conversation:
                 fields = {"ticket": ticket, "chunk": 0, "op": op, "members": [1, 2]}
                 self.lines.append(Line(rank, "reduce", fields, data))
 
+    def group(self):
+        self.say(0, "watch_group")
+        self.say(0, "post", sender=None, receiver=0, tag=3)
+        self.say(1, "post", sender=1, receiver=0, tag=3)
+        for sender, receiver in ((None, None), (None, 1), (0, None), (1, 0)):
+            fields = {"message": receiver == 0, "number": 0, "chunk": 0, "timeout": 5.0}
+            fields |= {"sender": sender, "receiver": receiver}
+            fields["op"] = "xor" if sender is None else "broadcast"
+            for rank in TRAINERS:
+                data = [np.ones(3, "i4")] if sender in (None, rank) else []
+                self.lines.append(Line(rank, "route", dict(fields), data))
+
     def save(self):
         verdict = Verdict(0, [1, 2], False, []).to_fields() if self.shard else None
         round = int(modes.has_rounds(self.mode)) if self.shard else None
@@ -197,5 +212,5 @@ CONVERSATIONS = [
     Conversation(aiops.Sync(eager=True), _SGD, "f4", _SECOND).lines,
     Conversation(aiops.Async(staleness=1), _ADAGRAD, ttl_steps=2, max_rows=2).lines,
     Conversation(aiops.Geo(), _SGD, "f4", _SECOND).lines,
-    Conversation(aiops.DiLoCo(), _SGD, "f2").lines,
+    Conversation(aiops.DiLoCo(), _SGD, "f2", job=f"{GROUP_PREFIX}job").lines,
 ]
