@@ -39,7 +39,8 @@ class MemberLost(aiops.MemberLost, Error):
     pass
 
 
-_BY_BASE = {kind.__bases__[0]: kind for kind in (Error, *Error.__subclasses__())}
+_KINDS: list[type[Error]] = [Error, *Error.__subclasses__()]
+_BY_BASE = {kind.__bases__[0]: kind for kind in _KINDS}
 
 
 @contextlib.contextmanager
