@@ -14,26 +14,29 @@ from torch import Tensor
 import aiops
 from aiops.torch import sync_batch_norm
 from aiops.torch.distributed import errors
+from aiops.torch.distributed.arguments import Options, listed, nested, options
 from aiops.torch.distributed.plans import Plan, apart, op_name, sendable
 from aiops.torch.distributed.work import Work
 
 NAME = "aiops"
 
 _OPTIONS = "servers", "token", "transport", "tls"
+# Its stubs differ between versions of torch, and lack the constructor that subclasses call.
+_Base: Any = dist.ProcessGroup
 
 
-class ProcessGroup(dist.ProcessGroup):
+class ProcessGroup(_Base):  # type: ignore[misc]
     """Torch calls these methods by name, from Python and from C++. Each starts its call, and
     returns without waiting. A group of one rank needs no server."""
 
     supports_splitting = supports_coalescing = False
 
-    def __init__(self, setup: Any, options: Mapping[str, Any] | None) -> None:
+    def __init__(self, setup: Any, pg_options: Mapping[str, Any] | None) -> None:
         rank, size = setup.group_rank, setup.group_size
         super().__init__(rank, size)
         self._name, self._description, self._store = setup.group_id, "", setup.store
         self._ranks: list[int] = list(setup.global_ranks_in_group or range(size))
-        self._options: Mapping[str, Any] = _checked(options)
+        self._options: Mapping[str, Any] = _checked(pg_options)
         self._unfinished: dict[Work, None] = {}  # The collectives that a barrier waits for.
         self._batch: list[Work] | None = None
         self._group: aiops.Group | None = None
@@ -86,9 +89,10 @@ class ProcessGroup(dist.ProcessGroup):
         if self._group is not None:
             self._group.abort()
 
-    def allreduce(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
-        op, plans = _op(opts), []
-        for tensor in _listed(tensors):
+    def allreduce(self, tensors: Tensor | list[Tensor], *args: Any, **kwargs: Any) -> Work:
+        opts = options(*args, **kwargs)
+        op, plans = opts.op, []
+        for tensor in listed(tensors):
             plans.append(plan := self._plan(f"all_reduce({op_name(op)})", [tensor]))
             if tensor.is_sparse:
                 self._sum_sparse(plan, tensor, op_name(op))
@@ -98,48 +102,57 @@ class ProcessGroup(dist.ProcessGroup):
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: Tensor | list[Tensor], opts: Any, op: Any = None) -> Work:
-        (tensor,), root, op = _listed(tensors), self._root(opts), _op(opts if op is None else op)
+    def reduce(self, tensors: Tensor | list[Tensor], *args: Any, **kwargs: Any) -> Work:
+        opts = options(*args, **kwargs)
+        (tensor,), root, op = listed(tensors), self._root(opts), opts.op
         plan = self._plan(f"reduce({op_name(op)}, to rank {root})", [tensor])
         plan.reduce(root, tensor, tensor, op)
         return self._start([plan], opts)
 
-    def broadcast(self, tensors: Tensor | list[Tensor], opts: Any = None) -> Work:
+    def broadcast(self, tensors: Tensor | list[Tensor], *args: Any, **kwargs: Any) -> Work:
+        opts = options(*args, **kwargs)
         root, plans = self._root(opts), []
-        for tensor in _listed(tensors):
+        for tensor in listed(tensors):
             plans.append(plan := self._plan(f"broadcast(from rank {root})", [tensor]))
             plan.move(root, None, tensor, tensor)
         return self._start(plans, opts)
 
     def allgather(
-        self, outputs: list[Any], inputs: Tensor | list[Tensor], opts: Any = None
+        self, outputs: list[Any], inputs: Tensor | list[Tensor], *args: Any, **kwargs: Any
     ) -> Work:
+        opts = options(*args, **kwargs)
         plans = []
-        for targets, source in zip(_nested(outputs), _listed(inputs), strict=True):
+        for targets, source in zip(nested(outputs), listed(inputs), strict=True):
             plans.append(plan := self._plan("all_gather()", targets))
             _gather_on_all(plan, plan.per_rank(targets), source)
         return self._start(plans, opts)
 
     def allgather_coalesced(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], *args: Any, **kwargs: Any
     ) -> Work:
-        return self.allgather([list(each) for each in zip(*outputs, strict=True)], inputs, opts)
+        return self.allgather(
+            [list(each) for each in zip(*outputs, strict=True)], inputs, *args, **kwargs
+        )
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [input], opts)
+    def all_gather_single(self, output: Tensor, input: Tensor, *args: Any, **kwargs: Any) -> Work:
+        return self.all_gather_single_coalesced([output], [input], *args, **kwargs)
 
     def all_gather_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+        self, outputs: list[Tensor], inputs: list[Tensor], *args: Any, **kwargs: Any
     ) -> Work:
+        opts = options(*args, **kwargs)
         plans = []
         for output, source in zip(outputs, inputs, strict=True):
             plans.append(plan := self._plan("all_gather()", [output]))
             _gather_on_all(plan, plan.shares(plan.target(output), source), source)
         return self._start(plans, opts)
 
-    def gather(self, outputs: list[Any], inputs: Tensor | list[Tensor], opts: Any = None) -> Work:
-        (source,), root = _listed(inputs), self._root(opts)
-        targets = _nested(outputs)[0] if root == self.rank() else []
+    def gather(
+        self, outputs: list[Any], inputs: Tensor | list[Tensor], *args: Any, **kwargs: Any
+    ) -> Work:
+        opts = options(*args, **kwargs)
+        (source,), root = listed(inputs), self._root(opts)
+        targets = nested(outputs)[0] if root == self.rank() else []
         plan = self._plan(f"gather(to rank {root})", targets)
         if root == self.rank():
             for rank, target in enumerate(plan.per_rank(targets)):
@@ -148,38 +161,47 @@ class ProcessGroup(dist.ProcessGroup):
             plan.move(self.rank(), root, source, None)
         return self._start([plan], opts)
 
-    def scatter(self, outputs: Tensor | list[Tensor], inputs: list[Any], opts: Any = None) -> Work:
-        (target,), root = _listed(outputs), self._root(opts)
+    def scatter(
+        self, outputs: Tensor | list[Tensor], inputs: list[Any], *args: Any, **kwargs: Any
+    ) -> Work:
+        opts = options(*args, **kwargs)
+        (target,), root = listed(outputs), self._root(opts)
         plan = self._plan(f"scatter(from rank {root})", [target])
         if root == self.rank():
-            for rank, source in enumerate(apart(plan.per_rank(_nested(inputs)[0]), [target])):
+            for rank, source in enumerate(apart(plan.per_rank(nested(inputs)[0]), [target])):
                 plan.move(root, rank, source, target if rank == root else None)
         else:
             plan.move(root, self.rank(), None, target)
         return self._start([plan], opts)
 
     def reduce_scatter(
-        self, outputs: Tensor | list[Tensor], inputs: list[Any], opts: Any = None
+        self, outputs: Tensor | list[Tensor], inputs: list[Any], *args: Any, **kwargs: Any
     ) -> Work:
-        op, plans = _op(opts), []
-        for target, sources in zip(_listed(outputs), _nested(inputs), strict=True):
+        opts = options(*args, **kwargs)
+        op, plans = opts.op, []
+        for target, sources in zip(listed(outputs), nested(inputs), strict=True):
             plans.append(plan := self._plan(f"reduce_scatter({op_name(op)})", [target]))
             for rank, source in enumerate(apart(plan.per_rank(sources), [target])):
                 plan.reduce(rank, source, target, op)
         return self._start(plans, opts)
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+    def reduce_scatter_single(
+        self, output: Tensor, input: Tensor, *args: Any, **kwargs: Any
+    ) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [input], *args, **kwargs)
 
     def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+        self, outputs: list[Tensor], inputs: list[Tensor], *args: Any, **kwargs: Any
     ) -> Work:
         plan = self._plan("reduce_scatter()", [])
         pairs = zip(outputs, inputs, strict=True)
         shares = [plan.shares(plan.source(whole), share) for share, whole in pairs]
-        return self.reduce_scatter(outputs, shares, opts)
+        return self.reduce_scatter(outputs, shares, *args, **kwargs)
 
-    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+    def alltoall(
+        self, outputs: list[Tensor], inputs: list[Tensor], *args: Any, **kwargs: Any
+    ) -> Work:
+        opts = options(*args, **kwargs)
         plan = self._plan("all_to_all()", outputs)
         _exchange(plan, plan.per_rank(outputs), plan.per_rank(inputs))
         return self._start([plan], opts)
@@ -190,8 +212,10 @@ class ProcessGroup(dist.ProcessGroup):
         input: Tensor,
         output_splits: Sequence[int],
         input_splits: Sequence[int],
-        opts: Any = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> Work:
+        opts = options(*args, **kwargs)
         plan = self._plan("all_to_all()", [output])
         targets = plan.rows(plan.target(output), output.shape, output_splits)
         _exchange(plan, targets, plan.rows(plan.source(input), input.shape, input_splits))
@@ -204,8 +228,9 @@ class ProcessGroup(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, *args: Any, **kwargs: Any) -> Work:
         """As Gloo's, it ends only after the collectives that were started before it."""
+        opts = options(*args, **kwargs)
         return self._start([self._plan("barrier()", [])], opts, after=[*self._unfinished])
 
     def monitored_barrier(
@@ -246,7 +271,7 @@ class ProcessGroup(dist.ProcessGroup):
         counts = torch.empty(self.size(), dtype=torch.int64)
         first = self._plan(f"all_reduce(SUM) with {form}", [counts])
         _gather_on_all(first, counts.split(1), torch.tensor([len(own.values())]))
-        self._start([first], None).wait()
+        self._start([first], Options(is_async=False)).wait()
         indices = own.indices().new_empty(int(counts.sum()), own.sparse_dim())
         values = own.values().new_empty(len(indices), *own.values().shape[1:])
         second = self._plan("all_reduce(SUM) of sparse indices", [indices])
@@ -263,22 +288,19 @@ class ProcessGroup(dist.ProcessGroup):
     def _plan(self, call: str, outputs: Sequence[Tensor]) -> Plan:
         return Plan(call, self.rank(), self.size(), outputs)
 
-    def _root(self, opts: Any) -> int:
-        root: int = getattr(opts, "rootRank", opts or 0)
-        if not 0 <= root < self.size():
-            raise errors.InvalidArgument(f"the root must be below {self.size()}, got {root}")
-        return root
+    def _root(self, opts: Options) -> int:
+        if not 0 <= opts.root < self.size():
+            raise errors.InvalidArgument(f"the root must be below {self.size()}, got {opts.root}")
+        return opts.root
 
-    def _start(self, plans: list[Plan], opts: Any, after: Sequence[Work] = ()) -> Work:
-        timeout = opts if isinstance(opts, timedelta) else getattr(opts, "timeout", None)
-        seconds = timeout.total_seconds() if timeout and timeout > timedelta(0) else None
+    def _start(self, plans: list[Plan], opts: Options, after: Sequence[Work] = ()) -> Work:
         parts: list[aiops.Pending | Work] = []
         if self._group is not None:
             with errors.translated(self._ranks):
                 for plan in [each for last in plans for each in (*last.before, last)]:
-                    parts.append(self._group.start(plan.call, plan.routes, seconds))
+                    parts.append(self._group.start(plan.call, plan.routes, opts.seconds))
         work = self._work([*parts, *after], plans)
-        if getattr(opts, "asyncOp", True):
+        if opts.is_async:
             self._unfinished[work] = None
             work.on_end(lambda: (work.exception(), self._unfinished.pop(work)))
         return work
@@ -314,28 +336,14 @@ def _exchange(plan: Plan, targets: Sequence[Tensor], sources: Sequence[Tensor]) 
             plan.move(rank, plan.rank, None, target)
 
 
-def _op(opts: Any) -> Any:
-    is_op = isinstance(opts, dist.ReduceOp | dist.ReduceOp.RedOpType)
-    return opts if is_op else getattr(opts, "reduceOp", dist.ReduceOp.SUM)
-
-
-def _listed(tensors: Tensor | list[Tensor]) -> list[Tensor]:
-    """A group's methods also take one tensor in place of a list."""
-    return [tensors] if isinstance(tensors, Tensor) else tensors
-
-
-def _nested(tensors: list[Any]) -> list[Any]:
-    return [tensors] if not tensors or isinstance(tensors[0], Tensor) else tensors
-
-
-def _checked(options: object) -> Mapping[str, Any]:
+def _checked(given: object) -> Mapping[str, Any]:
     """Returns the `pg_options`. A subgroup that is given none has those of the default group."""
-    if options is None:
+    if given is None:
         world = dist.group.WORLD
         return world._options if isinstance(world, ProcessGroup) else {}
-    if not isinstance(options, Mapping) or not options.keys() <= set(_OPTIONS):
-        got = list(options) if isinstance(options, Mapping) else type(options).__name__
+    if not isinstance(given, Mapping) or not given.keys() <= set(_OPTIONS):
+        got = list(given) if isinstance(given, Mapping) else type(given).__name__
         raise errors.InvalidArgument(
             f"pg_options must be a dict with any of {', '.join(_OPTIONS)}; got {got}"
         )
-    return options
+    return given

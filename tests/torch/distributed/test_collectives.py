@@ -155,6 +155,8 @@ def beyond_gloo(rank):
     same(narrow.float(), values(2))
     dist.all_reduce(scalar := torch.tensor(rank + 1.0))
     assert scalar == 6
+    dist.group.WORLD.reduce(least := torch.tensor(rank + 1.0), 1, op=ReduceOp.MIN).wait()
+    assert least == [1, 1, 3][rank]
     uneven = [torch.zeros(each) for each in range(SIZE)]
     dist.all_gather(uneven, values(rank, (rank,)))
     same(uneven, [values(each, (each,)) for each in range(SIZE)])
