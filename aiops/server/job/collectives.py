@@ -7,6 +7,7 @@ series of them. Then each shard combines its share of the chunks.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,7 +15,13 @@ import numpy as np
 
 from aiops.errors import Error, InvalidArgument, Mismatch, Timeout
 from aiops.protocol import CHUNK_BYTES
-from aiops.protocol.collectives import BROADCAST, COLLECTIVES_MAX, WINDOW_BYTES_MAX, chunk_cost
+from aiops.protocol.collectives import (
+    BROADCAST,
+    COLLECTIVES_MAX,
+    KINDS_BY_OP,
+    WINDOW_BYTES_MAX,
+    chunk_cost,
+)
 from aiops.protocol.spec import sum_dtype
 from aiops.server.job.link import Reply, name_ranks
 from aiops.server.job.members import Member, Roster
@@ -22,11 +29,20 @@ from aiops.server.job.standby import Standby
 from wire import Array, WireError
 from wire.outbox import SMALL_BYTES
 
-COMBINERS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
+COMBINERS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "mean": np.add,
+    "product": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
 
 _MEETINGS_MAX = 2 * COLLECTIVES_MAX  # A trainer's single collectives, and its series.
 # Beyond the window, a single collective may have one chunk, and a series two.
-_HELD_BYTES_MAX = WINDOW_BYTES_MAX + 3 * COLLECTIVES_MAX * CHUNK_BYTES
+HELD_BYTES_MAX = WINDOW_BYTES_MAX + 3 * COLLECTIVES_MAX * CHUNK_BYTES
 
 
 @dataclass
@@ -90,10 +106,9 @@ class Meetings:
                 continue
             for member in present:
                 member.newcomer = self.standby.stays_newcomer(member)
-            self.tickets += 1
             leader = min(present, key=lambda member: member.precedence)
             fields = {
-                "ticket": self.tickets,
+                "ticket": self.next_ticket(),
                 "members": [member.id for member in present],
                 "root": leader.rank if meeting.root is None else meeting.root,
                 "chunk_bytes": meeting.chunk_bytes,
@@ -103,6 +118,10 @@ class Meetings:
             }
             for reply in self._open.pop(name).replies.values():
                 reply.send(fields)
+
+    def next_ticket(self) -> int:
+        self.tickets += 1
+        return self.tickets
 
     def replies(self) -> list[tuple[Member, Reply]]:
         return [each for meeting in self._open.values() for each in meeting.replies.items()]
@@ -136,6 +155,20 @@ class Part(NamedTuple):
     op: str
     data: Array | None
     reply: Reply
+
+    @property
+    def cost(self) -> int:
+        return chunk_cost(0 if self.data is None else self.data.nbytes)
+
+    def answer(self, result: Array | Error | None, receives: bool) -> None:
+        if isinstance(result, Error):
+            self.reply.fail(result)
+        elif result is None:  # No error, as the rest of a series can go on.
+            self.reply.send({"root_left": True}, urgent=True)
+        else:
+            # An answer without values makes room in its trainer's window, and delays nobody.
+            urgent = not receives or result.nbytes <= SMALL_BYTES
+            self.reply.send({}, (result,) if receives else (), urgent=urgent)
 
 
 @dataclass
@@ -175,9 +208,9 @@ class Reductions:
             exchange = _Exchange(members, member.timeout, part.reply.deadline)
         if (chunk := exchange.chunks.get(key)) is None:
             chunk = _Chunk({other for other in exchange.members if other.present})
-        if member not in chunk.missing or not _fits(chunk, part):
+        if member not in chunk.missing or not fits(chunk.parts.values(), part):
             raise WireError("a chunk that does not fit its collective")
-        if (held := self._held[member] + _cost(part)) > _HELD_BYTES_MAX:
+        if (held := self._held[member] + part.cost) > HELD_BYTES_MAX:
             raise WireError("too many chunks of collectives at once")
         self._exchanges[ticket], exchange.chunks[key], chunk.parts[member] = exchange, chunk, part
         self._held[member] = held
@@ -212,23 +245,11 @@ class Reductions:
         if not exchange.chunks:
             del self._exchanges[ticket]
         parts = {member: arrived[member] for member in exchange.members if member in arrived}
-        result = _result(parts)
+        result = combined(parts)
         for member, part in parts.items():
-            if not member.present:
-                continue
-            self._held[member] -= _cost(part)
-            if isinstance(result, Error):
-                part.reply.fail(result)
-            elif result is None:  # No error, as the rest of a series can go on.
-                part.reply.send({"root_left": True}, urgent=True)
-            else:
-                is_root = part.op == BROADCAST and part.data is not None
-                tensors = () if is_root else (result,)
-                part.reply.send({}, tensors, urgent=result.nbytes <= SMALL_BYTES)
-
-
-def _cost(part: Part) -> int:
-    return chunk_cost(0 if part.data is None else part.data.nbytes)
+            if member.present:
+                self._held[member] -= part.cost
+                part.answer(result, receives=part.op != BROADCAST or part.data is None)
 
 
 def _mismatch(first: Member, first_call: str, other: Member, other_call: str) -> Mismatch:
@@ -238,14 +259,13 @@ def _mismatch(first: Member, first_call: str, other: Member, other_call: str) ->
     )
 
 
-def _fits(chunk: _Chunk, part: Part) -> bool:
+def fits(others: Iterable[Part], part: Part) -> bool:
     """Says whether a part can be combined with those that have come for the same call."""
     data = part.data
-    if part.op != BROADCAST and (data is None or part.op not in COMBINERS):
+    kinds = KINDS_BY_OP.get(part.op, "")
+    if part.op != BROADCAST and (data is None or data.dtype.kind not in kinds):
         return False
-    if part.op == "mean" and data is not None and data.dtype.kind in "biu":
-        return False
-    for other in chunk.parts.values():
+    for other in others:
         if other.call != part.call:
             continue
         if other.op != part.op:
@@ -256,8 +276,9 @@ def _fits(chunk: _Chunk, part: Part) -> bool:
     return True
 
 
-def _result(parts: dict[Member, Part]) -> Array | Error | None:
-    """Returns None for a broadcast whose root has left without sending this chunk."""
+def combined(parts: dict[Member, Part]) -> Array | Error | None:
+    """Returns the result of a chunk, given its parts in rank order, or None for a broadcast whose
+    root has left without sending it."""
     first, (call, op, *_) = next(iter(parts.items()))
     for member, part in parts.items():
         if part.call != call:
