@@ -42,6 +42,7 @@ class Conversation:
         self.register()
         self.step(0)
         self.read()
+        self.mirror()
         self.collectives()
         if job.startswith(GROUP_PREFIX):
             self.group()
@@ -138,19 +139,33 @@ class Conversation:
         self.say(READER, "pull", param=0)
         self.say(READER, "pull_rows", np.array([1, 3, 1]), param=0)
         self.say(READER, "count_ids", table=TABLE)
+        self.say(READER, "begin_scan", table=TABLE)
         self.say(READER, "scan_ids", table=TABLE, cursor=0)
+        self.say(READER, "end_scan", table=TABLE)
         self.say(1, "assign", np.ones(8, self.dtype), param=0, block=1, draft=False)
         self.say(1, "claim_ids", self.ids, table=TABLE)
         self.say(1, "assign_ids", self.ids, np.ones(12, "f4"), table=TABLE)
         self.say(1, "unclaim_ids", table=TABLE)
         self.say(1, "delete_ids", self.ids[:1], table=TABLE)
+        self.say(1, "tidy_table", table=TABLE)
         self.say(READER, "digest_ids", table=TABLE, cursor=0)
         self.say(1, "assign_state", param=0, block=0, meta={"step": 2})
         self.say(1, "clear_table", table=TABLE, seed=7)
         self.say(1, "unstage")
         self.say(1, "swap_tables", tables=[])
 
+    def mirror(self):
+        self.say(READER, "follow", feed=0, anew=True, ids=[0, 1, TABLE], forget=[])
+        self.say(READER, "feed_status", feed=0)
+        self.say(READER, "catch_up", feed=0, hot=True)
+        self.say(1, "assign_ids", self.ids, np.ones(12, "f4"), table=TABLE)
+        self.say(READER, "follow", feed=0, anew=False, ids=[], forget=[1])
+        self.say(READER, "cut", feed=0, round=None, names=[0, 3 * (self.shard == 0)], seconds=1.0)
+        self.say(READER, "unfollow", feed=0)
+
     def collectives(self):
+        for rank in TRAINERS:
+            self.say_to_arbiter(rank, "stand_by", label="x", min_trainers=True, joining=False)
         for ticket, op in enumerate(("mean", "broadcast")):
             for rank in TRAINERS:
                 self.say_to_arbiter(rank, "meet", name="x", call=op, root=0)
