@@ -1,4 +1,4 @@
-"""Helpers for tests: a second client written from docs/protocol.md alone, a proxy, and more."""
+"""Helpers for tests: a second client written from the protocol's page alone, a proxy, and more."""
 
 import asyncio
 import contextlib

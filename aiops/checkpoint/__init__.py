@@ -1,4 +1,4 @@
-"""Reads and writes checkpoints, for clients and servers. docs/checkpoints.md has the format."""
+"""Reads and writes checkpoints, in the format of docs/reference/formats.md."""
 
 from aiops.checkpoint.content import PARAMETER, TABLE, Entry, Part
 from aiops.checkpoint.exporting import export

@@ -1,4 +1,4 @@
-"""What client and server agree on above the framing. docs/protocol.md has the messages."""
+"""What client and server agree on above the framing: see docs/reference/protocol.md."""
 
 from __future__ import annotations
 

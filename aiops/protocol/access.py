@@ -1,4 +1,4 @@
-"""The token, and how each side shows that it has it. docs/security.md has the exchange."""
+"""The token, and how each side shows that it has it, as in docs/reference/protocol.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How compressed values lie in memory. docs/protocol.md has the format."""
+"""How compressed values lie in memory. docs/reference/protocol.md has the format."""
 
 from __future__ import annotations
 

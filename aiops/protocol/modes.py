@@ -1,4 +1,4 @@
-"""How the trainers of a job keep in step. docs/modes.md has the rules."""
+"""How the trainers of a job keep in step. docs/reference/modes.md has the rules."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A trainer of dense float32 parameters in `Sync`, as a worked example of docs/protocol.md.
+"""A trainer of dense float32 parameters in `Sync`, to go with docs/reference/protocol.md.
 
     with Trainer(["127.0.0.1:7000"], "demo", rank=0, world_size=1) as trainer:
         w = trainer.register("w", np.zeros((256, 256)), lr=0.1)

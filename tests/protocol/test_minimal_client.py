@@ -1,4 +1,4 @@
-"""A client that follows docs/protocol.md, and shares no code with aiops, can train."""
+"""A client that follows docs/reference/protocol.md, and shares no code with aiops, can train."""
 
 import ast
 import asyncio

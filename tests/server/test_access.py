@@ -19,7 +19,7 @@ NONCE = bytes(range(32))
 
 
 def proof(token, role, server_nonce, session="s"):
-    """As docs/security.md gives it."""
+    """As docs/reference/protocol.md gives it."""
     words = b"aiops " + role + NONCE + server_nonce + session.encode()
     return hmac.digest(token.encode(), words, "sha256")
 

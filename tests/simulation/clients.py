@@ -1,4 +1,4 @@
-"""Trainers and savers that follow docs/protocol.md, and note down what they send and see.
+"""Trainers and savers that follow docs/reference/protocol.md, and note down what they send and see.
 
 Each step of each trainer has a column of its own in every parameter. So the weights tell whose
 gradient was applied where, how often, and with what factor.

@@ -1,1 +1,1 @@
-"""`--state-dir`: what lets a server restart. docs/faults.md says what survives what."""
+"""`--state-dir`: what lets a server restart. docs/guides/failures.md says what survives what."""

@@ -1,4 +1,4 @@
-"""A parameter's state as checkpoints name it. docs/checkpoints.md has the names."""
+"""A parameter's state as checkpoints name it. docs/reference/formats.md has the names."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the samples must hold, by `torch.optim`, in the terms of docs/checkpoints.md."""
+"""What the samples must hold, by `torch.optim`, in the terms of docs/reference/formats.md."""
 
 from collections import Counter
 
