@@ -21,7 +21,7 @@ from typing import Any
 import aiops
 from aiops.demo import corpus, model, text
 from aiops.spawn import ONE_THREAD, ServerProcess
-from bench import isolation, machine, network
+from bench import isolation, machine, network, record
 from bench.modes_trainer import BATCH, BATCHES, SCENARIOS, TRAINERS
 
 SNAPSHOT_SECONDS = 1.5
@@ -128,7 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.modes", description=__doc__)
     parser.add_argument("--scenarios", nargs="*", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--only", nargs="+", choices=SCENARIOS["link"].ways, metavar="MODE")
-    parser.add_argument("--results", type=Path, default=Path("docs/modes.json"))
+    parser.add_argument("--results", type=Path, default=record.RESULTS / "modes.json")
     parser.add_argument("--hub", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.hub:
@@ -145,7 +145,8 @@ def main() -> None:
         args.results.write_text(json.dumps(results, indent=1) + "\n")
         for name, result in measured.items():
             print(key, name, json.dumps({k: v for k, v in result.items() if k != "curve"}))
-    plot(results, args.results.with_suffix(".png"))
+    is_published = args.results == parser.get_default("results")
+    plot(results, record.IMAGES / "modes.png" if is_published else args.results.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,9 @@ from typing import Any
 
 from bench import machine, turns
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
-PUBLISHED = DOCS / "performance.json"
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS, IMAGES = ROOT / "bench" / "results", ROOT / "docs" / "images"
+PUBLISHED = RESULTS / "performance.json"
 Sections = dict[str, dict[str, Any]]
 
 

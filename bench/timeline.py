@@ -17,6 +17,7 @@ from typing import Any
 
 from aiops.spawn import ONE_THREAD, ServerProcess, fresh_token
 from bench import isolation, network
+from bench.record import IMAGES
 
 LAYERS, WIDTH, BATCH, STEPS = 8, 768, 1024, 12
 GIGABITS = 1.0
@@ -109,7 +110,7 @@ def draw(events: list[dict[str, Any]], passes: list[dict[str, Any]], output: Pat
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("docs/timeline.png"), help="a PNG file")
+    parser.add_argument("--output", type=Path, default=IMAGES / "timeline.png", help="a PNG file")
     parser.add_argument("--trace", type=Path, help="keep the trace in this file")
     parser.add_argument("--role", help=argparse.SUPPRESS)
     args = parser.parse_args()
