@@ -9,16 +9,27 @@ from contextvars import ContextVar
 from typing import TypeAlias
 
 import aiops
+from aiops.protocol.modes import Mode
 
 Readable: TypeAlias = aiops.BlockingClient | aiops.Weights
 
 _reading_from = ContextVar[Readable | None]("what new table modules read", default=None)
+_shared_mode = ContextVar[Mode]("the mode in which the shared client connects")
 
 
 @functools.cache
 def shared_client() -> aiops.BlockingClient:
     """This process's client, connected from the environment on first use and closed at exit."""
-    return aiops.connect_blocking()
+    return aiops.connect_blocking(mode=_shared_mode.get(aiops.Sync()))
+
+
+def shared_client_in(mode: Mode) -> aiops.BlockingClient:
+    """The shared client, which has this mode unless it was connected before."""
+    token = _shared_mode.set(mode)
+    try:
+        return shared_client()
+    finally:
+        _shared_mode.reset(token)
 
 
 def has_shared_client() -> bool:

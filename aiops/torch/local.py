@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import aiops
 from aiops.torch.clipping import shrinkage
+from aiops.torch.frameworks import plain_trainer
 from aiops.torch.state import tensor_of
 from aiops.torch.wrapped import WrappedOptimizer
 
@@ -40,6 +41,7 @@ class LocalTraining(WrappedOptimizer):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        plain_trainer.adapt(self.client)
         self.optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _OUTER})
         self.zero_grad()
         client, outer = self.client, state_dict.get(_OUTER)

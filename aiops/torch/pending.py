@@ -28,7 +28,11 @@ from aiops.torch.table_clipping import DenseOptimizers, TableClipping
 from aiops.torch.table_gradient import BatchRows, Part, TableGradient, joined, summed
 from aiops.torch.table_optimizer import TableOptimizer
 
-_COMMIT = "call aiops.torch.step() once in each step, or step a ServerOptimizer"
+_COMMIT = (
+    "call aiops.torch.step() once in each step, or step a ServerOptimizer (in a framework, use "
+    "aiops.torch.huggingface.Trainer, aiops.torch.accelerate.Accelerator or "
+    "aiops.torch.lightning.Strategy)"
+)
 
 
 class TableGradients:

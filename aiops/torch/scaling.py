@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
-
 import torch
 from torch.amp import GradScaler
+
+from aiops.torch.callers import frames
 
 
 def calling_scaler() -> GradScaler | None:
     """Returns the enabled GradScaler whose `step()` is running on this thread, if there is one."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in frames():
         if frame.f_code.co_name == "step" and isinstance(
             scaler := frame.f_locals.get("self"), GradScaler
         ):
             return scaler if scaler.is_enabled() else None
-        frame = frame.f_back
     return None
 
 

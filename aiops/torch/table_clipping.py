@@ -6,7 +6,6 @@ the mean. The tables' mean is not known before the step, so the trainers work it
 
 from __future__ import annotations
 
-import inspect
 import math
 import weakref
 from collections.abc import Mapping
@@ -17,7 +16,10 @@ import torch
 from torch import Tensor
 
 import aiops
+from aiops.torch.callers import frames
 from aiops.torch.table_gradient import TableGradient
+
+_CLIPPERS = ("torch.nn.utils.clip_grad", "accelerate.accelerator")  # Modules that have their own.
 
 
 @dataclass
@@ -101,15 +103,12 @@ class TableClipping:
 
 
 def _inside_clip_grad_norm(limited: bool = True) -> bool:
-    """Says whether torch's `clip_grad_norm_()` is running, with a finite limit or without one.
+    """Says whether a `clip_grad_norm_()` is running, with a finite limit or without one.
 
     Every trainer calls it with a limit. Any other norm may be one trainer's logging, which a
     collective would block.
     """
-    frame = inspect.currentframe()
-    while frame is not None:
-        where = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if where == ("torch.nn.utils.clip_grad", "clip_grad_norm_"):
+    for frame in frames():
+        if frame.f_code.co_name == "clip_grad_norm_" and frame.f_globals["__name__"] in _CLIPPERS:
             return math.isfinite(frame.f_locals["max_norm"]) == limited
-        frame = frame.f_back
     return False

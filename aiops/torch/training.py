@@ -17,6 +17,7 @@ from aiops.torch.arrivals import has_compiled
 from aiops.torch.client import is_eager
 from aiops.torch.clipping import Clipping
 from aiops.torch.early import EarlySender, too_late_for_eager
+from aiops.torch.frameworks import plain_trainer
 from aiops.torch.hooks import GradientHooks, cleared_by_a_hook, optimizer_in_backward, weakly
 from aiops.torch.lookups import tables_in
 from aiops.torch.optimizer_state import ServerState, copied
@@ -89,6 +90,7 @@ class Training(WrappedOptimizer):
             self.optimizer.state = self._state  # type: ignore[assignment]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        plain_trainer.adapt(self.client)
         optimizer, state_dict = self.optimizer, with_anchors(self.optimizer, state_dict)
         groups = optimizer.param_groups
         self._notice_new_state()

@@ -1,0 +1,96 @@
+"""Hugging Face's Trainer on aiops. Importing this module imports `transformers`."""
+
+from __future__ import annotations
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import transformers
+
+import aiops
+from aiops.protocol.modes import Mode
+from aiops.torch.accelerate import extend
+from aiops.torch.frameworks import launch, own_state
+from aiops.torch.frameworks.run import Run
+
+__all__ = ["Trainer", "TrainingArguments"]
+
+
+class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
+    """Takes the place of `transformers.TrainingArguments`. Under a launcher it starts the backend
+    "aiops", unless `ddp_backend` names another, and sets `use_cpu` where there is no GPU."""
+
+    ddp_backend: str | None
+    use_cpu: bool
+
+    def __post_init__(self) -> None:
+        if self.ddp_backend in (None, launch.BACKEND):
+            self.ddp_backend = None  # On a CPU, Accelerate refuses a name that it does not know.
+            launch.start_process_group(timedelta(seconds=self.ddp_timeout))
+        self.use_cpu = self.use_cpu or launch.needs_cpu_flag()
+        super().__post_init__()
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """Takes the place of `transformers.Trainer`, and trains the model's tables too.
+
+    With `mode` or `client`, or with a `ServerOptimizer` in `optimizers`, it adds no DDP, and its
+    optimizer becomes a `ServerOptimizer`. Give every trainer the whole dataset.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        mode: Mode | None = None,
+        client: aiops.BlockingClient | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._run = Run(mode, client)
+        super().__init__(*args, **kwargs)
+        self.callback_handler.callbacks.insert(0, _OneModelAtTheEnd(self._run))
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        extend(self.accelerator, self._run)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._run.waits_in_every_step:  # Counting all labels would make them wait.
+            self.args.average_tokens_across_devices = False
+        return super().get_batch_samples(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self._run.settle()
+        return super().evaluate(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with self._run.saving():
+            super()._save_checkpoint(*args, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        own_state.save(self._run, output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and self._run.replaces_ddp:
+            # Wrapping has replaced the loaded weights, if the servers had the job already.
+            self._load_from_checkpoint(checkpoint)
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None:
+            if os.path.isfile(os.path.join(checkpoint, transformers.trainer.OPTIMIZER_NAME)):
+                own_state.load(self._run, checkpoint)
+            self._run.settle(in_any_case=True)
+
+
+class _OneModelAtTheEnd(transformers.TrainerCallback):  # type: ignore[misc]
+    """It is the first callback, since others may save the model."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_training_stop:  # The best model is loaded before `on_train_end()`.
+            self._run.settle()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._run.settle()
