@@ -16,6 +16,7 @@ import aiops
 from aiops.torch import buffers, parallel_checkpoint
 from aiops.torch.averaging import Averager
 from aiops.torch.client import is_local, trainer
+from aiops.torch.frameworks import plain_trainer
 from aiops.torch.replicas import Replicas
 from aiops.torch.state import DATA_PARALLEL
 from aiops.torch.structure import Structure
@@ -90,6 +91,12 @@ class DataParallel(nn.Module):
             yield
         finally:
             self._no_sync = before
+
+    @property
+    def accepts_loss_kwargs(self) -> NoReturn:
+        """Hugging Face's Trainer looks for this on each model that it is given."""
+        plain_trainer.refuse_data_parallel()
+        raise AttributeError("accepts_loss_kwargs")
 
     def __getstate__(self) -> NoReturn:
         raise aiops.InvalidType("a DataParallel cannot be copied or saved; use its .module")
