@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import accelerate
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 
 import aiops
 from aiops.protocol.modes import Mode
-from aiops.torch.frameworks import launch, own_state
+from aiops.torch.frameworks import launch, own_state, tables
 from aiops.torch.frameworks.run import Run
 
 __all__ = ["Accelerator"]
@@ -97,20 +98,27 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._run.settle()
         super().wait_for_everyone()
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:
         with self._run.saving():
-            super().save_model(*args, **kwargs)
+            super().save_model(model, save_directory, *args, **kwargs)
+            tables.save_if_large(model, Path(save_directory, tables.FOLDER))
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         with self._run.saving():
             folder = super().save_state(*args, **kwargs)
             own_state.save(self._run, folder)
+            tables.save_if_large(nn.ModuleList(self._trained), Path(folder, tables.FOLDER))
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         self._run.settle()  # Or steps that are on their way would land on what is loaded.
         folders = []
-        with self.register_load_state_pre_hook(lambda _, folder: folders.append(folder)):
+
+        def before(_: object, folder: str) -> None:
+            folders.append(folder)
+            tables.load_if_saved(nn.ModuleList(self._trained), Path(folder, tables.FOLDER))
+
+        with self.register_load_state_pre_hook(before):
             super().load_state(*args, **kwargs)
         own_state.load(self._run, folders[0])
         self._run.settle(in_any_case=True)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -11,7 +11,7 @@ import transformers
 import aiops
 from aiops.protocol.modes import Mode
 from aiops.torch.accelerate import extend
-from aiops.torch.frameworks import launch, own_state
+from aiops.torch.frameworks import launch, own_state, tables
 from aiops.torch.frameworks.run import Run
 
 __all__ = ["Trainer", "TrainingArguments"]
@@ -63,6 +63,20 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._run.settle()
         return super().evaluate(*args, **kwargs)
 
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super().save_model(output_dir, *args, **kwargs)
+        tables.save_if_large(self.model, Path(output_dir or self.args.output_dir, tables.FOLDER))
+
+    def _load_from_checkpoint(self, checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        tables.load_if_saved(self.model, Path(checkpoint, tables.FOLDER))
+        super()._load_from_checkpoint(checkpoint, *args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()  # Rank 0 may still be saving the last tables.
+        tables.load_if_saved(self.model, Path(self.state.best_model_checkpoint, tables.FOLDER))
+        super()._load_best_model()
+        self._run.settle(in_any_case=True)
+
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with self._run.saving():
             super()._save_checkpoint(*args, **kwargs)
@@ -74,10 +88,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and self._run.replaces_ddp:
             # Wrapping has replaced the loaded weights, if the servers had the job already.
-            self._load_from_checkpoint(checkpoint)
+            super()._load_from_checkpoint(checkpoint)
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None:
-            if os.path.isfile(os.path.join(checkpoint, transformers.trainer.OPTIMIZER_NAME)):
+            if Path(checkpoint, transformers.trainer.OPTIMIZER_NAME).is_file():
                 own_state.load(self._run, checkpoint)
             self._run.settle(in_any_case=True)
 
@@ -87,10 +101,6 @@ class _OneModelAtTheEnd(transformers.TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, run: Run) -> None:
         self._run = run
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if control.should_training_stop:  # The best model is loaded before `on_train_end()`.
-            self._run.settle()
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._run.settle()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 import aiops
 from aiops.protocol.modes import Mode
-from aiops.torch.frameworks import launch, own_state
+from aiops.torch.frameworks import launch, own_state, tables
 from aiops.torch.frameworks.run import Run
 from aiops.torch.optimizer import ServerOptimizer
 
@@ -94,12 +95,15 @@ class Strategy(DDPStrategy):  # type: ignore[misc]
 
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
         super().save_checkpoint(checkpoint, filepath, storage_options)
+        tables.save_if_large(self.lightning_module, _beside(filepath, "tables"))
         if self._run.has_own_state and "optimizer_states" in checkpoint:
             path = self._own_file(filepath)
             self.checkpoint_io.save_checkpoint(self._run.own_state(), path, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         super().remove_checkpoint(filepath)
+        if self.is_global_zero and os.path.isdir(folder := _beside(filepath, "tables")):
+            shutil.rmtree(folder)
         if self._run.has_own_state:
             self.checkpoint_io.remove_checkpoint(self._own_file(filepath))
 
@@ -109,6 +113,7 @@ class Strategy(DDPStrategy):  # type: ignore[misc]
         return super().load_checkpoint(checkpoint_path, *args, **kwargs)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        tables.load_if_saved(self.lightning_module, _beside(self._loaded_from, "tables"))
         super().load_model_state_dict(checkpoint, strict)
         self._loaded = checkpoint, strict
 
@@ -132,9 +137,7 @@ class Strategy(DDPStrategy):  # type: ignore[misc]
             self.optimizers = optimizers
 
     def _own_file(self, checkpoint: Any) -> str:
-        """In a folder of its own, since Lightning reads the digits in its neighbours' names."""
-        folder, name = os.path.split(os.fspath(checkpoint))
-        return os.path.join(folder, "local_optimizers", f"{name}.{self.global_rank}")
+        return _beside(checkpoint, f"local_optimizer_{self.global_rank}")
 
     def _clip_gradients(
         self, optimizer: Any, clip_val: float = 0.0, gradient_clip_algorithm: Any = "norm"
@@ -169,3 +172,9 @@ class _OneModelAtTheEnd(pl.Callback):  # type: ignore[misc]
 
     def on_train_end(self, trainer: Any, _: Any) -> None:
         trainer.strategy._run.settle()
+
+
+def _beside(checkpoint: Any, suffix: str) -> str:
+    """In a folder of its own, since Lightning reads the digits in its checkpoints' neighbours."""
+    folder, name = os.path.split(os.fspath(checkpoint))
+    return os.path.join(folder, "aiops_state", f"{name}.{suffix}")

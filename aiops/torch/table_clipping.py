@@ -109,6 +109,7 @@ def _inside_clip_grad_norm(limited: bool = True) -> bool:
     collective would block.
     """
     for frame in frames():
-        if frame.f_code.co_name == "clip_grad_norm_" and frame.f_globals["__name__"] in _CLIPPERS:
+        module = frame.f_globals.get("__name__")
+        if frame.f_code.co_name == "clip_grad_norm_" and module in _CLIPPERS:
             return math.isfinite(frame.f_locals["max_norm"]) == limited
     return False

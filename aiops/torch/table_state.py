@@ -42,18 +42,22 @@ class TableState:
         self._first_step = self._trainer.step_count if self._trainer else 0
         self._warned = False
 
+    def fits(self) -> bool:
+        """Says whether a state dict would have the rows, and not only their checksum."""
+        return self._nbytes() <= self._max_bytes
+
     def entries(self) -> dict[str, Tensor]:
         """Returns tensors that share no memory with each other, as safetensors demands."""
         if _left_out.get():
             return {}
         client, name = self._client, self._name
-        if (nbytes := client.count_rows(name) * self._dim * 4) <= self._max_bytes:
+        if (nbytes := self._nbytes()) <= self._max_bytes:
             return {key: _tensor(array) for key, array in self._pull().items()}
         if not self._warned:
             self._warned = True
             log.warning(
                 "table %r has %d bytes of rows, over max_state_bytes=%d, so state_dict() has only "
-                "their checksum; save them with client.save()",
+                "their checksum; save them with client.save(), as aiops does within a framework",
                 *(name, nbytes, self._max_bytes),
             )
         return {_DIGEST: _tensor(np.frombuffer(client.digest(name).encode(), np.uint8))}
@@ -85,6 +89,9 @@ class TableState:
         """A state dict without the table loads strictly, which would hide that rows are lacking."""
         if self._client.count_rows(self._name) == 0:
             log.warning("the state dict has nothing for table %r, which has no rows", self._name)
+
+    def _nbytes(self) -> int:
+        return self._client.count_rows(self._name) * self._dim * 4
 
     def _pull(self) -> dict[str, np.ndarray[Any, Any]]:
         """A mirror or a checkpoint has no optimizer state."""

@@ -41,7 +41,7 @@ MODES = {
     "sync": aiops.Sync(),
     "async": aiops.Async(),
     "diloco": aiops.DiLoCo(every=3),
-    "averaging": aiops.DiLoCo(every=3, outer=aiops.SGD(lr=1)),
+    "averaging": aiops.DiLoCo(every=5, outer=aiops.SGD(lr=1)),
     "geo": aiops.Geo(every=100),  # It exchanges only when told to, so timing plays no part.
     "busy geo": aiops.Geo(every=3),
 }
@@ -78,6 +78,7 @@ class Model(transformers.GPT2LMHeadModel):
 class Case:
     way: str  # "gloo", "plain" (the framework's own classes), "ddp", or one of MODES.
     tables: bool = False
+    large: bool = False
     resume: bool = False
     same_job: bool = False
     own_optimizer: bool = False
@@ -235,13 +236,18 @@ def connect(job, mode=MODES["sync"]):
     return aiops.connect_blocking(job=job, mode=mode, rank=RANK, world_size=2, timeout=60)
 
 
+def table(client, large):
+    limit = {"max_state_bytes": 0} if large else {}
+    return aiops.torch.Embedding("users", WIDTH, aiops.Adagrad(**ADAGRAD), client=client, **limit)
+
+
 def train(case):
     job = (case.unbroken if case.same_job else case).name
     with connect(job, MODES.get(case.way, aiops.Sync())) as client:
         client.barrier()
         users = nn.Embedding(6, WIDTH) if case.tables else None
         if case.tables and case.way != "gloo":
-            users = aiops.torch.Embedding("users", WIDTH, aiops.Adagrad(**ADAGRAD), client=client)
+            users = table(client, case.large)
         if case.tables and not case.resume:
             users.load_state_dict({"weight": torch.arange(6.0 * WIDTH).view(6, WIDTH).sin() / 20})
             client.barrier()
@@ -266,6 +272,9 @@ def train(case):
             "optimizer": copy.deepcopy(optimizer.state_dict()["state"]),
             "saved": saved,
             "after the last step": replicas[0],
+            "rows": torch.from_numpy(client.pull_rows("users", [*range(6)]))
+            if case.large
+            else None,
             "before the first step": first,
             "checkpoint": checkpoint_of(case.unbroken),
             "seen": model.seen,
@@ -350,13 +359,14 @@ def without_use_cpu():
         huggingface.Trainer(Model(RANK), given, train_dataset=dataset(), client=client).train()
 
 
-def best_model():
-    """It is evaluated, saved and loaded in the middle of DiLoCo's periods, and trained again."""
+def best_model(way):
+    """It is evaluated, saved and loaded, in DiLoCo between exchanges, and then trained again."""
     changes = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2}
     changes |= {"load_best_model_at_end": True, "greater_is_better": True}  # So not the last.
-    given = arguments(huggingface.TrainingArguments, FOLDER / "best", **changes)
-    with connect("best model", MODES["diloco"]) as client:
-        model, data = Model(RANK), dataset()
+    given = arguments(huggingface.TrainingArguments, FOLDER / f"best {way}", **changes)
+    with connect(f"best {way}", MODES[way]) as client:
+        users = None if way == "diloco" else table(client, large=True)
+        model, data = Model(RANK, users), dataset()
         trainer = huggingface.Trainer(
             model, given, train_dataset=data, eval_dataset=data, client=client
         )
@@ -423,13 +433,16 @@ def main():
     cases = [Case("plain"), Case("plain", resume=True), Case("plain", tables=True)]
     for way, tables in itertools.product(["ddp", "sync", "async"], [False, True]):
         cases += [Case(way, tables), Case(way, tables, resume=True)]
+    for way, resume in itertools.product(["ddp", "sync", "async"], [False, True]):
+        cases += [Case(way, tables=True, large=True, resume=resume)]
     for way in "diloco", "geo":
         cases += [Case(way), Case(way, resume=True)]
     cases += [Case("averaging"), Case("busy geo"), Case("sync", True, own_optimizer=True)]
     cases += [Case(way, way == "sync", resume=True, same_job=True) for way in ("sync", "diloco")]
     cases += [Case(way, True, precision="16-mixed") for way in ("ddp", "sync")]
     run_all([*cases, Case("sync", precision="bf16-mixed")])
-    attempt("best model", best_model)
+    for way in "sync", "async", "diloco":
+        attempt(f"best model {way}", best_model, way)
     attempt("unprepared optimizer", unprepared_optimizer)
     for module in transformers, huggingface:
         attempt(f"DataParallel in {module.__name__}", data_parallel, module)

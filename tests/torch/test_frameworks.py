@@ -139,6 +139,7 @@ def test_the_last_local_steps_of_all_trainers_are_in_the_model(results, framewor
     [
         *(f"{way} resume" for way in ("plain", "ddp", "sync", "diloco", "geo")),
         *(f"{way} tables resume" for way in ("ddp", "sync")),
+        *(f"{way} tables large resume" for way in ("ddp", "sync")),
         *(f"{way} resume same_job" for way in ("sync tables", "diloco")),
     ],
 )
@@ -153,7 +154,7 @@ def test_resumes_to_the_result_of_an_unbroken_run(results, framework, case):
 
 
 @each_framework
-@pytest.mark.parametrize("case", ["async", "async tables"])
+@pytest.mark.parametrize("case", ["async", "async tables", "async tables large"])
 def test_async_resumes_with_the_state_of_its_checkpoint(results, framework, case):
     """No two runs are alike, so the checkpoint is compared with what the run starts from."""
     both, unbroken = results(f"{framework} {case} resume"), results(f"{framework} {case}")
@@ -165,8 +166,18 @@ def test_async_resumes_with_the_state_of_its_checkpoint(results, framework, case
         assert max(loaded) > len(each["seen"]) // 2  # More than both trainers have made since.
 
 
-def test_trainer_loads_the_best_model_and_trains_again(results):
-    first, second = results("best model")
+@each_framework
+@pytest.mark.parametrize("way", ["ddp", "sync"])
+def test_a_table_too_large_for_a_state_dict_is_in_the_checkpoint(results, framework, way):
+    expected, _ = results(f"{framework} gloo tables")
+    for each in results(f"{framework} {way} tables large resume"):
+        assert "users.values" not in each["saved"]
+        assert_close(each["rows"], expected["model"]["users.weight"], 2e-6)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async", "diloco"])
+def test_trainer_loads_the_best_model_and_trains_again(results, mode):
+    first, second = results(f"best model {mode}")
     assert first["step"] < STEPS
     assert first["loss"] == second["loss"] == first["best"]
     assert first["later loss"] < first["loss"]

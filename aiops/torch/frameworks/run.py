@@ -160,6 +160,8 @@ class Run:
             optimizer = ServerOptimizer(model, optimizer, client=self.client)
             optimizer.register_step_post_hook(weakly(self._note_step))
         self.optimizers.append(optimizer)
+        if not self._is_sync:  # Or a slow starter would begin from what a quick one has trained.
+            optimizer._training.client.barrier()
         return optimizer
 
     def _note_step(self, optimizer: Any, *_: object) -> None:

@@ -1,7 +1,8 @@
-"""Calls `aiops.torch.step()` for a framework whose loop knows only of its optimizers."""
+"""Steps and saves tables for a framework, which knows only of optimizers and state dicts."""
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from torch import nn
@@ -13,11 +14,26 @@ from aiops.torch import scaling, stepping
 from aiops.torch.anchors import is_anchor
 from aiops.torch.table_module import TableModule
 
+FOLDER = "aiops_tables"  # In a checkpoint that is a folder.
+
 
 def clients_in(model: nn.Module) -> dict[str, aiops.BlockingClient]:
     """The client of each of the model's tables, but for those that are only read."""
-    modules = (module for module in model.modules() if isinstance(module, TableModule))
-    return {module.name: module.client for module in modules if module._is_trainer}
+    return {module.name: module.client for module in _trained(model)}
+
+
+def save_if_large(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Rank 0 writes a checkpoint of aiops, if a table is too large for a state dict."""
+    for module in _trained(model):
+        if module.client.rank == 0 and not module._state.fits():
+            module.client.save(folder)
+            return
+
+
+def load_if_saved(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Every trainer calls it before it loads the state dict, which checks that the rows match."""
+    if (clients := clients_in(model)) and os.path.isdir(folder):
+        next(iter(clients.values())).load(folder, only=sorted(clients))
 
 
 def is_stepped_by(optimizer: Optimizer, model: nn.Module) -> bool:
@@ -51,3 +67,7 @@ def commit_with(
         return scaled_step(stepped, *args, **kwargs)
 
     vars(scaler)["step"] = step
+
+
+def _trained(model: nn.Module) -> list[TableModule]:
+    return [each for each in model.modules() if isinstance(each, TableModule) and each._is_trainer]
