@@ -22,7 +22,7 @@ __all__ = ["Accelerator"]
 _SHARDING = {"DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA"}
 
 
-class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
+class Accelerator(accelerate.Accelerator):
     """Takes the place of `accelerate.Accelerator`, whose DDP then runs on the backend "aiops".
 
     With `mode` or `client`, `prepare()` adds no DDP, and makes each optimizer a `ServerOptimizer`.

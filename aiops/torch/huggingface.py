@@ -17,7 +17,7 @@ from aiops.torch.frameworks.run import Run
 __all__ = ["Trainer", "TrainingArguments"]
 
 
-class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
+class TrainingArguments(transformers.TrainingArguments):
     """Takes the place of `transformers.TrainingArguments`. Under a launcher it starts the backend
     "aiops", unless `ddp_backend` names another, and sets `use_cpu` where there is no GPU."""
 
@@ -32,7 +32,7 @@ class TrainingArguments(transformers.TrainingArguments):  # type: ignore[misc]
         super().__post_init__()
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+class Trainer(transformers.Trainer):
     """Takes the place of `transformers.Trainer`, and trains the model's tables too.
 
     With `mode` or `client`, or with a `ServerOptimizer` in `optimizers`, it adds no DDP, and its
@@ -96,7 +96,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._run.settle(in_any_case=True)
 
 
-class _OneModelAtTheEnd(transformers.TrainerCallback):  # type: ignore[misc]
+class _OneModelAtTheEnd(transformers.TrainerCallback):
     """It is the first callback, since others may save the model."""
 
     def __init__(self, run: Run) -> None:

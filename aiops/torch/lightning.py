@@ -23,7 +23,7 @@ from aiops.torch.optimizer import ServerOptimizer
 __all__ = ["Strategy"]
 
 
-class Strategy(DDPStrategy):  # type: ignore[misc]
+class Strategy(DDPStrategy):
     """Lightning's DDP on the backend "aiops", with as many trainers as the launcher has started.
 
     With `mode` or `client`, or if `configure_optimizers()` returns a `ServerOptimizer`, there is no
@@ -151,7 +151,7 @@ class Strategy(DDPStrategy):  # type: ignore[misc]
             type(plugin).clip_gradients(plugin, optimizer, clip_val, gradient_clip_algorithm)
 
 
-class _Launched(TorchElasticEnvironment):  # type: ignore[misc]
+class _Launched(TorchElasticEnvironment):
     """The launcher says how many trainers there are, whatever `devices` and `num_nodes` are."""
 
     def local_rank(self) -> int:
@@ -167,7 +167,7 @@ class _Launched(TorchElasticEnvironment):  # type: ignore[misc]
             )
 
 
-class _OneModelAtTheEnd(pl.Callback):  # type: ignore[misc]
+class _OneModelAtTheEnd(pl.Callback):
     """It is the first callback, since the others and the module may save the model."""
 
     def on_train_end(self, trainer: Any, _: Any) -> None:
