@@ -80,9 +80,10 @@ class TableState:
             self._trainer.assign_state(name, state, replicated=True)
         elif not self._has_rows(state["ids"], state["values"]):
             raise aiops.Mismatch(
-                f"the state dict has other rows of table {name!r} than the servers, and a reader "
-                "cannot change them; load it with a trainer's client, or to keep the "
-                "servers' rows, delete the table's keys from the state dict"
+                f"the state dict has other rows of table {name!r} than the servers, and a "
+                "readonly client, a mirror or a checkpoint cannot change them; load it with a "
+                "trainer's client, or to keep the servers' rows, delete the table's keys from "
+                "the state dict"
             )
 
     def note_absence(self) -> None:
