@@ -18,6 +18,7 @@ from aiops.torch import buffers, carried, parallel_checkpoint, team
 from aiops.torch.averaging import Averager
 from aiops.torch.carried import Carried, Stateful
 from aiops.torch.client import has_shared_client, is_local, shared_client, trainer
+from aiops.torch.frameworks import plain_trainer
 from aiops.torch.replicas import Replicas
 from aiops.torch.state import DATA_PARALLEL
 from aiops.torch.team import Joining, Player
@@ -98,6 +99,12 @@ class DataParallel(nn.Module):
             yield
         finally:
             self._no_sync = before
+
+    @property
+    def accepts_loss_kwargs(self) -> NoReturn:
+        """Hugging Face's Trainer looks for this on each model that it is given."""
+        plain_trainer.refuse_data_parallel()
+        raise AttributeError("accepts_loss_kwargs")
 
     def join(
         self,
