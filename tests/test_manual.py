@@ -28,12 +28,14 @@ OUTPUTS = {
     ],
     "guides/failures": [r"rank 1 starts at step 50", r"(?s)ends with (\S+)\n.*ends with \1"],
     "guides/deploying": [r"rank 0 of 2 has \[0\.5 0\.5\]", r"Job hello: Sync, step 30"],
+    "guides/frameworks": [r"final loss 0\.\d\d"],
     "guides/serving": [
         r"loaded: \['head.bias', 'user', 'item'\] new: \['head.weight', 'city'\]",
         r"step 600: \d+ items changed, 100% right",
         r"deleted job 'monday'",
     ],
 }
+MARKS = {"guides/frameworks": pytest.mark.frameworks}
 
 
 def session_of(page):
@@ -52,7 +54,7 @@ def session_of(page):
 
 
 @pytest.mark.timeout(200)
-@pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in OUTPUTS])
 def test_a_page_runs(name, tmp_path):
     page = (ROOT / f"docs/{name}.md").read_text()
     for source, file in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", page, re.DOTALL):
