@@ -16,6 +16,10 @@ from tests.torch import test_following as following
 from tests.torch.models import assert_same
 from tests.torch.scripts import OVERLAP, Session, assert_as_one_process
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="removed from torch"
+)
+
 
 def is_pending(model):
     parameters = (vars(module)["_parameters"] for module in model.modules())
@@ -242,6 +246,7 @@ def test_a_thread_that_waits_for_a_weight_does_not_hold_up_the_steps_end(client,
         assert torch.equal(weight.result(), torch.from_numpy(pulled))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*jit.script")
 def test_torchscript_and_subclasses_of_parameter_are_waited_for_at_once(client):
     class Marked(nn.Parameter):
@@ -259,6 +264,7 @@ def test_torchscript_and_subclasses_of_parameter_are_waited_for_at_once(client):
     assert_same(trained(Session(client, OVERLAP)), trained(Session()))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*jit.script")
 def test_a_layer_that_is_scripted_later_is_waited_for_at_once(client):
     run = Session(client, OVERLAP)
