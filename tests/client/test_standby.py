@@ -48,3 +48,15 @@ async def test_a_series_goes_on_after_the_root_of_a_broadcast_has_left(team):
     await series.wait()
     assert count[0] == 1
     await other.barrier()
+
+
+async def test_what_was_missed_is_not_forgotten_when_the_server_restarts(connect, durable):
+    await (server := durable("state")).until_ready()
+    first, second = [await connect(at=[server.address], rank=r, world_size=2) for r in range(2)]
+    standing = asyncio.create_task(first.stand_by("resting"))
+    await second.barrier()
+    await server.restart()
+    assert await second.stand_by("done") == ("gathered", False, False)
+    assert await standing == ("gathered", True, False)
+    for client in (first, second):
+        await client.close()

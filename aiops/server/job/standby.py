@@ -17,7 +17,7 @@ class _Wait:
     needs_min_trainers: bool
     is_joining: bool
     reply: Reply
-    missed: bool = False  # A meeting has taken place without it.
+    missed: bool  # A meeting has taken place without it.
 
 
 class Standby:
@@ -34,11 +34,17 @@ class Standby:
         return member in self._waits
 
     def add(
-        self, member: Member, label: str, needs_min_trainers: bool, is_joining: bool, reply: Reply
+        self,
+        member: Member,
+        label: str,
+        needs_min_trainers: bool,
+        is_joining: bool,
+        reply: Reply,
+        missed: bool,
     ) -> None:
         if member in self._waits:
             raise WireError("a trainer stands by once at a time")
-        self._waits[member] = _Wait(label, needs_min_trainers, is_joining, reply)
+        self._waits[member] = _Wait(label, needs_min_trainers, is_joining, reply, missed)
 
     def forget(self, member: Member) -> None:
         self._waits.pop(member, None)

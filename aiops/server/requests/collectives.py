@@ -49,7 +49,10 @@ def stand_by(session: Session, message: Message) -> None:
         raise WireError("the label of a trainer that stands by is too long")
     needs_min_trainers, is_joining = message.get("min_trainers", bool), message.get("joining", bool)
     meetings = session.arbiter().meetings
-    meetings.standby.add(member, label, needs_min_trainers, is_joining, session.reply(message))
+    # Noted in the request, since only that outlasts a restart of this server.
+    missed = message.fields.setdefault("tickets", meetings.tickets) != meetings.tickets
+    reply = session.reply(message)
+    meetings.standby.add(member, label, needs_min_trainers, is_joining, reply, missed)
     meetings.reconsider()
 
 
