@@ -20,7 +20,7 @@ from aiops.protocol.collectives import GATHERED, STEP_IS_DUE
 from aiops.torch import pending, sync_batch_norm
 from aiops.torch.averaging import Averager
 from aiops.torch.carried import Carried
-from aiops.torch.handover import Handover, Role, hand_over
+from aiops.torch.handover import Export, Handover, Role, hand_over
 from aiops.torch.portable import Encoder
 from aiops.torch.replicas import retried, text_from
 from aiops.torch.step_ends import StepEnds
@@ -219,10 +219,15 @@ class Team:
             if not player.is_copy:
                 player.averager.follow()
         self._gather(_TRAINING, min_trainers=self._can_hand_over())
-        handover = hand_over(self._client, Role.TRAINING, self._export_for_restart)
+        self._hand_over(Role.TRAINING, self._export_for_restart)
+
+    def _hand_over(self, role: Role, export: Export) -> Handover:
+        """Leaves all trainers alike, whether they take part from a step or from `join()`'s end."""
+        handover = hand_over(self._client, role, export)
         self._is_asked = False
         if handover.takers:
             self._start_over()
+        return handover
 
     def _before_joined_forward(self, player: Player, joining: Joining) -> None:
         """As under DDP's `join()`, the buffers are those of the highest rank that has data left."""
@@ -241,7 +246,7 @@ class Team:
 
         if retried(self._client, "DataParallel/forward", meet):
             self._gather(_TRAINING)
-            raise _ran_out(hand_over(self._client, Role.STOPPING, self._export))
+            raise _ran_out(self._hand_over(Role.STOPPING, self._export))
         if shares:
             replicas.buffers.unpack()
 
@@ -252,12 +257,11 @@ class Team:
             player.averager.before_forward()
         while True:
             role = Role.BEHIND if self._gather(_FINISHED) else role
-            handover = hand_over(client, role, self._export)
+            handover = self._hand_over(role, self._export)
             if handover.ranks(Role.STOPPING):
                 raise _ran_out(handover)
             if not handover.ranks(Role.TRAINING):
                 break
-        self._is_asked = False
         if not handover.ranks(Role.FINISHED):
             raise aiops.Error(
                 f"the trainers that went on after rank {client.rank} ran out of data left before "

@@ -331,3 +331,38 @@ def test_two_wrappers_are_handed_over_when_both_have_been_updated(servers, job):
     live, restarted = restart_in_thread(connector(servers, job, 2), adversaries, adversaries)
     assert restarted[0] == 2
     assert_same(live[1], restarted[1], 0)
+
+
+def test_a_restart_in_the_step_before_join_throws(servers, job):
+    """Rank 0 has run out, so it sees the handover only from the end of `join()`."""
+    connect, asked, connected = connector(servers, job, 3), threading.Event(), threading.Event()
+
+    def script(client, counts):
+        model, progress = network(), Progress()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        wrapper = DataParallel(model, client=client, state={"sgd": optimizer, "at": progress})
+        for count in counts:
+            with contextlib.suppress(RuntimeError), wrapper.join(throw_on_early_termination=True):
+                while progress.step < count:
+                    if progress.step == 1:
+                        asked.set()
+                        assert connected.wait(30)
+                    wrapper(inputs(progress.step, client.rank)).sum().backward()
+                    optimizer.step()
+                    progress.step += 1
+        return progress.step, model.state_dict()
+
+    def live(client):
+        with client:
+            return script(client, [2 + client.rank, 4])
+
+    def restarted():
+        assert asked.wait(30)
+        with connect(2) as client:
+            connected.set()
+            return script(client, [3, 4])
+
+    *clients, doomed = map(connect, range(3))
+    doomed.close()
+    for ended in (ends := in_threads(*(functools.partial(live, c) for c in clients), restarted)):
+        assert_same(ended, (4, ends[0][1]), 0)
