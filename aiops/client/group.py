@@ -116,6 +116,11 @@ class Group:
         self._keeper.start()
         exiting.remember(self, self._leave)
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether any collective is under way."""
+        return bool(self._collectives)
+
     def start(
         self, call: str, parts: Iterable[Route] = (), timeout: float | None = None
     ) -> Pending:

@@ -87,7 +87,8 @@ class Plan:
             name = "SUM"
             if result is not None:
                 self.afterwards.insert(0, lambda: result.div_(self.size, rounding_mode="trunc"))
-        self.routes.append(aiops.Route(None, receiver, values, result, _OPS[name]))
+        room = None if result is None else _aliased(result)
+        self.routes.append(aiops.Route(None, receiver, _aliased(values), room, _OPS[name]))
 
     def per_rank(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if len(tensors) != self.size:
@@ -141,7 +142,15 @@ def op_name(op: Any) -> str:
 def sendable(flat: Tensor) -> Tensor:
     """Views the dtypes that the servers cannot compute with, such as float8, as bytes."""
     is_narrow = _is_inexact(flat) and flat.element_size() < (8 if flat.is_complex() else 2)
-    return flat.view(torch.uint8) if is_narrow else flat
+    return _aliased(flat.view(torch.uint8) if is_narrow else flat)
+
+
+def _aliased(flat: Tensor) -> Tensor:
+    """The same memory in a storage of its own: one that NumPy has seen can never be resized."""
+    if not flat.is_cpu:
+        return flat
+    storage = flat.untyped_storage()[:]
+    return flat.new_empty(0).set_(storage, flat.storage_offset(), flat.shape, (1,))
 
 
 def apart(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> list[Tensor]:

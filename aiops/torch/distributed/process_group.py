@@ -80,9 +80,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
             self._group.timeout = timeout.total_seconds()
 
     def shutdown(self) -> None:
-        if sys.exception() is not None and not all(each.ended for each in [*self._unfinished]):
-            self.abort()  # The others may never make the calls that these wait for.
-        elif self._group is not None:
+        if self._group is None:
+            return
+        if sys.exception() is not None and self._group.is_busy:
+            self._group.abort()  # The others may never make the calls that it waits for.
+        else:
             self._group.close()
 
     def abort(self) -> None:
@@ -301,8 +303,10 @@ class ProcessGroup(_Base):  # type: ignore[misc]
                     parts.append(self._group.start(plan.call, plan.routes, opts.seconds))
         work = self._work([*parts, *after], plans)
         if opts.is_async:
-            self._unfinished[work] = None
-            work.on_end(lambda: (work.exception(), self._unfinished.pop(work)))
+            # Barriers that held each other would take exponential time to go through.
+            own = Work(parts, [], lambda: None, self._ranks) if after else work
+            self._unfinished[own] = None
+            own.on_end(lambda: (own.exception(), self._unfinished.pop(own)))
         return work
 
     def _message(self, plan: Plan, post: Callable[[aiops.Group], aiops.Pending]) -> Work:

@@ -347,3 +347,34 @@ def test_the_bytes_follow_the_operation(ranks, own_server):
     expected |= {all_gather: [3, 6], gather: [2, 2], scatter: [2, 2], all_to_all: [6, 6]}
     ranks.servers = own_server.address
     assert ranks.run(all_traffic, os.fspath(ranks.store), [*expected], init=False)[0] == expected
+
+
+def many_barriers(rank):
+    apart = dist.new_group()
+    if rank:
+        dist.barrier(apart)
+    works = [dist.barrier(async_op=True) for _ in range(40)]
+    if not rank:
+        dist.barrier(apart)
+    works[-1].wait()
+    assert all(work.is_completed() for work in works)
+
+
+def test_many_barriers_may_be_under_way(ranks):
+    ranks.run(many_barriers)
+
+
+def resizing(rank):
+    share, whole, empty = values(rank, (4,)).clone(), torch.empty(4 * SIZE), torch.empty(0)
+    dist.all_gather_into_tensor(whole, share)
+    dist.all_reduce(share)
+    dist.all_reduce(empty)
+    if rank < 2:
+        (dist.recv if rank else dist.send)(share, 1 - rank)
+    for tensor in (share, whole, empty):
+        tensor.resize_(100)
+        tensor.untyped_storage().resize_(0)  # As FSDP frees what it has gathered.
+
+
+def test_tensors_can_be_resized_afterwards(ranks):
+    ranks.run(resizing)

@@ -170,3 +170,26 @@ def misusing(rank):
 
 def test_a_refused_call_leaves_the_group_usable(ranks):
     ranks.run(misusing)
+
+
+def interrupted(rank, path):
+    store = dist.FileStore(f"{path} apart", SIZE)
+    store.set_timeout(timedelta(seconds=15))
+    if rank:
+        store.wait(["left"])
+        with raises(aiops.MemberLost, "rank 0"):
+            dist.barrier()
+        return
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            dist.all_reduce(torch.ones(3))
+        finally:
+            dist.destroy_process_group()
+    signal.signal(signal.SIGALRM, before)
+    store.set("left", "")
+
+
+def test_destroying_does_not_wait_for_a_blocking_call_that_was_interrupted(ranks):
+    ranks.run(interrupted, ranks.store)
