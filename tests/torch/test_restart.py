@@ -333,36 +333,51 @@ def test_two_wrappers_are_handed_over_when_both_have_been_updated(servers, job):
     assert_same(live[1], restarted[1], 0)
 
 
-def test_a_restart_in_the_step_before_join_throws(servers, job):
-    """Rank 0 has run out, so it sees the handover only from the end of `join()`."""
-    connect, asked, connected = connector(servers, job, 3), threading.Event(), threading.Event()
+def restart_beside_join(connect, counts, dies_in=None, **options):
+    """Each rank has a `join()` for each of its `counts`. Rank 2 comes back in step 1, and rank 1
+    fails after the forward pass of step `dies_in`."""
+    asked, connected = threading.Event(), threading.Event()
 
-    def script(client, counts):
+    def script(client):
         model, progress = network(), Progress()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         wrapper = DataParallel(model, client=client, state={"sgd": optimizer, "at": progress})
-        for count in counts:
-            with contextlib.suppress(RuntimeError), wrapper.join(throw_on_early_termination=True):
+        for count in counts[client.rank]:
+            with contextlib.suppress(RuntimeError), wrapper.join(**options):
                 while progress.step < count:
                     if progress.step == 1:
                         asked.set()
                         assert connected.wait(30)
-                    wrapper(inputs(progress.step, client.rank)).sum().backward()
+                    loss = wrapper(inputs(progress.step, client.rank)).sum()
+                    if (client.rank, progress.step) == (1, dies_in):
+                        raise KeyError
+                    loss.backward()
                     optimizer.step()
                     progress.step += 1
         return progress.step, model.state_dict()
 
     def live(client):
-        with client:
-            return script(client, [2 + client.rank, 4])
+        with contextlib.suppress(KeyError), client:
+            return script(client)
 
     def restarted():
         assert asked.wait(30)
         with connect(2) as client:
             connected.set()
-            return script(client, [3, 4])
+            return script(client)
 
     *clients, doomed = map(connect, range(3))
     doomed.close()
-    for ended in (ends := in_threads(*(functools.partial(live, c) for c in clients), restarted)):
+    return in_threads(*(functools.partial(live, each) for each in clients), restarted)
+
+
+def test_a_restart_in_the_step_before_join_throws(servers, job):
+    connect, counts = connector(servers, job, 3), [(2, 4), (3, 4), (3, 4)]
+    ends = restart_beside_join(connect, counts, throw_on_early_termination=True)
+    for ended in ends:
         assert_same(ended, (4, ends[0][1]), 0)
+
+
+def test_a_restarted_trainer_may_be_the_last_with_data_at_once(servers, job):
+    first, _, last = restart_beside_join(connector(servers, job, 3), [[1], [5], [5]], dies_in=2)
+    assert_same(first, (5, last[1]), 0)

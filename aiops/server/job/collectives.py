@@ -94,7 +94,8 @@ class Meetings:
             # in a different call: that would last until somebody is dropped.
             present = [member for member in self._roster if member in meeting.replies]
             absent = [member for member in self._roster if member not in meeting.replies]
-            if all(member.newcomer for member in present) and self._are_elsewhere(absent):
+            is_lost = all(member.newcomer for member in present) and self._are_elsewhere(absent)
+            if is_lost and not self.standby.leaves_the_work_to(present):
                 fault = "the other trainers are past it; after joining, call step() first"
                 self._fail(name, InvalidArgument(f"{meeting.call} failed: {fault}"))
                 continue

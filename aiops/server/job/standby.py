@@ -29,6 +29,7 @@ class Standby:
         self._roster = roster
         self._waits: dict[Member, _Wait] = {}
         self._joining: set[Member] = set()  # From being gathered until their next meeting.
+        self._joined: set[Member] = set()  # From being gathered on.
 
     def __contains__(self, member: Member) -> bool:
         return member in self._waits
@@ -49,6 +50,12 @@ class Standby:
     def forget(self, member: Member) -> None:
         self._waits.pop(member, None)
         self._joining.discard(member)
+        self._joined.discard(member)
+
+    def leaves_the_work_to(self, newcomers: list[Member]) -> bool:
+        """Says whether these have joined in a gathering, and only they are left to go on."""
+        established = (member for member in self._roster if not member.newcomer)
+        return self._joined.issuperset(newcomers) and all(each in self for each in established)
 
     def stays_newcomer(self, member: Member) -> bool:
         """Is asked at each of its meetings. The first after a gathering is no sign that a joiner
@@ -107,4 +114,5 @@ class Standby:
         wait = self._waits.pop(member)
         if wait.is_joining and reason == GATHERED:
             self._joining.add(member)
+            self._joined.add(member)
         wait.reply.send({"reason": reason, "missed": wait.missed, "newcomer": member.newcomer})
