@@ -152,8 +152,8 @@ async def test_an_assign_does_not_leak_into_a_slower_trainers_last_step(
     slow, proxy = await behind_proxy(rank=0, world_size=2)
     fast, replica = await connect(1, rank=1, world_size=2), ZEROS.copy()
     await fast.register("w", replica, aiops.SGD(lr=1))
-    proxy.down.allow(0)
     await fast.send_grad("w", aiops.SelectedRows(np.arange(SIZE), 2 * ONES) if sparse else 2 * ONES)
+    proxy.down.allow(0)  # Only now: loading numba may take longer than a link may be silent.
     step = asyncio.create_task(slow.step())
     await fast.step()
     await fast.assign("w", 7 * ONES)

@@ -337,8 +337,9 @@ def test_loaded_rows_are_put_in_order_of_age_and_counted_in_slices(monkeypatch):
     index, by_age = table.storage.index, ids[100 + np.argsort(stamps[100:])]
     rows = np.empty(count, np.int64)
     rows = rows[: table_kernels.oldest(index._links.flat, index.stamps.flat, count, 0, rows)]
-    assert index.keys.flat[rows].tolist() == by_age[-15_000:].tolist()
-    alive = np.count_nonzero(steps[100:] >= 50_000)
+    assert index.keys.flat[rows].tolist() == by_age[-np.sum(steps[100:] >= 50_000) :].tolist()
+    table.header.set(step=120_000)  # More rows expire, and linger.
+    alive = np.count_nonzero(steps[100:] >= 70_000)
     assert len(list(table.counting())) > 5
     assert slices.finish(table.counting()) == alive
     assert table.count() == pytest.approx(alive, rel=0.15)
