@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -55,9 +57,23 @@ class Trainer(transformers.Trainer):
         extend(self.accelerator, self._run)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._run.waits_in_every_step:  # Counting all labels would make them wait.
-            self.args.average_tokens_across_devices = False
-        return super().get_batch_samples(*args, **kwargs)
+        with self._counting_own_labels():
+            return super().get_batch_samples(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._counting_own_labels():
+            return super().training_step(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _counting_own_labels(self) -> Iterator[None]:
+        """Counting all labels would make the trainers wait. The setting is put back, since
+        evaluations and other Trainers read these arguments too."""
+        wanted = self.args.average_tokens_across_devices
+        self.args.average_tokens_across_devices = wanted and self._run.waits_in_every_step
+        try:
+            yield
+        finally:
+            self.args.average_tokens_across_devices = wanted
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         self._run.settle()
