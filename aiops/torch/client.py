@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -19,22 +19,22 @@ if torch.__version__ < "2.6":  # This text compares as a version.
 Readable: TypeAlias = aiops.BlockingClient | aiops.Weights
 
 _reading_from = ContextVar[Readable | None]("what new table modules read", default=None)
-_shared_mode = ContextVar[Mode]("the mode in which the shared client connects")
+_shared_options = ContextVar[dict[str, Any]]("how the shared client connects")
 
 
 @functools.cache
 def shared_client() -> aiops.BlockingClient:
     """This process's client, connected from the environment on first use and closed at exit."""
-    return aiops.connect_blocking(mode=_shared_mode.get(aiops.Sync()))
+    return aiops.connect_blocking(**_shared_options.get({}))
 
 
-def shared_client_in(mode: Mode) -> aiops.BlockingClient:
-    """The shared client, which has this mode unless it was connected before."""
-    token = _shared_mode.set(mode)
+def shared_client_in(mode: Mode, job: str) -> aiops.BlockingClient:
+    """The shared client, which has this mode and job unless it was connected before."""
+    token = _shared_options.set({"mode": mode, "job": job})
     try:
         return shared_client()
     finally:
-        _shared_mode.reset(token)
+        _shared_options.reset(token)
 
 
 def has_shared_client() -> bool:

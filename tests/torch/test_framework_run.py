@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import aiops
+from aiops.spawn import child_environment
 from aiops.torch import Embedding
 from aiops.torch.frameworks import own_state, tables
 from aiops.torch.frameworks.run import Run
@@ -88,3 +89,25 @@ def test_saving_gives_one_model_and_keeps_each_trainers_state(on_two_trainers, m
     assert first[0].equal(second[0])
     torch.testing.assert_close(first[0], torch.full((1, 2), 2.0))
     assert second[1].equal(torch.full((1, 2), 3.0))
+
+
+FRESH_RUN = """
+import os, torch, aiops
+from aiops.torch.frameworks.run import Run
+
+model = torch.nn.Linear(1, 1, bias=False)
+torch.nn.init.ones_(model.weight)
+sgd = torch.optim.SGD(model.parameters(), 1)
+optimizer = Run(aiops.Sync(), None).adopt(model, sgd, None, (0, 1))
+model(torch.ones(1)).backward()
+optimizer.step()
+print(model.weight.item(), flush=True)
+os._exit(0)  # As if killed.
+"""
+
+
+def test_a_run_with_a_mode_never_finds_the_weights_of_an_earlier_one(servers):
+    environment = child_environment() | {"AIOPS_SERVERS": servers[0]}
+    for _ in range(2):
+        output = subprocess.check_output([sys.executable, "-c", FRESH_RUN], env=environment)
+        assert float(output) == 0

@@ -1,16 +1,18 @@
-"""Starts `torch.distributed` on the backend "aiops" before a framework picks another."""
+"""Starts a run: `torch.distributed` on "aiops" before a framework picks a backend, and its job."""
 
 from __future__ import annotations
 
 import os
+import secrets
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from aiops.protocol.collectives import GROUP_PREFIX
 from aiops.torch.distributed.process_group import NAME as BACKEND
 
-__all__ = ["BACKEND", "is_launched", "needs_cpu_flag", "start_process_group"]
+__all__ = ["BACKEND", "is_launched", "needs_cpu_flag", "new_job", "start_process_group"]
 
 
 def is_launched() -> bool:
@@ -28,3 +30,12 @@ def needs_cpu_flag() -> bool:
 def start_process_group(timeout: timedelta | None) -> None:
     if is_launched() and not dist.is_initialized():
         dist.init_process_group(BACKEND, timeout=timeout)
+
+
+def new_job(world_size: int) -> str:
+    """Returns the same name on all ranks, of a job that ends with them as a group's does. A
+    framework resumes from its own checkpoints, so no run must find the weights of another."""
+    names = [GROUP_PREFIX + secrets.token_hex(12)]
+    if world_size > 1:
+        dist.broadcast_object_list(names)
+    return names[0]

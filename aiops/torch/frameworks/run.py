@@ -14,7 +14,7 @@ import aiops
 from aiops.protocol.modes import Mode
 from aiops.torch import bindings
 from aiops.torch.client import is_local, shared_client_in, trainer
-from aiops.torch.frameworks import tables
+from aiops.torch.frameworks import launch, tables
 from aiops.torch.hooks import weakly
 from aiops.torch.optimizer import ServerOptimizer
 
@@ -66,7 +66,7 @@ class Run:
         for name, client in tables.clients_in(model).items():
             self._use(client, f"table {name!r}")
         if self.replaces_ddp and self.client is None:
-            self.client = shared_client_in(self._mode or aiops.Sync())
+            self.client = shared_client_in(self._mode or aiops.Sync(), launch.new_job(place[1]))
         if self.client is None:
             return optimizer
         self._require_fit(self.client, place)
