@@ -19,6 +19,7 @@ from aiops.torch.distributed.plans import Plan, apart, op_name, sendable
 from aiops.torch.distributed.work import Work
 
 NAME = "aiops"
+TORCH_MIN = "2.13"  # The oldest that is tested. On 2.6, functional collectives hang.
 
 _OPTIONS = "servers", "token", "transport", "tls"
 # Its stubs differ between versions of torch, and lack the constructor that subclasses call.
@@ -32,6 +33,11 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     supports_splitting = supports_coalescing = False
 
     def __init__(self, setup: Any, pg_options: Mapping[str, Any] | None) -> None:
+        if torch.__version__ < TORCH_MIN:
+            raise errors.InvalidArgument(
+                f"the backend {NAME!r} needs torch {TORCH_MIN} or newer, and found "
+                f"{torch.__version__}; upgrade torch, or use aiops.torch.DataParallel"
+            )
         rank, size = setup.group_rank, setup.group_size
         super().__init__(rank, size)
         self._name, self._description, self._store = setup.group_id, "", setup.store
@@ -70,6 +76,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
+        if self not in dist.distributed_c10d._world.pg_map:
+            return []  # While it is set up, devices would make torch attach its flight recorder.
         return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_available()]
 
     def _get_backend(self, device: torch.device) -> Any:
