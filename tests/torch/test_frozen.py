@@ -267,6 +267,17 @@ def test_a_checkpoint_refuses_another_base(join, tmp_path, store, wraps_first):
         load() if wraps_first else wrap()
 
 
+def test_a_warm_start_moves_adapters_to_another_base(join, tmp_path):
+    trained = Run(client := join(), store=False).train()
+    client.save(tmp_path / "saved")
+    run = Run(client := join(suffix=" again"), store=False, model=Lora(1))
+    assert client.load(tmp_path / "saved", strict=False).missing == []
+    assert_same(run.model.state_dict(), trained.model.state_dict() | {"base.weight": run.base})
+    assert run.base.equal(Lora(1).base.weight)
+    assert "base.weight" not in " ".join(client.names())
+    run.train()
+
+
 def differing(client, when):
     try:
         run = Run(client, store=False, model=Lora(client.rank if when == "at first" else 0))

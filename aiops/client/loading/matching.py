@@ -247,7 +247,8 @@ def _note_missing(
         prefix = prefixed(owners[0], "") if len(wrapped) > 1 else ""
         for key, entry in layout.entries().items():
             is_tied = isinstance(entry, Source) and entry.name in plan.loads
-            if not is_tied and loaded.isdisjoint((key, prefixed(owners[0], key))):
+            is_settled = is_tied or key in layout.frozen  # The script loads those by itself.
+            if not is_settled and loaded.isdisjoint((key, prefixed(owners[0], key))):
                 missing.append(prefix + key)
         in_models |= {each.name for each in layout.parameters.values()}
     taken = in_models | plan.loads.keys()
