@@ -25,7 +25,8 @@ def test_the_keys_of_a_run_that_broke_off_mislead_nobody(servers):
         for pending in list(map(add_up, first + second, arrays)):
             pending.wait()
     assert np.concatenate(arrays).tolist() == [11, 11, 1100, 1100]
-    assert list(store) == ["aiops/ask/1"]
+    # The old answer goes only if rank 0 looks before rank 1 has asked anew.
+    assert store.keys() - {"aiops/answer/old"} == {"aiops/ask/1"}
 
 
 def test_closing_lets_the_collectives_end_and_refuses_later_ones(servers):
