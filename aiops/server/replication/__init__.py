@@ -1,0 +1,1 @@
+"""Backups of shards, and the agreement between servers on who holds them."""
