@@ -7,6 +7,7 @@ import contextlib
 import os
 import socket
 import ssl
+from collections.abc import Callable
 from typing import Protocol, cast
 
 from wire.decoder import FrameDecoder, Receiver
@@ -56,6 +57,7 @@ class Connection(asyncio.BufferedProtocol):
         self.bytes_received = 0
         self.peer = "a peer"
         self.heard = False  # Set at each sign of life from the peer.
+        self.on_drained: Callable[[], None] | None = None  # Called after a write that had to wait.
         self._handler = handler
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport
@@ -66,7 +68,7 @@ class Connection(asyncio.BufferedProtocol):
         self._frame: Frame | None = None
         self._loans: Loans | None = None
         self._awaiting_room = False
-        self._reading_paused = self._yielding = False
+        self._reading_paused = self._yielding = self._held = False
         self._turn_began = 0
         self._close_timer: asyncio.TimerHandle | None = None
 
@@ -141,6 +143,11 @@ class Connection(asyncio.BufferedProtocol):
             self._turn_began, self._yielding = moved, True
             self._apply_back_pressure()
             self._loop.call_soon(self._end_yield)
+
+    def hold_reading(self, held: bool) -> None:
+        """Pauses reading for a reason of the owner's, or lets it go on."""
+        self._held = held
+        self._apply_back_pressure()
 
     def detach(self, memory: Array) -> None:
         """Copies what is still being sent from `memory`, so that the caller may change it."""
@@ -226,6 +233,8 @@ class Connection(asyncio.BufferedProtocol):
         self.heard |= self._reading_paused  # With reading paused, this is the only sign of life.
         self._write()
         self._apply_back_pressure()
+        if self.on_drained is not None:
+            self.on_drained()
 
     def _await_room(self, wanted: bool) -> None:
         if wanted != self._awaiting_room and self._socket is not None:
@@ -236,7 +245,8 @@ class Connection(asyncio.BufferedProtocol):
                 self._loop.remove_writer(self._socket.fileno())
 
     def _apply_back_pressure(self) -> None:
-        full = self.outbox.queued_bytes > QUEUED_BYTES_MAX and self._close_timer is None
+        full = self.outbox.queued_bytes > QUEUED_BYTES_MAX or self._held
+        full &= self._close_timer is None
         full |= self._yielding
         if full != self._reading_paused and not self._transport.is_closing():
             self._reading_paused = full
