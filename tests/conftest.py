@@ -15,7 +15,7 @@ from tests.special_servers import special  # noqa: F401
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-for variable in ("AIOPS_SERVERS", "AIOPS_TOKEN", "RANK", "WORLD_SIZE"):
+for variable in ("AIOPS_SERVERS", "AIOPS_TOKEN", "AIOPS_REPLICAS", "RANK", "WORLD_SIZE"):
     os.environ.pop(variable, None)
 
 # A shell's background job ignores SIGINT, and every process that a test starts would inherit that.

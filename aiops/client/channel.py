@@ -72,9 +72,9 @@ class Channel:
         tracer: Tracer | None,
     ) -> None:
         self.dialer = dialer
-        self.address = dialer.address
-        self.observer = None if tracer is None else ChannelObserver(tracer, self.address)
-        ledger = Ledger()
+        self.observer = None if tracer is None else ChannelObserver(tracer, dialer.name)
+        self._journal = dialer.journal
+        ledger = self._journal or Ledger()
         if self.observer is not None:
             ledger.on_sent = self.observer.framed
         self.connection = ThreadedConnection(
@@ -97,6 +97,11 @@ class Channel:
         self._sink: Sink | None = None  # The sink of the message being received.
         self._landing: Call | None = None  # The call whose arrays are being written.
         self._landing_ended = threading.Condition()
+
+    @property
+    def address(self) -> str:
+        """Where the shard is served. That changes with a failover."""
+        return self.dialer.address
 
     def message(
         self, op: str, fields: dict[str, Any], tensors: Sequence[Flat] = (), tag: object = None
@@ -146,6 +151,8 @@ class Channel:
         """Takes back the messages with an `unwanted` tag that have not begun to leave."""
         self.withdraw_from_gpu(unwanted)
         self.connection.withdraw(lambda message: unwanted(message.tag))
+        if self._journal is not None:
+            self._journal.detach(lambda message: unwanted(message.tag))
         if self.observer is not None:
             self.observer.withdrawn(unwanted)
 
@@ -169,12 +176,15 @@ class Channel:
 
     def close(self, error: errors.Error) -> None:
         self.fail(error)
+        self.dialer.give_up()
         with self._uploader_lock:
             if self._uploader is not None:
                 self._uploader.close()
         if self.dialer.sharing is not None:
             self.dialer.sharing.close()
         self.connection.close(self.message("goodbye", {}))
+        if self._journal is not None:
+            self._journal.clear()
         if self.dialer.sharing is not None:
             self.dialer.sharing.free_slots(sink for _, sink, _ in self._requests.copy().values())
 
@@ -256,6 +266,8 @@ class Channel:
                 listener(self, message)
                 self._monitor.notify()
             return
+        if self._journal is not None and message.op in ("ok", "error"):
+            self._journal.answered(message.request)
         call, _, _ = self._requests.get(message.request, (None, None, None))
         if call is None:
             return

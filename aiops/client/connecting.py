@@ -66,11 +66,15 @@ def connect(
     tls: ssl.SSLContext | None = None,
     min_trainers: int = 1,
     allow_lost_steps: bool = False,
+    replicas: int | None = None,
 ) -> Connecting:
     """Joins `job` on `servers`, a comma-separated string or a list of HOST:PORT in any order.
 
     Defaults come from AIOPS_SERVERS, AIOPS_TOKEN, RANK and WORLD_SIZE. With no servers and one
     trainer, it starts a server of its own, which stops on `close()`. Under torchrun, each
     node starts one.
+
+    With `replicas=2` each shard has a backup on another server, and the job outlives the loss of
+    any one of at least three. The default is AIOPS_REPLICAS, else what the job has, else 1.
     """
     return Connecting(resolve(**locals()))

@@ -6,6 +6,8 @@ import os
 
 from aiops.errors import InvalidArgument
 
+REPLICAS_VARIABLE = "AIOPS_REPLICAS"
+
 
 def rank() -> int | None:
     given = _integer("RANK")
@@ -14,6 +16,16 @@ def rank() -> int | None:
 
 def world_size() -> int | None:
     return _integer("SLURM_STEP_NUM_TASKS" if _placed_by_srun() else "WORLD_SIZE")
+
+
+def replicas() -> int | None:
+    if (given := _integer(REPLICAS_VARIABLE)) not in (None, 1, 2):
+        raise InvalidArgument(f"{REPLICAS_VARIABLE} must be 1 or 2, got {given}")
+    return given
+
+
+def torchrun_nodes() -> int:
+    return _integer("GROUP_WORLD_SIZE") or 1
 
 
 def can_host(world_size: int | None) -> bool:

@@ -1,114 +1,120 @@
-"""Reaches a client's servers, and learns who they are."""
+"""Finds a job's shards: the named servers themselves, or where the job's map says they are."""
 
 from __future__ import annotations
 
+import dataclasses
 import time
-from concurrent.futures import Future
-from typing import TypeAlias
+from collections.abc import Iterable
 
+from aiops.client import founding
 from aiops.client.channel import Channel
 from aiops.client.cluster import Cluster
-from aiops.client.packs import PackSink
-from aiops.dialing.dialer import Dialer
-from aiops.errors import ClientClosed, LimitExceeded, ServerUnavailable
-from aiops.protocol import SERVERS_MAX
-from aiops.protocol.addresses import format_address, parse_address
+from aiops.client.reaching import hang_up, reach, reach_servers
+from aiops.dialing.failover import JobEnded, ShardDialer
+from aiops.dialing.search import Whereabouts
+from aiops.errors import InvalidArgument, Mismatch, Timeout
+from aiops.protocol.modes import has_rounds
+from aiops.protocol.shard_map import ShardMap
 from wire import Message
-from wire.frames import field, items
-from wire.tls import Stream, socket_of
 
-_HELPER_GRACE_SECONDS = 2.0
-
-_Place: TypeAlias = tuple[str, int]  # A server with several shards, and one of them.
+_RETRY_SECONDS = 0.1
+_ENDING_SECONDS = 3.0  # Servers have forgotten a map this long after its job and its last session.
 
 
 async def greet(cluster: Cluster, addresses: list[str]) -> list[Message]:
-    """Opens the cluster's channels, and returns the shards' answers in their order."""
-    await _reach(cluster, addresses)
-    _drop_repeats(cluster)
-    if others := _other_shards(cluster.channels):
-        await _reach_shards(cluster, others)
-        _drop_repeats(cluster)
-    return [channel.dialer.greeting for channel in cluster.channels]
+    """Opens the cluster's channels, and returns the shards' answers in their order. For a
+    replicated job it sets `replicas` in the cluster's settings."""
+    start = time.monotonic()
+    # A session with shard 0 keeps an unused map alive, so those of waiting clients become rarer.
+    patience = _ENDING_SECONDS
+    while True:
+        waited = time.monotonic() - start
+        if is_overdue := waited > patience:
+            patience += waited
+        try:
+            if await _try_to_greet(cluster, addresses, is_overdue):
+                return [channel.dialer.greeting for channel in cluster.channels]
+        except JobEnded:
+            pass
+        hang_up(cluster.channels)
+        if waited > (timeout := cluster.settings.timeout):
+            raise Timeout(
+                f"connect() waited {timeout:g} s for an empty job {cluster.settings.job!r} with "
+                "replicas=2 to begin or to end; pass replicas=2, or use `aiops jobs delete`"
+            )
+        await cluster.monitor.wait(lambda: cluster.closed, _RETRY_SECONDS)
 
 
-def _drop_repeats(cluster: Cluster) -> None:
-    by_id: dict[str, Channel] = {}
-    for channel in cluster.channels:
-        if by_id.setdefault(channel.dialer.greeting.get("server", str), channel) is not channel:
-            channel.close(ClientClosed("two addresses of one server count once"))
-    cluster.channels = [by_id[id] for id in sorted(by_id)]
+def _leads_on(greeting: Message) -> bool:
+    """Says whether one server's answer tells where the job is, so that no other is needed."""
+    return greeting.fields.get("map") is not None
 
 
-def _place_of(channel: Channel) -> _Place | None:
-    if channel.dialer.greeting.fields.get("group") is None:
-        return None
-    group = channel.dialer.greeting.get("group", dict)
-    return field(group, "id", str), field(group, "index", int)
-
-
-def _other_shards(channels: list[Channel]) -> dict[_Place, str]:
-    """Returns the addresses of the reached servers' other shards. They get the host that the user
-    named, since a server may not know its own."""
-    named, others = set(map(_place_of, channels)), {}
-    for channel in channels:
-        if (place := _place_of(channel)) is not None:
-            host, _ = parse_address(channel.address)
-            ports = items(channel.dialer.greeting.fields["group"], "ports", int)
-            for index, port in enumerate(ports):
-                if (place[0], index) not in named:
-                    others[place[0], index] = format_address(host, port)
-    if (count := len(channels) + len(others)) > SERVERS_MAX:
-        raise LimitExceeded(f"these servers have {count} shards: the limit is {SERVERS_MAX}")
-    return others
-
-
-async def _reach_shards(cluster: Cluster, others: dict[_Place, str]) -> None:
-    hint = "open the ports of all shards, or if they are forwarded to others, name each in servers"
-    try:
-        await _reach(cluster, list(dict.fromkeys(others.values())))
-    except ServerUnavailable as error:
-        fault = str(error).partition("; ")[0]
-        raise ServerUnavailable(f"a server with --shards answered, but {fault}; {hint}") from None
-    for place in others.keys() - map(_place_of, cluster.channels):
-        raise ServerUnavailable(f"another server answers for the shard at {others[place]}; {hint}")
-
-
-async def _reach(cluster: Cluster, addresses: list[str]) -> None:
-    """Dials all addresses at once. Each channel starts as soon as its server answers, so that it
-    sends heartbeats while the others are awaited."""
+async def _try_to_greet(cluster: Cluster, addresses: list[str], is_overdue: bool) -> bool:
     settings = cluster.settings
-    dialers = [Dialer(address, settings.dial_options(), cluster.ended) for address in addresses]
-    dials = {dialer: cluster.monitor.start(dialer.open) for dialer in dialers}
-
-    def reached() -> list[Dialer]:
-        return [dialer for dialer, attempt in dials.copy().items() if attempt.done()]
-
-    deadline = time.monotonic() + settings.timeout + _HELPER_GRACE_SECONDS
+    if (guide := await reach_servers(cluster, addresses, _leads_on)) is not None:
+        map = ShardMap.from_fields(guide.dialer.greeting.get("map", dict))
+    elif settings.replicas != 2:
+        return True
+    elif any(_has_job(channel) for channel in cluster.channels):
+        raise _other_replicas(cluster, 1)
+    elif settings.readonly or settings.exists:
+        return True
+    else:
+        map = await founding.found(cluster)
+    servers, cluster.channels = cluster.channels, []
     try:
-        while dials:
-            if (left := deadline - time.monotonic()) <= 0:
-                missing = ", ".join(dialer.address for dialer in dials)
-                raise ServerUnavailable(f"no server at {missing} after {settings.timeout:g} s")
-            await cluster.monitor.wait(reached, left)
-            for dialer in reached():
-                stream = dials.pop(dialer).result()
-                channel = Channel(
-                    dialer,
-                    stream,
-                    cluster.monitor,
-                    cluster.replicas,
-                    PackSink(cluster.replicas),
-                    cluster.membership,
-                    cluster.tracer,
-                )
-                cluster.channels.append(channel)
-                channel.connection.start()
+        by_id = {each.dialer.greeting.get("server", str): each.address for each in servers}
+        if await _greet_shards(cluster, Whereabouts(map, addresses, by_id), is_overdue):
+            if not (_has_job(cluster.arbiter) or settings.exists):
+                await founding.wait_for_backups(cluster, servers)
+            cluster.settings = dataclasses.replace(settings, replicas=2)
+            return True
     finally:
-        for attempt in dials.values():
-            attempt.add_done_callback(_close_stream)
+        hang_up(servers)
+    if settings.readonly:  # It looks again later, as it does for any job that has yet to begin.
+        hang_up(cluster.channels)
+        await reach_servers(cluster, addresses)
+    return settings.readonly
 
 
-def _close_stream(attempt: Future[Stream]) -> None:
-    if attempt.exception() is None:
-        socket_of(attempt.result()).close()
+async def _greet_shards(cluster: Cluster, whereabouts: Whereabouts, is_overdue: bool) -> bool:
+    """Opens a session with each shard, unless the map is without a job and this client would not
+    begin one with replicas. Such a map is of a job that has just ended, or is about to begin."""
+    settings, shards = cluster.settings, range(len(whereabouts.map.shards))
+
+    async def open_sessions(shards: Iterable[int]) -> None:
+        options, rounds = settings.dial_options(), has_rounds(settings.mode)
+        dialers = [ShardDialer(whereabouts, shard, options, rounds) for shard in shards]
+        await reach(cluster, dialers)
+        cluster.channels.sort(key=lambda channel: channel.dialer.greeting.get("server", str))
+
+    if settings.replicas == 2 and not settings.readonly:
+        await open_sessions(shards)
+        return True
+    await open_sessions(shards[1:])
+    if not (any(map(_has_job, cluster.channels)) or is_overdue):
+        return False
+    await open_sessions(shards[:1])
+    if not _has_job(cluster.arbiter):
+        return False
+    if settings.replicas == 1:
+        raise _other_replicas(cluster, 2)
+    if settings.transport == "shm":
+        raise InvalidArgument(
+            f"job {settings.job!r} has replicas=2, which shares no memory with its servers, got "
+            'transport="shm"; use "auto"'
+        )
+    return True
+
+
+def _has_job(channel: Channel) -> bool:
+    return channel.dialer.greeting.fields.get("job") is not None
+
+
+def _other_replicas(cluster: Cluster, theirs: int) -> Mismatch:
+    return Mismatch(
+        f"job {cluster.settings.job!r} has replicas={theirs}, and this client has "
+        f"replicas={cluster.settings.replicas}; leave out replicas= and AIOPS_REPLICAS to join it "
+        "as it is. To change the number, save() the job, and load() it under another name"
+    )

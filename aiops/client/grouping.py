@@ -81,6 +81,7 @@ def connect_group(
             tls=tls,
             min_trainers=1,
             allow_lost_steps=False,
+            replicas=1,
         )
         cluster = Cluster(resolved, ThreadMonitor())
         resources.callback(cluster.abort, "connect_group() failed")

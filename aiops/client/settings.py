@@ -16,6 +16,7 @@ from aiops.protocol.addresses import format_address, parse_address, split_addres
 from aiops.protocol.compression import CODE_BYTES
 from aiops.protocol.modes import Async, Mode, Sync
 from aiops.protocol.placement import DISPATCHERS
+from aiops.protocol.shard_map import MIN_VOTERS
 
 DEFAULT_JOB = "default"
 
@@ -44,6 +45,7 @@ class Settings:
     tls: ssl.SSLContext | None
     min_trainers: int
     allow_lost_steps: bool
+    replicas: int | None  # None takes the job's number, or 1 for a new job.
 
     def dial_options(self) -> DialOptions:
         """The part of the settings that a `Dialer` needs."""
@@ -77,6 +79,7 @@ def resolve(
     tls: ssl.SSLContext | None,
     min_trainers: int,
     allow_lost_steps: bool,
+    replicas: int | None = None,
 ) -> Settings:
     addresses, replaces = named_servers(servers), rank is not None
     if not isinstance(mode, Mode):
@@ -111,6 +114,14 @@ def resolve(
             f"{who} needs servers: start them with `aiops server`, and name them in servers= or "
             "AIOPS_SERVERS"
         )
+    if replicas is not None:
+        replicas = checks.integer("replicas", replicas, 1, 2)
+    elif not readonly:  # The variable is about the job that this process trains.
+        replicas = environment.replicas()
+    if dry:
+        replicas = 1
+    elif replicas == 2:
+        _require_means_to_replicate(addresses, world_size, transport)
     if readonly:  # It takes no steps.
         mode, compression = Sync(), None
     return Settings(
@@ -135,6 +146,29 @@ def resolve(
         tls=tls,
         min_trainers=1 if dry else min_trainers,
         allow_lost_steps=checks.flag("allow_lost_steps", allow_lost_steps),
+        replicas=replicas,
+    )
+
+
+def _require_means_to_replicate(
+    addresses: list[str], world_size: int | None, transport: str
+) -> None:
+    asked = f"replicas=2 (or {environment.REPLICAS_VARIABLE}=2)"
+    if transport == "shm":
+        raise InvalidArgument(
+            f'{asked} shares no memory with its servers, got transport="shm"; use "auto"'
+        )
+    if addresses:
+        return
+    started = "connect() would start only one"
+    if environment.is_torchrun_job(world_size):
+        if (nodes := environment.torchrun_nodes()) >= MIN_VOTERS:
+            return
+        started = f"under torchrun each node starts one, which makes {nodes}"
+    raise InvalidArgument(
+        f"{asked} needs at least {MIN_VOTERS} servers, but none are named, and {started}; start "
+        "them with `aiops server` and name them in servers= or AIOPS_SERVERS, or use "
+        "`aiops run --replicas 2`"
     )
 
 

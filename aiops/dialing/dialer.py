@@ -19,6 +19,7 @@ from typing import Any
 from aiops import errors, protocol
 from aiops.dialing import descriptors, users
 from aiops.dialing.handshake import Handshake
+from aiops.dialing.journal import Journal
 from aiops.dialing.memory import SharedMemory
 from aiops.protocol.addresses import parse_address
 from wire import Message, WireError
@@ -32,8 +33,12 @@ log = logging.getLogger("aiops.client")
 _CONNECT_SECONDS = 10.0
 _RECONNECT_SECONDS = 1.5  # Short, or TCP's own back-off would outlast the server's grace.
 _BACKOFF_SECONDS_MIN, _BACKOFF_SECONDS_MAX = 0.01, 0.5
-_WARN_AFTER_SECONDS = 3.0
+WARN_AFTER_SECONDS = 3.0
 _HANG_UPS_MAX = 5  # A peer that hangs up more often on `hello` is no aiops server.
+
+
+class ShardFate(errors.ConnectionLost):
+    """What has become of a replicated shard, whichever server has told of it."""
 
 
 @dataclass(frozen=True)
@@ -53,14 +58,16 @@ class Dialer:
     """Connects to one server, with back-off between attempts. It remembers the session, so that a
     later connection can resume it."""
 
-    def __init__(self, address: str, options: DialOptions, given_up: threading.Event) -> None:
+    def __init__(self, address: str, options: DialOptions) -> None:
         self.address = address
+        self.name = address  # Among the client's shards. Unlike the address, it never changes.
         self.greeting: Message  # The server's answer to `hello`.
         self.awaits_server = options.awaits_server
         self.memory = options.memory
         self.sharing: Sharing | None = None
+        self.journal: Journal | None = None  # Only a replicated session has one.
         self._options = options
-        self._given_up = given_up
+        self._given_up = threading.Event()
         self._session = ""
         self._server_uid: int | None = None
         self._attempts = itertools.count(1)
@@ -68,19 +75,23 @@ class Dialer:
         self._counts: tuple[int, int] | None = None
         self._backoff = 0.0
 
+    def give_up(self) -> None:
+        """Ends the attempts that another thread is making, and all later ones."""
+        self._given_up.set()
+
     def open(self) -> Stream:
         """Opens a new session, and returns its stream. Waits for a server that is not up yet."""
         timeout, start, warned = self._options.timeout, time.monotonic(), False
         hang_ups: list[OSError] = []
         reason: Exception | None = None
         for left in self._tries(start + timeout):
-            if time.monotonic() - start > _WARN_AFTER_SECONDS and not warned:
+            if time.monotonic() - start > WARN_AFTER_SECONDS and not warned:
                 warned = True
                 log.warning(
                     "waiting up to %g s for a server at %s (%s)", timeout, self.address, reason
                 )
             try:
-                sock = _connect(self.address, min(_CONNECT_SECONDS, left))
+                sock = connect(self.address, min(_CONNECT_SECONDS, left))
             except OSError as error:  # An unknown name too: a cluster's DNS may learn of it late.
                 if not descriptors.can_open(1):
                     raise errors.LimitExceeded(descriptors.shortage("this process")) from None
@@ -155,15 +166,18 @@ class Dialer:
         self._counts, self._resumed_at = counts, now
         return now - self._advanced_at
 
-    def _greet(self, sock: socket.socket, seconds: float) -> Stream:
+    def _new_hello(self) -> dict[str, Any]:
         self._session = secrets.token_hex(16)
-        hello = {
+        return {
             "versions": [protocol.VERSION],
             "features": [protocol.RESUME],
             "session": self._session,
             "job": self._options.job,
             "timeout": self._options.timeout,
         }
+
+    def _greet(self, sock: socket.socket, seconds: float) -> Stream:
+        hello = self._new_hello()
         with self._authenticated(sock, seconds) as handshake:
             self.greeting = self._ask_offering_memory(handshake, sock, "hello", hello)
             self.greeting.get("incarnation", str)
@@ -179,8 +193,8 @@ class Dialer:
             self._backoff = 0.0
             return handshake.stream
 
-    def _ask_to_resume(self, received: int, left: float) -> tuple[Stream, int]:
-        request = {
+    def _new_resume(self, received: int) -> dict[str, Any]:
+        return {
             "session": self._session,
             "versions": [protocol.VERSION],
             "incarnation": self.greeting.fields["incarnation"],
@@ -188,7 +202,10 @@ class Dialer:
             "attempt": next(self._attempts),
             "received": received,
         }
-        sock = _connect(self.address, min(_RECONNECT_SECONDS, left))
+
+    def _ask_to_resume(self, received: int, left: float) -> tuple[Stream, int]:
+        request = self._new_resume(received)
+        sock = connect(self.address, min(_RECONNECT_SECONDS, left))
         with self._authenticated(sock, min(SILENCE_SECONDS, left)) as handshake:
             answer = self._ask_offering_memory(handshake, sock, "resume", request)
             if self._server_uid is not None and (uid := self._user_of(sock)) != self._server_uid:
@@ -252,7 +269,7 @@ class Dialer:
             sock.close()
             if isinstance(error, WireError):
                 raise self._not_aiops(error) from None
-            if isinstance(error, errors.Error):
+            if isinstance(error, errors.Error) and not isinstance(error, ShardFate):
                 raise type(error)(f"{self.address}: {error}") from None
             raise
 
@@ -280,7 +297,7 @@ def _is_near(sock: socket.socket) -> bool:
     return host == sock.getpeername()[0] or ipaddress.ip_address(host).is_loopback
 
 
-def _connect(address: str, seconds: float) -> socket.socket:
+def connect(address: str, seconds: float) -> socket.socket:
     sock = socket.create_connection(parse_address(address), seconds)
     try:
         # On loopback the kernel may pick the very port that is being tried as our own.

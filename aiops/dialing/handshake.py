@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from aiops import errors
@@ -29,9 +30,14 @@ class Handshake:
         sock.settimeout(_SLICE_SECONDS)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.stream: Stream = sock
+        self.refusal: dict[str, Any] = {}  # The fields of the error that the server has sent.
         self._socket = sock
-        self._deadline = time.monotonic() + seconds
         self._given_up = given_up
+        self.allow(seconds)
+
+    def allow(self, seconds: float) -> None:
+        """Sets a new deadline."""
+        self._deadline = time.monotonic() + seconds
 
     def encrypt(self, context: ssl.SSLContext, host: str) -> None:
         self.stream = tls = TlsStream(self._socket, context, host)
@@ -50,16 +56,24 @@ class Handshake:
             )
 
     def ask(self, op: str, fields: dict[str, Any]) -> Message:
-        outbox = Outbox()
-        outbox.put(Message(op, 1, fields))
-        frame = outbox.next_frame()
-        assert frame is not None
-        while not frame.advance(self._until_deadline(lambda: self.stream.sendmsg(frame.views))):
-            pass
+        self.send([Message(op, 1, fields)])
         answer = self._read_message()
         if answer.op == "error":
+            self.refusal = answer.fields
             raise errors.from_code(answer.get("code", str), answer.get("message", str))
         return answer
+
+    def send(self, messages: Iterable[Message], patience: float | None = None) -> None:
+        """With `patience`, each bit of progress moves the deadline that many seconds ahead."""
+        outbox = Outbox()
+        for message in messages:
+            outbox.put(message)
+        while (frame := outbox.next_frame()) is not None:
+            write = functools.partial(self.stream.sendmsg, frame.views)
+            while frame.views:
+                frame.advance(self._until_deadline(write))
+                if patience is not None:
+                    self.allow(patience)
 
     def _read_message(self) -> Message:
         """Reads one message and nothing after it, since later bytes belong to the session."""

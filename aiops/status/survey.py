@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from aiops.client import greeting
+from aiops.client import reaching
 from aiops.client.channel import Channel
 from aiops.client.cluster import Cluster
 from aiops.client.settings import Settings
@@ -71,7 +71,7 @@ def _sample(
 ) -> dict[str, _Sample]:
     cluster = Cluster(dataclasses.replace(settings, servers=[address]), ThreadMonitor())
     try:
-        run_blocking(greeting.greet(cluster, [address]))
+        run_blocking(reaching.reach_servers(cluster, [address]))
         for channel in list(cluster.channels):
             known = names.setdefault(channel.dialer.greeting.get("server", str), {})
             known[address] = channel.address

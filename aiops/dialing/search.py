@@ -1,0 +1,66 @@
+"""In which order a client asks a job's servers for a shard. It does no I/O, and is told the time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from aiops.protocol.shard_map import ShardMap
+from wire.ledger import SILENCE_SECONDS
+
+_PATIENCE_SECONDS_MIN = 0.5
+
+
+class Whereabouts:
+    """The newest map of a job that any of a client's sessions has heard of."""
+
+    def __init__(
+        self, map: ShardMap, named: Iterable[str] = (), by_id: Mapping[str, str] | None = None
+    ) -> None:
+        """The client may know a server by another address than the map does. It has `named` some,
+        and those that have answered are in `by_id`."""
+        self.map = map
+        by_id = by_id or {}
+        self.addresses = [by_id.get(server.id, server.address) for server in map.servers]
+        self.all_addresses = list(dict.fromkeys([*self.addresses, *named]))
+
+    def learn(self, map: ShardMap) -> None:
+        if map.epoch > self.map.epoch:
+            self.map = map
+
+    def holders(self, shard: int) -> list[str]:
+        """Returns the addresses of a shard's primary, and of its backup if it has one."""
+        map = self.map
+        copies = map.primaries[shard], map.backups[shard]
+        return [self.addresses[copy.server] for copy in copies if copy is not None]
+
+
+class Search:
+    """One search for a shard's primary. A server that does not answer is left out for as long as it
+    was waited for, and is then given twice the time, since it may only be far away or busy."""
+
+    def __init__(self, whereabouts: Whereabouts, shard: int) -> None:
+        self._whereabouts, self._shard = whereabouts, shard
+        self._patience: dict[str, float] = {}
+        self._left_out_until: dict[str, float] = {}
+        self._turn = shard
+
+    def next_round(self, now: float) -> list[str]:
+        """Returns whom to ask now: the shard's holders, and in turn one of the other servers, which
+        may know a newer map."""
+        holders = self._whereabouts.holders(self._shard)
+        due = [
+            address
+            for address in self._whereabouts.all_addresses
+            if self._left_out_until.get(address, now) <= now
+        ]
+        others = [address for address in due if address not in holders]
+        self._turn += 1
+        other = [others[self._turn % len(others)]] if others else []
+        return [address for address in holders if address in due] + other
+
+    def patience(self, address: str) -> float:
+        return self._patience.get(address, _PATIENCE_SECONDS_MIN)
+
+    def note_silent(self, address: str, now: float) -> None:
+        self._left_out_until[address] = now + (waited := self.patience(address))
+        self._patience[address] = min(2 * waited, SILENCE_SECONDS)
