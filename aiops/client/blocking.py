@@ -196,6 +196,7 @@ def connect_blocking(
     tls: ssl.SSLContext | None = None,
     min_trainers: int = 1,
     allow_lost_steps: bool = False,
+    replicas: int | None = None,
 ) -> BlockingClient:
     """Like `aiops.connect()`, for code without `await`."""
     return BlockingClient(run_blocking(open_client(resolve(**locals()), ThreadMonitor())))

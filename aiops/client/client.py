@@ -613,7 +613,8 @@ class Client:
         state.check()
         answers = await cluster.ask_each(cluster.channels, "stats", {}, "stats()")
         servers = {
-            channel.address: {
+            channel.dialer.name: {
+                "primary": channel.address,
                 "transport": "shm" if channel.shares_memory else "tcp",
                 "bytes_sent": channel.connection.bytes_sent,
                 "bytes_received": channel.connection.bytes_received,
