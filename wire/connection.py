@@ -58,6 +58,7 @@ class Connection(asyncio.BufferedProtocol):
         self.peer = "a peer"
         self.heard = False  # Set at each sign of life from the peer.
         self.on_drained: Callable[[], None] | None = None  # Called after a write that had to wait.
+        self.queued_bytes_max: float = QUEUED_BYTES_MAX  # With more to send, reading pauses.
         self._handler = handler
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport
@@ -72,6 +73,15 @@ class Connection(asyncio.BufferedProtocol):
         self._turn_began = 0
         self._close_timer: asyncio.TimerHandle | None = None
 
+    @property
+    def raw_socket(self) -> socket.socket | None:
+        """The socket while it is open, for its options."""
+        return self._socket
+
+    @property
+    def is_sending(self) -> bool:
+        return self._frame is not None or bool(self.outbox)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         try:
@@ -83,6 +93,7 @@ class Connection(asyncio.BufferedProtocol):
                 self._wake_mark = WakeMark(self._socket)
                 self._flow = FlowControl(self._socket)
             self.peer = "{}:{}".format(*self._socket.getpeername())
+            self._begin()
         except OSError:  # Out of descriptors, or the peer has already gone.
             self.abort()
             return
@@ -177,6 +188,9 @@ class Connection(asyncio.BufferedProtocol):
         self._release_socket()
         self._transport.abort()
 
+    def _begin(self) -> None:
+        """Sends what must come before any frame."""
+
     def _decode(self, nbytes: int) -> None:
         self.decoder.advance(nbytes)
 
@@ -245,7 +259,7 @@ class Connection(asyncio.BufferedProtocol):
                 self._loop.remove_writer(self._socket.fileno())
 
     def _apply_back_pressure(self) -> None:
-        full = self.outbox.queued_bytes > QUEUED_BYTES_MAX or self._held
+        full = self.outbox.queued_bytes > self.queued_bytes_max or self._held
         full &= self._close_timer is None
         full |= self._yielding
         if full != self._reading_paused and not self._transport.is_closing():
@@ -268,32 +282,43 @@ class Connection(asyncio.BufferedProtocol):
 
 
 class TlsConnection(Connection):
-    """The server's side of a TLS connection. A failed handshake is reported as `ssl.SSLError`."""
+    """The server's side of a TLS connection, or with a `server_hostname` the side that has dialed.
+    A failed handshake is reported as `ssl.SSLError`."""
 
-    def __init__(self, handler: Handler, context: ssl.SSLContext) -> None:
+    def __init__(
+        self, handler: Handler, context: ssl.SSLContext, server_hostname: str | None = None
+    ) -> None:
         super().__init__(handler)
-        self._context = context
+        self._context, self._server_hostname = context, server_hostname
         self._tls: TlsStream | None = None
         self._established = False
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return _SCRATCH if self.decoder.frame_bytes_max is None else _SCRATCH[:4096]
 
+    def _begin(self) -> None:
+        if self._server_hostname is not None:
+            self._encrypt().shake_hands()
+
+    def _encrypt(self) -> TlsStream:
+        assert self._socket is not None
+        self._stream = self._wake_mark = None  # Nothing may be written in plain.
+        self._tls = TlsStream(self._socket, self._context, self._server_hostname)
+        return self._tls
+
     def _decode(self, nbytes: int) -> None:
-        if self._tls is None:
-            if _SCRATCH[0] == MAGIC[0]:
-                raise TlsExpected("it does not use TLS")
-            assert self._socket is not None
-            self._tls = TlsStream(self._socket, self._context, None)
-            self._stream = self._wake_mark = None  # Nothing may be written in plain.
+        if self.bytes_received == nbytes and _SCRATCH[0] == MAGIC[0]:
+            raise TlsExpected("it does not use TLS")
+        tls = self._tls or self._encrypt()
         if self.decoder.frame_bytes_max is not None and self.bytes_received > _HANDSHAKE_BYTES_MAX:
             raise ssl.SSLError(f"a handshake of over {_HANDSHAKE_BYTES_MAX} bytes")
-        self._tls.feed(_SCRATCH[:nbytes])
+        tls.feed(_SCRATCH[:nbytes])
         if not self._established:
-            if not self._tls.shake_hands():
+            if not tls.shake_hands():
                 return
-            self._established, self._stream = True, self._tls
+            self._established, self._stream = True, tls
+            self.flush()
         while self._socket is not None and self._close_timer is None:
-            if not (plain_bytes := self._tls.decrypt_into(self.decoder.free_space())):
+            if not (plain_bytes := tls.decrypt_into(self.decoder.free_space())):
                 return
             self.decoder.advance(plain_bytes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -14,7 +15,7 @@ import socket
 import ssl
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import uvloop
 
@@ -126,6 +127,12 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         "--tls-client-ca", metavar="FILE", help="ask clients for a certificate from this authority"
     )
     parser.add_argument(
+        "--tls-ca",
+        metavar="FILE",
+        help="for jobs with replicas, trust the other servers if this authority has certified them "
+        "(default: those in --tls-cert and --tls-client-ca, and the system's)",
+    )
+    parser.add_argument(
         "--max-memory",
         type=_size,
         metavar="SIZE",
@@ -201,6 +208,7 @@ def _policy(args: argparse.Namespace) -> Policy:
         token=token_from_environment() if args.token_file is None else token_in(args.token_file),
         insecure=args.insecure,
         tls=_tls(args.tls_cert, args.tls_key, args.tls_client_ca),
+        peer_tls=_peer_tls(args.tls_cert, args.tls_key, args.tls_client_ca, args.tls_ca),
         connections_max=args.max_connections,
         grace_seconds=args.grace,
         state_dir=None if args.state_dir is None else disk.absolute(args.state_dir),
@@ -215,16 +223,55 @@ def _tls(cert: str | None, key: str | None, client_ca: str | None) -> ssl.SSLCon
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version, context.num_tickets = ssl.TLSVersion.TLSv1_3, 0
-    files = f"--tls-cert {cert!r} with the key in {key or cert!r}"
-    try:
+    _present(context, cert, key)
+    if client_ca is not None:
+        _trust(context, "--tls-client-ca", client_ca)
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
+
+
+def _peer_tls(
+    cert: str | None, key: str | None, client_ca: str | None, ca: str | None
+) -> Callable[[], ssl.SSLContext] | None:
+    if cert is None:
+        if ca is not None:
+            raise InvalidArgument("--tls-ca needs --tls-cert")
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Servers may share one certificate.
+    _present(context, cert, key)
+    if ca is not None:
+        _trust(context, "--tls-ca", ca)
+        return lambda: context
+    _trust(context, "--tls-cert", cert)
+    if client_ca is not None:
+        _trust(context, "--tls-client-ca", client_ca)
+
+    @functools.cache
+    def with_system_authorities() -> ssl.SSLContext:  # They are many, and seldom needed.
+        context.load_default_certs()
+        return context
+
+    return with_system_authorities
+
+
+def _present(context: ssl.SSLContext, cert: str, key: str | None) -> None:
+    with _reading_pem(f"--tls-cert {cert!r} with the key in {key or cert!r}"):
         context.load_cert_chain(cert, key, password="")  # Or OpenSSL would prompt for one.
-        if client_ca is not None:
-            files = f"--tls-client-ca {client_ca!r}"
-            context.load_verify_locations(client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
+
+
+def _trust(context: ssl.SSLContext, option: str, file: str) -> None:
+    with _reading_pem(f"{option} {file!r}"):
+        context.load_verify_locations(file)
+
+
+@contextlib.contextmanager
+def _reading_pem(files: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InvalidArgument(f"cannot use {files} ({error}); give unencrypted PEM files") from None
-    return context
 
 
 def _raise_descriptor_limit() -> None:

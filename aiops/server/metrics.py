@@ -35,6 +35,8 @@ _OF_SHARDS = [
     ("memory_limit_bytes", "limit_bytes", "The shard's share of --max-memory"),
     ("received_bytes_total", "bytes_received", "Bytes from clients"),
     ("sent_bytes_total", "bytes_sent", "Bytes to clients"),
+    ("replication_received_bytes_total", "peer_bytes_received", "Bytes from other servers"),
+    ("replication_sent_bytes_total", "peer_bytes_sent", "Bytes to other servers"),
     ("update_seconds_total", "update_seconds", "Time spent applying gradients"),
     ("cpu_seconds_total", "cpu_seconds", "Processor time"),
 ]
@@ -43,6 +45,12 @@ _OF_JOBS = [
     ("job_trainers", "trainers", "Trainers in the job"),
     ("job_awaited_trainers", "awaited", "Trainers that others are waiting for"),
     ("job_stored_bytes", "stored_bytes", "Weights, optimizer state and tables"),
+]
+_OF_REPLICATED_JOBS = [
+    ("job_survives_loss", "survives", "Whether the job would survive the loss of any server now"),
+    ("job_has_majority", "has_majority", "Whether a majority of the job's servers is heard"),
+    ("job_epoch", "epoch", "Changes to the job's map of primaries and backups"),
+    ("job_failovers_total", "failovers", "Primaries that were replaced after a loss"),
 ]
 
 
@@ -56,11 +64,37 @@ class _Scrape(Collector):
         # Prometheus keeps the label "job" for itself.
         ups = [({"shard": at}, report is not None) for at, report in self._reports.items()]
         shards = [({"shard": at}, report) for at, report in self._reports.items() if report]
-        jobs = [(at | {"name": job["name"]}, job) for at, each in shards for job in each["listed"]]
+        jobs = [(at | {"name": job["name"]}, job) for at, each in shards for job in _jobs(each)]
+        replicated = [
+            (at | {"name": job["name"]}, job) for at, each in shards for job in each["replicated"]
+        ]
         yield _metric("shard_up", "Whether the shard's loop answered", ups)
-        for metrics, sources in ((_OF_SHARDS, shards), (_OF_JOBS, jobs)):
+        kinds = (_OF_SHARDS, shards), (_OF_JOBS, jobs), (_OF_REPLICATED_JOBS, replicated)
+        for metrics, sources in kinds:
             for name, key, meaning in metrics:
                 yield _metric(name, meaning, [(labels, each[key]) for labels, each in sources])
+        parts = [
+            (at | {"part": str(number)}, part)
+            for at, job in replicated
+            for number, part in enumerate(job["shards"])
+        ]
+        places = [
+            (at | {"primary": part["primary"], "backup": part["backup"] or ""}, 1)
+            for at, part in parts
+        ]
+        yield _metric("job_part_info", "The servers that hold each shard of a job", places)
+        lost = [(at, part["lost"]) for at, part in parts]
+        yield _metric("job_part_lost", "Whether both copies of that shard are gone", lost)
+
+
+def _jobs(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns one entry for each job. After a failover, a process serves two shards of one."""
+    jobs: dict[str, dict[str, Any]] = {}
+    for part in report["listed"]:
+        if (job := jobs.setdefault(part["name"], part)) is not part:
+            job |= {key: max(job[key], part[key]) for key in ("step", "trainers", "awaited")}
+            job["stored_bytes"] += part["stored_bytes"]
+    return list(jobs.values())
 
 
 def _metric(name: str, meaning: str, samples: list[tuple[dict[str, str], Any]]) -> Metric:

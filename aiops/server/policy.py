@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 import ssl
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ class Policy:
     token: str | None = field(default=None, repr=False)
     insecure: bool = False  # Whether to let in everybody when there is no token.
     tls: ssl.SSLContext | None = None
+    peer_tls: Callable[[], ssl.SSLContext] | None = None  # For connections to other servers.
     connections_max: int = CONNECTIONS_MAX
     grace_seconds: float = GRACE_SECONDS  # For a session whose connection broke.
     state_dir: Path | None = None

@@ -46,13 +46,17 @@ class Scheduler:
                 self._busy_jobs.add(job)
                 self._loop.call_soon(self._resume, job)
             self.update_seconds += time.perf_counter() - start
-            if job.store.memory.chores and not self._tidying:
-                self._tidying = True
-                self._loop.call_soon(self._tidy, job.store.memory)
+            if job.store.memory.chores:
+                self.start_chores(job.store.memory)
             if self.after_turn is not None:
                 self.after_turn(job)
         while self.unflushed:
             self.unflushed.popitem()[0].flush()
+
+    def start_chores(self, memory: Memory) -> None:
+        if memory.chores and not self._tidying:
+            self._tidying = True
+            self._loop.call_soon(self._tidy, memory)
 
     def note_commit(self) -> None:
         """Keeps the loop awake while small rounds come fast: waking takes as long as one."""

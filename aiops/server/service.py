@@ -80,6 +80,8 @@ class Service:
             "bytes_sent": self._peers.closed_bytes_sent + sum(c.bytes_sent for c in connections),
             "bytes_received": self._peers.closed_bytes_received
             + sum(c.bytes_received for c in connections),
+            "peer_bytes_sent": 0,
+            "peer_bytes_received": 0,
             "reserved_bytes": self.shard.memory.used_bytes,
             "update_seconds": self._scheduler.update_seconds,
             "cpu_seconds": usage.ru_utime + usage.ru_stime,

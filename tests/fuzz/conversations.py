@@ -14,8 +14,8 @@ from aiops.protocol.placement import Placement
 from aiops.protocol.spec import Spec
 from aiops.protocol.tables import TABLE_IDS, TableSpec
 
-SERVER = "m"
-TRAINERS, READER = (0, 1), 2
+SERVER, INCARNATION = "m", "i"
+TRAINERS, READER, FOUNDER = (0, 1), 2, 3
 TABLE = TABLE_IDS[0]
 
 
@@ -53,9 +53,18 @@ class Conversation:
         self.say(0, "drop", param=1, name="n", check=False)
         self.say(1, "leave")
         self.say(0, "delete_job")
+        self.replicate()
 
     def say(self, speaker, op, *tensors, **fields):
         self.lines.append(Line(speaker, op, fields, list(tensors)))
+
+    def replicate(self):
+        self.say(FOUNDER, "hello", versions=[2], session="s", job="replicated", timeout=10.0)
+        servers = [[f"{id}:1", id, INCARNATION, id, id] for id in (SERVER, "x", "y")]
+        self.say(FOUNDER, "replicate", servers=servers)
+        self.say(FOUNDER, "standing")
+        self.say(FOUNDER, "status")
+        self.say(FOUNDER, "dissolve")
 
     def say_to_arbiter(self, *words, **fields):
         if self.shard == 0:

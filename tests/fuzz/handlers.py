@@ -8,12 +8,13 @@ import msgpack
 import numpy as np
 
 from aiops import errors
+from aiops.protocol.shard_map import ShardMap
 from aiops.server.job.shard import Shard
 from aiops.server.requests import dispatch
 from aiops.server.requests.dispatch import REQUESTS
 from aiops.server.store.memory import Memory
 from tests.checkpoint.fuzz import places
-from tests.fuzz.conversations import CONVERSATIONS, SERVER, TABLE, Line
+from tests.fuzz.conversations import CONVERSATIONS, INCARNATION, SERVER, TABLE, Line
 from tests.fuzz.decoder import SEGMENT, feed
 from tests.links import MemoryLink
 from wire import FrameDecoder, Message, WireError, frames
@@ -51,8 +52,8 @@ def serve_requests(data: bytes) -> list[Message]:
 
 def _play(lines, stay):
     shard, now = Shard(Memory(64 << 20)), 0.0
-    shard.id = SERVER
-    *speakers, bystander = (Speaker(shard, stay, n << 16) for n in range(4))
+    shard.id, shard.incarnation, shard.replicated = SERVER, INCARNATION, Maps()
+    *speakers, bystander = (Speaker(shard, stay, n << 16) for n in range(5))
     opening = CONVERSATIONS[0][0], CONVERSATIONS[0][3]
     for line, changes in zip(opening, ({"job": "other"}, {"world_size": 1}), strict=True):
         bystander.say(line.op, line.fields | changes, [], now)
@@ -90,6 +91,25 @@ def _require_finite(job):
     for parameter in job.store.parameters.values():
         if parameter.optimizer is not None and parameter.values.size < 100:
             assert np.isfinite(parameter.values).all()
+
+
+class Maps:
+    """The replicated jobs of a server that reaches no other."""
+
+    def __init__(self):
+        self._maps = {}
+        self.map_of, self.dissolve, self.primaries = self._maps.get, self._maps.pop, tuple
+
+    def names(self):
+        return list(self._maps)
+
+    def found(self, name, servers, incarnations):
+        return self._maps.setdefault(name, ShardMap.founded(name, "u", servers, incarnations))
+
+    def standing(self, name):
+        map = self._maps[name]
+        alone = {"survives": False, "has_majority": False, "failovers": 0, "problem": None}
+        return {"map": map.to_fields(), "alive": [False] * len(map.servers), "lost": [], **alone}
 
 
 class Speaker(MemoryLink):

@@ -5,8 +5,10 @@ from __future__ import annotations
 import heapq
 import math
 import time
+from collections.abc import Iterable
 from typing import Any
 
+from aiops.protocol.shard_map import ShardMap
 from aiops.server.job.job import Job
 from aiops.server.job.members import Member
 from aiops.server.job.shard import Shard
@@ -19,18 +21,67 @@ LARGEST_LISTED = 10
 
 def report(shard: Shard, stats: dict[str, Any], first: str | None = None) -> dict[str, Any]:
     """Describes a shard. Jobs with trainers come first, by name, so all shards list the same.
-    With `first`, it lists them by name alone, from that one on."""
-    jobs = heapq.nsmallest(
-        JOBS_LISTED,
-        (job for job in shard.jobs.values() if job.name >= (first or "")),
-        key=lambda job: (first is None and not job.roster, job.name),
-    )
+    With `first`, it lists them by name alone, from that one on.
+
+    `listed` has an entry for each plain job, and for each shard of a replicated job that this
+    process serves as primary. So a name may be there twice, and `jobs` counts such entries.
+
+    `replicated` has an entry for each replicated job that this process has a part in, as this
+    process sees it. Of several reports, trust one that `has_majority`, with the highest `epoch`:
+
+        name, uid, epoch   The uid is that of the map, not that in `listed`.
+        survives           Whether the job would survive the loss of any one server now.
+        has_majority       Whether this process hears from a majority of the job's servers.
+        failovers          How often it has seen a shard's primary replaced after a loss.
+        problem            Why a server cannot be reached or a backup cannot be made, or None.
+        servers            [{address, alive}]
+        shards             [{primary: address, backup: address or None, lost: bool}]
+    """
+    replicated = shard.replicated
+    shares = [*shard.jobs.values(), *(replicated.primaries() if replicated else ())]
+    busy = {job.name for job in shares if job.roster and first is None}
+
+    def order(name: str) -> tuple[bool, str]:
+        return name not in busy, name
+
+    def page(names: Iterable[str]) -> list[str]:
+        wanted = {name for name in names if name >= (first or "")}
+        return heapq.nsmallest(JOBS_LISTED, wanted, key=order)
+
+    names = set(page(job.name for job in shares))
+    listed = sorted((job for job in shares if job.name in names), key=lambda job: order(job.name))
+    standings = map(replicated.standing, page(replicated.names())) if replicated else ()
     return {
         **stats,
+        "jobs": len(shares),
         "software": __version__,
         "now": time.monotonic(),
         "limit_bytes": shard.memory.limit_bytes,
-        "listed": [_job(job) for job in jobs],
+        "listed": [_job(job) for job in listed],
+        "replicated": [_replicated(standing) for standing in standings],
+    }
+
+
+def _replicated(standing: dict[str, Any]) -> dict[str, Any]:
+    map = ShardMap.from_fields(standing["map"])
+    addresses = [server.address for server in map.servers]
+    return {
+        "name": map.job,
+        "uid": map.uid,
+        "epoch": map.epoch,
+        **{key: standing[key] for key in ("survives", "has_majority", "failovers", "problem")},
+        "servers": [
+            {"address": address, "alive": alive}
+            for address, alive in zip(addresses, standing["alive"], strict=True)
+        ],
+        "shards": [
+            {
+                "primary": addresses[primary.server],
+                "backup": None if backup is None else addresses[backup.server],
+                "lost": shard in standing["lost"],
+            }
+            for shard, (primary, backup) in enumerate(zip(map.primaries, map.backups, strict=True))
+        ],
     }
 
 

@@ -24,6 +24,7 @@ from aiops.server.job.job import Job
 from aiops.server.job.link import Link, Reply
 from aiops.server.job.lookups import Lookups
 from aiops.server.job.members import Member
+from aiops.server.job.replicated import ReplicatedJobs
 from aiops.server.store.memory import Memory
 from wire import WireError
 from wire.frames import field
@@ -66,6 +67,7 @@ class Shard:
         self.incarnation = secrets.token_hex(8)
         self.memory = memory
         self.jobs: dict[str, Job] = {}
+        self.replicated: ReplicatedJobs | None = None  # The process's. A copy's shard has none.
         self.on_create: Callable[[Job], None] = lambda _: None
         self.on_delete: Callable[[Job], None] = lambda _: None
 

@@ -13,6 +13,7 @@ from aiops.server.job.job import Job
 from aiops.server.job.report import report
 from aiops.server.job.shard import JoinRequest, Rejoin
 from aiops.server.requests.registry import Requests
+from aiops.server.requests.replicating import require_not_replicated
 from aiops.server.requests.session import Session
 from aiops.version import __version__
 from wire import Message, WireError
@@ -45,7 +46,8 @@ def hello(session: Session, message: Message) -> None:
         below=protocol.TIMEOUT_SECONDS_MAX,
     )
     session.greeted = True
-    job = session.shard.jobs.get(session.job_name)
+    job, replicated = session.shard.jobs.get(session.job_name), session.shard.replicated
+    map = replicated.map_of(session.job_name) if replicated else None
     session.reply(message).send(
         {
             "version": protocol.VERSION,
@@ -55,6 +57,7 @@ def hello(session: Session, message: Message) -> None:
             "incarnation": session.shard.incarnation,
             "group": session.shard_stats().get("group"),
             "job": _describe(job) if job else None,
+            "map": map.to_fields() if map else None,
         }
     )
 
@@ -173,4 +176,5 @@ def _servers_of(session: Session, message: Message) -> list[str]:
         raise WireError("'servers' must be distinct ids in rising order, with this server's")
     if len(servers) > protocol.SERVERS_MAX or max(map(len, servers)) > 64:
         raise WireError(f"a job has at most {protocol.SERVERS_MAX} servers")
+    require_not_replicated(session)
     return servers
