@@ -148,6 +148,8 @@ class Council:
         if self._is_primary(shard):
             self._offers[shard] = copy
             self._drops.discard((shard, copy))
+            if copy == self.map.backups[shard]:
+                del self._offers[shard]
             self._act()
 
     def drop_backup(self, shard: int, copy: Copy) -> None:
