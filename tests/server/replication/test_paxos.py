@@ -119,8 +119,11 @@ def slow(*values):
 @pytest.mark.parametrize(
     "bounds",
     [
-        Bounds(proposers=2, ballots=2, restarts=1),
-        Bounds(proposers=2, ballots=2, amnesias=1),
+        Bounds(proposers=2, ballots=2, epochs=2, restarts=1, amnesias=1),
+        Bounds(proposers=2, ballots=3),
+        slow(Bounds(proposers=3, ballots=3)),
+        slow(Bounds(proposers=2, ballots=3, restarts=1)),
+        slow(Bounds(proposers=2, ballots=3, epochs=2, amnesias=1)),
     ],
     ids=str,
 )
@@ -129,12 +132,7 @@ def test_one_proposed_value_is_chosen_in_each_epoch(bounds):
     print(f"{bounds}: {search.run():,} states")
     # Each has had its own value chosen, and has had to carry on the other's.
     assert {(0, *pair, True) for pair in ("aa", "bb", "ab", "ba")} <= search.outcomes
-
-
-def test_a_new_process_votes_in_the_next_epoch():
-    search = Search(bounds := Bounds(proposers=1, ballots=2, epochs=2, amnesias=1))
-    print(f"{bounds}: {search.run():,} states")
-    assert (1, "a", "a", False) in search.outcomes
+    assert bounds.epochs == 1 or (1, "a", "a", False) in search.outcomes  # With a new voter.
 
 
 class BreaksPromises(Paxos):
