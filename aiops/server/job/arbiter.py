@@ -34,6 +34,10 @@ class ArbiterState(NamedTuple):
     tickets: int
     clocks: ClocksState
     authors: dict[int, int]  # By parameter id: the member that is drafting it.
+    joined: dict[int, bool] | None = None  # See `Standby.export()`.
+    unloaded: list[int] | None = None
+    crashes: list[str] | None = None
+    generation_after_crash: int = 0
 
 
 class Arbiter:
@@ -166,6 +170,10 @@ class Arbiter:
             self.meetings.tickets,
             self.clocks.export(),
             {id: author.id for id, author in self.directory.drafts.items() if author is not None},
+            self.meetings.standby.export() or None,
+            sorted(self.directory.unloaded) or None,
+            sorted(self.crashes) or None,
+            self.generation_after_crash,
         )
 
     def restore(
@@ -179,4 +187,7 @@ class Arbiter:
             members[id]: (commits[members[id]], skip) for id, skip in state.votes.items()
         }
         self.clocks.restore(state.clocks)
+        self.meetings.standby.restore({members[id]: on for id, on in (state.joined or {}).items()})
+        self.directory.unloaded, self.crashes = {*(state.unloaded or ())}, {*(state.crashes or ())}
+        self.generation_after_crash = state.generation_after_crash
         self.directory.drafts |= {id: members[author] for id, author in state.authors.items()}

@@ -7,7 +7,7 @@ series of them. Then each shard combines its share of the chunks.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from aiops.protocol.spec import sum_dtype
 from aiops.server.job.link import Reply, name_ranks
 from aiops.server.job.members import Member, Roster
 from aiops.server.job.standby import Standby
+from aiops.server.store.store import Store
 from wire import Array, WireError
 from wire.outbox import SMALL_BYTES
 
@@ -193,8 +194,8 @@ class Reductions:
     """The chunks of collectives that wait on this shard. Each is combined once, in rank order,
     so all trainers get the same bits."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, roster: Roster, store: Store) -> None:
+        self._roster, self._store = roster, store
         self._exchanges: dict[int, _Exchange] = {}
         self._held: Counter[Member] = Counter()
 
@@ -230,7 +231,7 @@ class Reductions:
                     self._finish(ticket, key)
         self._held.pop(member, None)
 
-    def overdue(self, now: float) -> set[Member]:
+    def overdue(self, now: float) -> list[Member]:
         """Returns those who hold up the oldest chunk of a meeting that has made no progress."""
         late: set[Member] = set()
         for exchange in self._exchanges.values():
@@ -238,7 +239,21 @@ class Reductions:
                 exchange.deadline = now + exchange.timeout
             elif now > exchange.deadline:
                 late |= exchange.chunks[min(exchange.chunks)].missing
-        return late
+        return [member for member in self._roster if member in late] if late else []
+
+    def terms_of(self, member: Member) -> list[Part]:
+        """Returns a member's parts that wait to be combined with others."""
+        parts = (chunk.parts.get(member) for chunk in self._chunks())
+        return [part for part in parts if part is not None and part.op != BROADCAST]
+
+    def keep_terms(self, members: Collection[Member]) -> None:
+        """Leaves all other members' parts out of what is yet to be combined."""
+        for chunk in self._chunks():
+            parts = chunk.parts.items()
+            chunk.parts = {m: part for m, part in parts if m in members or part.op == BROADCAST}
+
+    def _chunks(self) -> list[_Chunk]:
+        return [chunk for each in self._exchanges.values() for chunk in each.chunks.values()]
 
     def _finish(self, ticket: int, key: tuple[int, int]) -> None:
         exchange = self._exchanges[ticket]
@@ -246,7 +261,14 @@ class Reductions:
         if not exchange.chunks:
             del self._exchanges[ticket]
         parts = {member: arrived[member] for member in exchange.members if member in arrived}
-        result = combined(parts)
+        result, relay = combined(parts) if parts else None, self._store.relay
+        is_sum = isinstance(result, np.ndarray) and next(iter(parts.values())).op != BROADCAST
+        if relay is not None and is_sum:
+            assert isinstance(result, np.ndarray)
+            if relay.is_primary:
+                relay.share(result)
+            else:
+                (result,) = relay.take((result.dtype, result.size))
         for member, part in parts.items():
             if member.present:
                 self._held[member] -= part.cost

@@ -134,6 +134,24 @@ class DenseGradients:
         self.counts.clear()
         self.slots.clear()
 
+    def held_blocks(self) -> set[Block]:
+        return set(self._pushes)
+
+    def replace_values(self, other: DenseGradients) -> None:
+        """Takes the gradients of the blocks that it holds from another, which has them all."""
+        held, spent = self.held_blocks(), list[Buffer]()
+        self.take([*held], spent)
+        other.take([*other.held_blocks() - held], spent)
+        self._pushes, other._pushes = other._pushes, {}
+        for buffer in spent:
+            self._memory.give(buffer)
+
+    def blank(self) -> DenseGradients:
+        """Returns an empty one for the same parameters, which has no room of its own."""
+        other = DenseGradients(self._memory)
+        other._parameters = self._parameters
+        return other
+
     def export(self, param: int) -> tuple[list[int], dict[int, Array]]:
         """Returns a parameter's counts and gradients, by index."""
         blocks, gradients = self._blocks_of(param), {}

@@ -47,7 +47,7 @@ class Directory:
         self._ids: dict[str, int] = {}
         # Who first declared each name in this run. Other hyperparameters than theirs are a mistake.
         self._declarers: dict[str, Member] = {}
-        self._series, self._drafts_begun = secrets.randbits(62), 0  # Anew at each start.
+        self.series, self._drafts_begun = secrets.randbits(62), 0  # Anew at each start.
         self._waiting: dict[Member, dict[str, Declaration]] = {}
 
     def names(self) -> list[str]:
@@ -124,7 +124,7 @@ class Directory:
             if not asked.alone:
                 self._declarers[name] = member
             self._drafts_begun += 1
-            order = {"series": self._series, "number": self._drafts_begun}
+            order = {"series": self.series, "number": self._drafts_begun}
             asked.reply.send({**placement.to_fields(), "draft": True, **order})
         else:
             waiting = self._waiting.setdefault(member, {})

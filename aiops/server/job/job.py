@@ -56,17 +56,28 @@ class Job:
         self.name = name
         self.uid = uid  # Tells it from a deleted job of the same name.
         self.servers = servers
+        self.links: set[Link] = set()  # Those of readonly clients too.
+        self.store = Store(shard, len(servers), memory, self.links)
+        self._begin()
+
+    def clear(self) -> None:
+        """Forgets all but what is in its store, and tells nobody."""
+        for member in self.roster:
+            self._release(member)
+        self.links.clear()
+        self._begin()
+
+    def _begin(self) -> None:
+        name, shard, memory = self.name, self.store.shard, self.store.memory
         self.mode: Mode = Sync()
         self.has_rounds = True
         self.clock = 0  # The steps that its foremost trainer has had applied here.
-        self.links: set[Link] = set()  # Those of readonly clients too.
-        self.store = Store(shard, len(servers), memory, self.links)
         self.roster = Roster()
         self.proposals = Proposals()
         self.bindings = Bindings(self.store, self.roster, self.proposals)
         self.pauses = Pauses(self.roster)
         self.arbiter = Arbiter(name, self.store, self.roster) if shard == 0 else None
-        self.reductions = Reductions(self.roster)
+        self.reductions = Reductions(self.roster, self.store)
         self.group = Group(self.roster) if name.startswith(GROUP_PREFIX) else None
         self.backlog = Backlog()
         self.immediate = ImmediateUpdates(self.store, self.roster, self.mode, self.backlog)
@@ -81,7 +92,7 @@ class Job:
         self.boundaries = Boundaries()
         self._prefetches = Prefetches(memory)
         self._was_paused = False
-        self._last_swaps: dict[int, tuple[int, ...]] = {}  # By table; see `swap_tables()`.
+        self.last_swaps: dict[int, tuple[int, ...]] = {}  # By table; see `swap_tables()`.
 
     @property
     def midway(self) -> bool:
@@ -252,10 +263,10 @@ class Job:
         place += tuple(-each for each in member.precedence)
         while member.staged:
             id, staged = member.staged.popitem()
-            is_passed = order is not None and place < self._last_swaps.get(id, ())
+            is_passed = order is not None and place < self.last_swaps.get(id, ())
             if id in self.store.tables and not is_passed:
                 if order is not None:
-                    self._last_swaps[id] = place
+                    self.last_swaps[id] = place
                 self.pauses.break_others(member.link)
                 self.store.apply(SwapTable(self.store.tables[id], staged))
             else:

@@ -226,13 +226,14 @@ class Round:
             self.long_work = self._working_on(unit)
             return 0
         self._blocks_left -= unit.count
-        if (clipping := self._clipping) is None:
-            if unit.add_up():
-                self._apply(unit, 1.0)
-        elif clipping.shrink is not None:
+        clipping, relay = self._clipping, self._store.relay
+        if clipping is not None and clipping.shrink is not None:
             self._apply(unit, clipping.shrink)
-        elif unit.add_up():
-            clipping.add(unit, unit.squared_norms())
+        elif unit.add_up() if relay is None else unit.add_up_once(relay):
+            if clipping is None:
+                self._apply(unit, 1.0)
+            else:
+                clipping.add(unit, unit.squared_norms())
         return unit.nbytes
 
     def try_to_finish(self) -> bool:
@@ -441,7 +442,8 @@ class Round:
     def _working_on(self, unit: Unit) -> Work[None]:
         shrink = 1.0 if self._clipping is None else self._clipping.shrink
         summed = self._clipping is not None and shrink is not None
-        if summed or (yield from unit.adding_up()):
+        relay = self._store.relay
+        if summed or (unit.add_up_once(relay) if relay else (yield from unit.adding_up())):
             if shrink is None:
                 assert self._clipping is not None
                 self._clipping.add(unit, (yield from unit.squaring()))

@@ -6,6 +6,7 @@ import logging
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from random import Random
 from typing import Any, NamedTuple
 
 from aiops.errors import (
@@ -26,6 +27,7 @@ from aiops.server.job.lookups import Lookups
 from aiops.server.job.members import Member
 from aiops.server.job.replicated import ReplicatedJobs
 from aiops.server.store.memory import Memory
+from aiops.server.store.relay import Relay
 from wire import WireError
 from wire.frames import field
 
@@ -68,8 +70,17 @@ class Shard:
         self.memory = memory
         self.jobs: dict[str, Job] = {}
         self.replicated: ReplicatedJobs | None = None  # The process's. A copy's shard has none.
+        # The copies of a replicated shard have a relay, and draw the same numbers.
+        self.relay: Relay | None = None
+        self.random: Random = secrets.SystemRandom()
         self.on_create: Callable[[Job], None] = lambda _: None
         self.on_delete: Callable[[Job], None] = lambda _: None
+
+    def put(self, job: Job) -> None:
+        """Takes a job that is new, or that has been restored."""
+        self.jobs[job.name], job.store.relay = job, self.relay
+        if job.arbiter is not None:
+            job.arbiter.directory.series = self.random.getrandbits(62)
 
     def find(self, name: str, servers: list[str]) -> Job | None:
         job = self.jobs.get(name)
@@ -92,7 +103,7 @@ class Shard:
             raise no_such_job(request.job)
         if existed and request.exists is False:
             raise job_exists(request.job)
-        job = job or self._create(request, secrets.token_hex(8))
+        job = job or self._create(request, self.random.randbytes(8).hex())
         arbiter, roster = job.arbiter, job.roster
         assert arbiter is not None
         crashed = not request.crashes <= arbiter.crashes  # No member has a session there now.
@@ -197,7 +208,7 @@ class Shard:
     def _create(self, request: JoinRequest, uid: str) -> Job:
         shard = request.servers.index(self.id)
         self.on_create(job := Job(request.job, uid, request.servers, shard, self.memory))
-        self.jobs[request.job] = job
+        self.put(job)
         log.info("job %r created, as part %d of %d", request.job, shard + 1, len(request.servers))
         return job
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from aiops.errors import Timeout
@@ -46,6 +47,13 @@ class Standby:
         if member in self._waits:
             raise WireError("a trainer stands by once at a time")
         self._waits[member] = _Wait(label, needs_min_trainers, is_joining, reply, missed)
+
+    def export(self) -> dict[int, bool]:
+        """Returns the ids of those who have joined, each with whether it has yet to meet."""
+        return {each.id: each in self._joining for each in self._roster if each in self._joined}
+
+    def restore(self, joined: Mapping[Member, bool]) -> None:
+        self._joined, self._joining = {*joined}, {each for each in joined if joined[each]}
 
     def forget(self, member: Member) -> None:
         self._waits.pop(member, None)

@@ -146,6 +146,10 @@ _ARBITER = record(
     tickets="tickets",
     clocks=Key("clocks", record(ClocksState, latest="latest", start="_start")),
     authors="authors",
+    joined=Key("joined", optional=True),
+    unloaded=Key("unloaded", optional=True),
+    crashes=Key("crashes", optional=True),
+    generation_after_crash=Key("generation_after_crash", optional=True),
 )
 _GENERATION = row(states.Generation, number=PLAIN, world_size=PLAIN, min_trainers=PLAIN)
 _PROPOSAL = row(Proposal, member=PLAIN, param=PLAIN, values=PLAIN)
@@ -163,6 +167,7 @@ JOB = record(
     joining=Key("joining", list_of(_JOINER)),
     round=Key("round", _ROUND),
     arbiter=Key("arbiter", or_none(_ARBITER)),
+    last_swaps=Key("last_swaps", or_none(map_of(TUPLE)), optional=True),
 )
 _LINK = record(states.LinkState, id="id", attempt="_attempt", patience="_patience", open="_open")
 _SESSION = record(
@@ -182,6 +187,7 @@ _CLIENT = record(
     has_job="has_job",
     member="member",
     pause="hold",
+    pause_is_broken=Key("hold_broken", optional=True),
     received="received",
     confirmed="confirmed",
     kept=Key("kept", list_of(row(states.KeptMessage, message=_MESSAGE, nbytes=PLAIN))),

@@ -31,6 +31,7 @@ def suspend(job: Job) -> JobState:
         [Joiner(each.id, reply.request, answer) for each, (reply, answer) in job.joining.items()],
         job.round.export(),
         job.arbiter.export() if job.arbiter else None,
+        job.last_swaps or None,
     )
 
 
@@ -49,7 +50,7 @@ def resume(
     for saved in state.members:
         members[saved.id] = _rejoin(job, saved, links[saved.id])
         members[saved.id].restore(saved, heights)
-    job.roster.formed = state.formed
+    job.roster.formed, job.last_swaps = state.formed, state.last_swaps or {}
     job.roster.ranks_seen, job.roster.finished = set(state.ranks_seen), set(state.finished)
     for member, param, values in state.proposals:
         job.proposals.add(members[member], [param], values)

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import msgpack
 import numpy as np
@@ -52,19 +52,9 @@ NewLink: TypeAlias = Callable[[LinkState], StoredLink]
 
 
 def write(shard: Shard, links: Iterable[StoredLink], folder: Path) -> None:
-    jobs = {name: rounds.suspend(job) for name, job in shard.jobs.items()}
-    state = format1.STOP.encode(StopState(jobs, [_suspend(link) for link in links]))
     with Writer(folder) as writer:
-        count = 0
-
-        def keep(array: Array) -> msgpack.ExtType:
-            nonlocal count
-            count += 1
-            writer.write(Part(_ENTRY, {ARRAY_VALUES: array.ravel()}, meta={ARRAY_NUMBER: count}))
-            return msgpack.ExtType(ARRAY_EXTENSION, msgpack.packb([count, CODES[array.dtype]]))
-
-        packed = np.frombuffer(msgpack.packb(state, default=keep), np.uint8)
-        writer.write(Part(_ENTRY, {ARRAY_VALUES: packed}, meta={ARRAY_NUMBER: 0}))
+        for number, array in enumerate(to_arrays(export(shard, links))):
+            writer.write(Part(_ENTRY, {ARRAY_VALUES: array}, meta={ARRAY_NUMBER: number}))
         writer.commit(_meta(shard))
 
 
@@ -77,13 +67,20 @@ def read(shard: Shard, new_link: NewLink, folder: Path) -> bool:
             return False
         for part in reader.parts():
             parts[part.meta[ARRAY_NUMBER]].append(part.rows[ARRAY_VALUES])
+    resume(shard, new_link, from_arrays(parts), time.monotonic())
+    return True
 
-    def array(_: int, data: bytes) -> Array:
-        number, code = msgpack.unpackb(data)
-        return np.concatenate(parts.pop(number, []) or [np.empty(0, DTYPES[code])])
 
-    stored = msgpack.unpackb(np.concatenate(parts[0]), ext_hook=array, strict_map_key=False)
-    state, now = format1.STOP.decode(stored), time.monotonic()
+def export(shard: Shard, links: Iterable[StoredLink]) -> Any:
+    """Returns the jobs' trainers and the sessions, as plain values and arrays. They are all of no
+    use afterwards."""
+    jobs = {name: rounds.suspend(job) for name, job in shard.jobs.items()}
+    return format1.STOP.encode(StopState(jobs, [_suspend(link) for link in links]))
+
+
+def resume(shard: Shard, new_link: NewLink, exported: Any, now: float) -> None:
+    """Gives jobs that have no trainers what `export()` returned."""
+    state = format1.STOP.decode(exported)
     links = [(_resume(new_link(saved.link), saved, now), saved.member) for saved in state.clients]
     for name, job in shard.jobs.items():
         own = {member: link for link, member in links if link.session.job is job and member}
@@ -92,7 +89,27 @@ def read(shard: Shard, new_link: NewLink, folder: Path) -> bool:
         for message in list(link.session.unanswered.values()):
             if message.op not in _IN_ROUNDS:
                 dispatch.handle(link.session, message, now)
-    return True
+
+
+def to_arrays(value: Any) -> list[Array]:
+    """Returns the msgpack of plain values and arrays, and then those arrays, which it numbers."""
+    arrays: list[Array] = []
+
+    def keep(array: Array) -> msgpack.ExtType:
+        arrays.append(array.ravel())
+        return msgpack.ExtType(ARRAY_EXTENSION, msgpack.packb([len(arrays), CODES[array.dtype]]))
+
+    return [np.frombuffer(msgpack.packb(value, default=keep), np.uint8), *arrays]
+
+
+def from_arrays(parts: dict[int, list[Array]]) -> Any:
+    """Undoes `to_arrays()`, given each array's parts by its number. The result has copies."""
+
+    def array(_: int, data: bytes) -> Array:
+        number, code = msgpack.unpackb(data)
+        return np.concatenate(parts.pop(number, []) or [np.empty(0, DTYPES[code])])
+
+    return msgpack.unpackb(np.concatenate(parts[0]), ext_hook=array, strict_map_key=False)
 
 
 def _meta(shard: Shard) -> dict[str, object]:
@@ -125,6 +142,7 @@ def _suspend(link: StoredLink) -> ClientState:
         kept=[KeptMessage(_pack(job, each), payload_bytes(each)) for each, _ in ledger.kept],
         queued=queued,
         unanswered=[_pack(None, each) for each in session.unanswered.values()],
+        pause_is_broken=pause is not None and pause.broken,
     )
 
 
@@ -136,7 +154,8 @@ def _resume(link: StoredLink, state: ClientState, now: float) -> StoredLink:
     if job is not None:
         job.links.add(link)
         if state.pause is not None:
-            job.pauses.by_link[link] = Pause(state.pause, now + session.timeout, None)
+            deadline = now + session.timeout
+            job.pauses.by_link[link] = Pause(state.pause, deadline, None, state.pause_is_broken)
     ledger.received, ledger.sent = state.received, state.confirmed
     for saved, nbytes in state.kept:
         ledger.keep(_unpack(job, saved), nbytes)

@@ -81,6 +81,7 @@ class JobState(NamedTuple):
     joining: list[Joiner]
     round: RoundState
     arbiter: ArbiterState | None
+    last_swaps: dict[int, tuple[int, ...]] | None = None
 
 
 class LinkState(NamedTuple):
@@ -121,6 +122,7 @@ class ClientState(NamedTuple):
     kept: list[KeptMessage]
     queued: list[MessageState]
     unanswered: list[MessageState]
+    pause_is_broken: bool = False
 
 
 class StopState(NamedTuple):

@@ -102,7 +102,7 @@ def push_ids(session: Session, message: Message) -> None:
     is_shared = message.shared is not None and values is message.shared[-1]
     buffer = Buffer(values, session.link if is_shared else job.store.memory)
     admit_rows(job, member, pendings)
-    add_push(pendings, Push(batch, counts[0] if counts else None, buffer))
+    add_push(pendings, Push(batch, counts[0] if counts else None, buffer, message.request))
     member.last_push, whole = session.now, pendings if last else pendings[:-1]
     for pending in whole:
         pending.row_pushes += 1

@@ -16,6 +16,7 @@ from aiops.server.store.feed import Feed
 from aiops.server.store.memory import Memory
 from aiops.server.store.parameter import Parameter
 from aiops.server.store.plan import StepPlan
+from aiops.server.store.relay import Relay
 from aiops.server.store.tables import Table
 from wire import Array
 
@@ -46,6 +47,7 @@ class Store:
         self.plan = StepPlan(self.parameters)
         self.dropped: dict[int, None] = {}  # Ids that clients may still know, oldest first.
         self.feeds: set[Feed] = set()  # One for each mirror.
+        self.relay: Relay | None = None  # In a copy of a replicated shard.
         self._readers = readers  # A live view, as clients come and go.
         self._charged_bytes: dict[int, int] = {}  # By parameter. A table charges for itself.
 

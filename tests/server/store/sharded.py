@@ -62,7 +62,7 @@ class LoneTable(Table):
     gather = gather
 
     def update(self, ids, grad, counts=1, divisor=1.0):
-        return step(self, Sums.restored(self, ids, grad, counts), divisor)
+        return step(self, Sums.restored([self], [len(ids)], ids, grad, counts), divisor)
 
 
 class Sharded:

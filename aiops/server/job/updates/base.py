@@ -11,6 +11,7 @@ from aiops.optim import Optimizer, optimizers
 from aiops.server.job.members import Member
 from aiops.server.job.pending import Pending
 from aiops.server.store.plan import Bucket
+from aiops.server.store.relay import Relay
 from aiops.server.store.slices import Work, cut_flat
 from aiops.server.store.store import Store
 from wire import Array
@@ -171,6 +172,11 @@ class Unit(ABC):
     @abstractmethod
     def add_up(self) -> bool:
         """Gets the gradients ready to be applied, and says whether there may be any."""
+
+    @abstractmethod
+    def add_up_once(self, relay: Relay) -> bool:
+        """Does `add_up()` for all copies of a replicated shard. It takes one turn however long it
+        is, as a backup that took over could not go on with half a sum."""
 
     @abstractmethod
     def squared_norms(self) -> list[float]:

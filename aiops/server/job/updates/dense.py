@@ -17,9 +17,11 @@ from aiops.server.store.changes import KINDS, UpdateBlocks
 from aiops.server.store.memory import Buffer
 from aiops.server.store.parameter import Block
 from aiops.server.store.plan import Bucket
+from aiops.server.store.relay import Relay
 from aiops.server.store.row_sums import PushedRows
-from aiops.server.store.slices import Work
+from aiops.server.store.slices import Work, finish
 from wire import Array
+from wire.dtypes import address_of
 
 
 @dataclass(eq=False)
@@ -73,7 +75,7 @@ class DenseUpdate(Update):
 
 class BucketUpdate(Unit):
     """A bucket that has all its gradients. One kernel call checks, sums and applies them, unless
-    their sum has to wait for a norm."""
+    their sum has to wait for a norm, or goes to a backup."""
 
     __slots__ = ("_summed", "_total", "bucket", "update")
 
@@ -113,21 +115,40 @@ class BucketUpdate(Unit):
                 each.member.dense.add(self.bucket, self._spread(rows, each.spoiled_by_rows))
         return True
 
-    def squared_norms(self) -> list[float]:
-        bucket, memory, squares = self.bucket, self.update.store.memory, []
+    def add_up_once(self, relay: Relay) -> bool:
+        bucket = self.bucket
+        if self.update.with_rows:
+            finish(self.adding_up())
         senders, spent = self._senders(), list[Buffer]()
         sources, scales = self._take(senders, spent)
-        self._total = total = memory.take(bucket.sum_dtype, bucket.size)
-        spent.append(spare := memory.take(bucket.sum_dtype, max(bucket.sizes)))
-        kind, squared_divisor = KINDS[bucket.dtype], self.update.divisor**2
-        for at, (start, size) in enumerate(zip(bucket.offsets(), bucket.sizes, strict=False)):
-            values = total.values[start : start + size]
-            address = kernel.sum_block(kind, sources, at, scales, values, spare.values, True)
-            self._summed.append(address)
-            if address:
-                squares.append(arithmetic.sum_of_squares(values) / squared_divisor)
+        if relay.is_primary:
+            self._sum(
+                Buffer(np.zeros(bucket.size, bucket.sum_dtype), relay), sources, scales, spent
+            )
+            assert self._total is not None
+            marks = np.append(sources == kernel.SPOILED, np.array(self._summed) != 0)
+            relay.share(marks, self._total.values)
+        else:
+            count = len(bucket.blocks)
+            marks, total = relay.take(
+                (np.dtype(bool), sources.size + count), (bucket.sum_dtype, bucket.size)
+            )
+            sources[marks[:-count].reshape(sources.shape)] = kernel.SPOILED
+            self._total, first = Buffer(total, relay), address_of(total)
+            places = zip(bucket.offsets(), marks[-count:].tolist(), strict=False)
+            self._summed = [is_sent * (first + at * total.itemsize) for at, is_sent in places]
         self._conclude(senders, sources, spent)
-        return squares
+        return True
+
+    def squared_norms(self) -> list[float]:
+        if self._total is None:
+            bucket, senders, spent = self.bucket, self._senders(), list[Buffer]()
+            sources, scales = self._take(senders, spent)
+            total = self.update.store.memory.take(bucket.sum_dtype, bucket.size)
+            self._sum(total, sources, scales, spent)
+            self._conclude(senders, sources, spent)
+        squared_divisor = self.update.divisor**2
+        return [arithmetic.sum_of_squares(values) / squared_divisor for _, values in self._sums()]
 
     def squaring(self) -> Work[list[float]]:
         yield from ()
@@ -142,7 +163,10 @@ class BucketUpdate(Unit):
             sources, scales = self._take(senders, spent)
         else:
             senders, spent, self._total = [], [self._total], None
-            sources, scales = np.array([self._summed], INT64), np.ones(1)
+            sources = np.array([self._summed], INT64)
+            if store.relay is not None and not arithmetic.all_finite(spent[0].values):
+                sources = self._as_finite_terms(sources, spent)
+            scales = np.ones(len(sources))
         size = max(bucket.sizes) * (1 if bucket.dtype == bucket.sum_dtype else 2)
         spent.append(scratch := store.memory.take(bucket.sum_dtype, size))
         outcomes = store.apply(
@@ -179,6 +203,25 @@ class BucketUpdate(Unit):
             sums[block.index] = values
             found.append((block.param, block.index))
         return found
+
+    def _sum(self, total: Buffer, sources: Array, scales: Array, spent: list[Buffer]) -> None:
+        bucket, kind, self._total = self.bucket, KINDS[self.bucket.dtype], total
+        spent.append(spare := self.update.store.memory.take(bucket.sum_dtype, max(bucket.sizes)))
+        for at, (start, size) in enumerate(zip(bucket.offsets(), bucket.sizes, strict=False)):
+            values = total.values[start : start + size]
+            address = kernel.sum_block(kind, sources, at, scales, values, spare.values, True)
+            self._summed.append(address)
+
+    def _as_finite_terms(self, sources: Array, spent: list[Buffer]) -> Array:
+        """Splits a sum that has overflowed, which is in `spent`, in two that overflow where it has.
+        The kernel would else take it for one trainer's bad gradient."""
+        total, memory = spent[0].values, self.update.store.memory
+        most = np.finfo(total.dtype).max
+        first = np.nan_to_num(total, nan=most)
+        second = np.where(np.isfinite(total), total.dtype.type(-0.0), first)
+        spent += Buffer(first, memory), Buffer(second, memory)
+        shifts = [[address_of(term) - address_of(total)] for term in (first, second)]
+        return np.where(sources == 0, 0, sources + np.array(shifts))
 
     def _sums(self) -> list[tuple[Block, Array]]:
         assert self._total is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +10,15 @@ import numpy as np
 from aiops.kernels import arithmetic
 from aiops.kernels.sums import RowSums
 from aiops.optim import Optimizer
+from aiops.protocol.spec import INT64
 from aiops.server.job.pending import PendingRows
 from aiops.server.job.updates.base import ROWS, Contribution, Unit, Update, UpdateState, squaring
 from aiops.server.store import slices
 from aiops.server.store.changes import UpdateRows
 from aiops.server.store.plan import Bucket
+from aiops.server.store.relay import Relay
 from aiops.server.store.slices import Work
-from wire import Array
+from wire import Array, WireError
 
 _COLD_BLOCKS = 4  # Those in a slice whose optimizer state is written for the first time.
 
@@ -159,6 +162,32 @@ class RowUpdate(Update, Unit):
         if total is not None:  # Replies read the rows after the gradient is cleared.
             self._rows, self._row_sums = total.rows.copy(), total.values
         return total is not None
+
+    def add_up_once(self, relay: Relay) -> bool:
+        """A backup adds up zeros first, which leaves it with the same rows to go through."""
+        if not (slices.finish(self.adding_up()) if self.is_long() else self.add_up()):
+            return False
+        parameter, senders = self.parameter, self.contributions
+        assert self._row_sums is not None
+        assert self._blocks_sent is not None
+        if relay.is_primary:
+            rejected = np.array([bool(each.rejected) for each in senders])
+            self._row_sums, sums = self._row_sums.copy(), self._row_sums.copy()
+            relay.share(rejected, self._blocks_sent, self.changed_rows, sums)
+            return True
+        flags = np.dtype(bool)
+        rejected, self._blocks_sent, rows, sums = relay.take(
+            (flags, len(senders)),
+            (flags, len(parameter.blocks)),
+            (INT64, None),
+            (parameter.sum_dtype, None),
+        )
+        if not np.all((rows >= 0) & (rows < parameter.height)):
+            raise WireError(f"a row of the sum of {parameter.name!r} is out of range")
+        self._rows, self._row_sums = rows, sums.reshape(len(rows) * parameter.width).copy()
+        for each in itertools.compress(senders, rejected):
+            each.rejected.add(parameter.id)
+        return True
 
     def adding_up(self) -> Work[bool]:
         total, size = None, self._size

@@ -6,15 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 from operator import add, attrgetter, itemgetter
-from typing import cast
+from typing import TypeAlias, cast
+
+import numpy as np
 
 from aiops.optim import Optimizer
+from aiops.protocol.spec import FLOAT32, INT64
 from aiops.server.job.pending import NO_ROWS, PendingIds
 from aiops.server.job.updates.base import ROWS, Contribution, Unit, Update, UpdateState, squaring
 from aiops.server.store import slices
 from aiops.server.store.changes import UpdateTableInSlices, UpdateTables
 from aiops.server.store.memory import OUT_OF_MEMORY, Owner
 from aiops.server.store.plan import Bucket
+from aiops.server.store.relay import Relay
 from aiops.server.store.slices import Work, finish
 from aiops.server.store.tables import Segment, Sums, Table, stepping
 from aiops.server.store.tables.stepping import Outcome
@@ -23,6 +27,7 @@ from aiops.server.store.tables.stepping import Outcome
 _SLICES_PER_TURN = 3
 _SEGMENTS, _REFUSAL, _COUNT = attrgetter("segments"), attrgetter("refusal"), attrgetter("count")
 _PUSH, _SCALE = itemgetter(0), attrgetter("scale")
+_Sender: TypeAlias = tuple[Contribution, list[list[Segment]]]  # With its segments, by table.
 
 
 @dataclass(eq=False)
@@ -63,7 +68,9 @@ class TableUpdate(Update):
         assert state.table_sum is not None
         table, (ids, values, counts) = self.store.tables[self.params[0]], state.table_sum
         (cost,) = stepping.costs([table], {table.id: len(ids)}, self.optimizers)
-        return TableSums(self, [table], cost, Sums.restored(table, ids, values, counts))
+        return TableSums(
+            self, [table], cost, Sums.restored([table], [len(ids)], ids, values, counts)
+        )
 
     def export(self, param: int) -> UpdateState:
         state = self._state(param, self.optimizers[param])
@@ -103,9 +110,27 @@ class TableSums(Unit):
     def add_up(self) -> bool:
         return finish(self.adding_up())
 
+    def add_up_once(self, relay: Relay) -> bool:
+        if not (tables := self._stored_tables()):
+            return False
+        senders = self.update.contributions
+        if relay.is_primary:
+            self.add_up()
+            rejected = [(at, id) for at, each in enumerate(senders) for id in each.rejected]
+            relay.share(np.array(rejected, INT64).reshape(-1), *self._summed().packed())
+            return True
+        integers = INT64, None
+        pairs, sizes, *sums = relay.take(
+            integers, (INT64, len(tables)), integers, (FLOAT32, None), integers
+        )
+        self._sums = Sums.restored(tables, sizes.tolist(), *sums)
+        self._senders([table.id for table in tables])
+        for at, id in pairs.reshape(-1, 2).tolist():
+            senders[at].rejected.add(id)
+        return True
+
     def adding_up(self) -> Work[bool]:
-        stored = self.update.store.tables  # Without rounds, one may be dropped while it waits.
-        tables = [table for table in self.tables if stored.get(table.id) is table]
+        tables = self._stored_tables()
         while tables and self._sums is None:
             try:
                 self._sums = yield from self._summing(tables)
@@ -146,11 +171,14 @@ class TableSums(Unit):
         assert self._sums is not None
         return self._sums
 
-    def _summing(self, tables: list[Table]) -> Work[Sums | None]:
-        """Gives None if a trainer has meanwhile taken back the memory that its gradient is in."""
-        update, owners = self.update, set[Owner]()
-        ids, sizes = [table.id for table in tables], [0] * len(tables)
-        senders: list[tuple[Contribution, list[list[Segment]]]] = []
+    def _stored_tables(self) -> list[Table]:
+        stored = self.update.store.tables  # Without rounds, one may be dropped while it waits.
+        return [table for table in self.tables if stored.get(table.id) is table]
+
+    def _senders(self, ids: list[int]) -> tuple[list[_Sender], set[Owner], list[int]]:
+        """Returns those whose gradients of these tables count, whose memory that is, and each
+        table's number of ids. It notes who was refused room."""
+        update, senders, owners, sizes = self.update, [], set[Owner](), [0] * len(ids)
         for each, pendings in zip(update.contributions, update.pendings, strict=True):
             own = [*map(pendings.__getitem__, ids)]
             pushes = {*map(_PUSH, chain.from_iterable(by_table := [*map(_SEGMENTS, own)]))}
@@ -159,6 +187,11 @@ class TableSums(Unit):
                 each.refusal = next(filter(None, map(_REFUSAL, own)), each.refusal)
                 senders.append((each, by_table))
                 owners, sizes = owners | lenders, [*map(add, sizes, map(_COUNT, own))]
+        return senders, owners, sizes
+
+    def _summing(self, tables: list[Table]) -> Work[Sums | None]:
+        """Gives None if a trainer has meanwhile taken back the memory that its gradient is in."""
+        senders, owners, sizes = self._senders([table.id for table in tables])
         segments, origins = list[tuple[int, Segment]](), []
         for at in range(len(tables)):
             for each, by_table in senders:

@@ -20,10 +20,12 @@ from wire.dtypes import address_of
 class Push:
     """One message's gradient rows. Without `counts`, each id has occurred once."""
 
-    __slots__ = ("addresses", "batch", "counts", "values")
+    __slots__ = ("addresses", "batch", "counts", "request", "values")
 
-    def __init__(self, batch: RowBatch, counts: Array | None, values: Buffer) -> None:
-        self.batch, self.counts, self.values = batch, counts, values
+    def __init__(
+        self, batch: RowBatch, counts: Array | None, values: Buffer, request: int | None = None
+    ) -> None:
+        self.batch, self.counts, self.values, self.request = batch, counts, values, request
         seen = 0 if counts is None else address_of(counts)
         self.addresses = (
             address_of(batch.ids),
@@ -96,10 +98,18 @@ class Sums:
         values = self.values[first : first + size * self.batch.tables[position].dim]
         return self.batch.ids[start : start + size], values, self.counts[start : start + size]
 
+    def packed(self) -> tuple[Array, Array, Array, Array]:
+        """Returns copies of each table's number of ids, and of all ids, values and counts."""
+        columns = zip(*map(self.of_table, range(len(self.batch.tables))), strict=True)
+        ids, values, counts = map(np.concatenate, columns)
+        return self.batch.pieces[:, SIZE].copy(), ids, values, counts
+
     @classmethod
-    def restored(cls, table: Table, ids: Array, values: Array, counts: Array) -> Sums:
-        """Takes what `of_table()` gave."""
-        sums = cls([table], [len(ids)])
+    def restored(
+        cls, tables: Sequence[Table], sizes: Sequence[int], ids: Array, values: Array, counts: Array
+    ) -> Sums:
+        """Takes what `packed()` or `of_table()` gave."""
+        sums = cls(tables, sizes)
         sums.batch.ids[:], sums.values[:], sums.counts[:] = ids, values.reshape(-1), counts
-        sums.batch.pieces[:, SIZE] = len(ids)
+        sums.batch.pieces[:, SIZE] = sizes
         return sums

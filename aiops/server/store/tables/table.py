@@ -141,6 +141,11 @@ class Table:
         to a later call if a scan is under way."""
         yield from self.unless_replaced(self._tidying())
 
+    def pack(self) -> None:
+        """Leaves no free or expired row, so that a copy from `scan()` numbers its rows alike."""
+        self._ageing.remove_all_expired()
+        slices.finish(self.storage.packing())
+
     def redeclare(self, spec: TableSpec) -> None:
         """Takes other limits and hyperparameters, or a first optimizer. `tidying()` follows."""
         old, counted = self.spec, self._candidates
