@@ -86,6 +86,10 @@ class PendingRows(Pending):
         self.parameter = parameter
         self.row_sums: PushedRows | None = None
 
+    @property
+    def has_rows(self) -> bool:
+        return self.row_sums is not None and bool(len(self.row_sums) or self.row_sums.waiting)
+
     def add_rows(self, local_rows: Array, values: Array, last: bool) -> None:
         """Adds a part of a sparse push, which is whole with the `last`."""
         parameter = self.parameter

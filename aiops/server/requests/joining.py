@@ -11,7 +11,7 @@ from aiops.protocol import modes
 from aiops.protocol.modes import Async
 from aiops.server.job.job import Job
 from aiops.server.job.report import report
-from aiops.server.job.shard import JoinRequest, Rejoin
+from aiops.server.job.shard import JoinRequest, Rejoin, Shard
 from aiops.server.requests.registry import Requests
 from aiops.server.requests.replicating import require_not_replicated
 from aiops.server.requests.session import Session
@@ -30,6 +30,20 @@ def require_version(greeting: Message) -> None:
             f"the client speaks protocol versions {versions}, and this server (aiops "
             f"{__version__}) version {protocol.VERSION}; upgrade the older one"
         )
+
+
+def lost_session(shard: Shard, resume: Message, grace_seconds: float) -> errors.Error:
+    """Says why a shard does not have the session that a client wants to resume."""
+    if resume.get("incarnation", str) == shard.incarnation:
+        return errors.Dropped(
+            "the connection was down for longer than the server keeps a session "
+            f"({grace_seconds:g} s after a break, or `timeout` of silence), "
+            "and the job went on; connect again"
+        )
+    job = shard.jobs.get(name) if type(name := resume.fields.get("job")) is str else None
+    if job is not None and job.last_crash is not None:
+        return job.last_crash.error(job.name)
+    return errors.ConnectionLost("the server restarted, and has lost this session; connect again")
 
 
 @requests.serves("hello")

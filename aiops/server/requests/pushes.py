@@ -9,13 +9,14 @@ import numpy as np
 from aiops import checks
 from aiops.kernels import codecs
 from aiops.protocol.compression import CODE_BYTES, WORD, Layout
+from aiops.protocol.placement import Placement
 from aiops.protocol.spec import INT64
 from aiops.server.job.job import Job
 from aiops.server.job.members import Member
 from aiops.server.job.pending import Pending, PendingRows
 from aiops.server.requests.registry import Requests, row_count, tensors
 from aiops.server.requests.session import Session
-from aiops.server.store.memory import Buffer
+from aiops.server.store.memory import Buffer, Memory
 from aiops.server.store.plan import Bucket
 from wire import Array, Message, WireError
 from wire.frames import PASSING, SLOT, Descriptor
@@ -29,8 +30,7 @@ def _for_bucket(session: Session, message: Message, wanted: list[Descriptor]) ->
     if dtype != bucket.sum_dtype:
         if dtype == WORD:
             placement = _pending(session, message).parameter.placement
-            words = layout_in(message, placement.size).words_of(placement.span_in(message))
-            return (np.empty(words.stop - words.start, WORD),)
+            return (np.empty(word_count(message, placement), WORD),)
         dtype = bucket.dtype
     if message.shared and wanted == [(dtype, bucket.size)]:
         return session.receive_in(Buffer(message.shared[0], session.link))
@@ -59,9 +59,7 @@ def push(session: Session, message: Message) -> None:
         raise _not_bound(bucket.params)
     if values.dtype == WORD:
         placement = _pending(session, message).parameter.placement
-        buffer = job.store.memory.take(bucket.sum_dtype, bucket.size)
-        start = placement.bounds[bucket.blocks[0].number]
-        codecs.decode(layout_in(message, placement.size), values, buffer.values, start)
+        buffer = decoded(message, placement, bucket, job.store.memory)
     else:
         buffer = session.take_received(message)
     member.last_push = session.now
@@ -118,6 +116,19 @@ def admit_rows(job: Job, member: Member, pendings: Sequence[Pending]) -> None:
     else:
         for pending in pendings if job.backlog.tasks else ():
             _wait_for_backlog(job, pending)
+
+
+def word_count(message: Message, placement: Placement) -> int:
+    """Returns the size that a compressed dense push must have."""
+    words = layout_in(message, placement.size).words_of(placement.span_in(message))
+    return int(words.stop - words.start)
+
+
+def decoded(message: Message, placement: Placement, bucket: Bucket, memory: Memory) -> Buffer:
+    buffer = memory.take(bucket.sum_dtype, bucket.size)
+    start = placement.bounds[bucket.blocks[0].number]
+    codecs.decode(layout_in(message, placement.size), message.tensors[0], buffer.values, start)
+    return buffer
 
 
 def layout_in(message: Message, width: int) -> Layout:
