@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from wire import Ledger, Message
 
-_OF_A_ROUND = frozenset({"push", "push_ids", "discard"})
+_OF_A_ROUND = frozenset({"push", "push_rows", "push_ids", "discard"})
 
 
 class Journal(Ledger):

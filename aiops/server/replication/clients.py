@@ -29,7 +29,6 @@ class Client:
     def __init__(self, link: LoggedLink, position: int, away_seconds: float) -> None:
         self.link, self.away_seconds = link, away_seconds
         self.attempt = 0
-        self.repeats = 0  # The messages that it will send again, though they were handled.
         self.receipt: int | None = None  # One that is not in the log yet.
         self._sent_bytes = self._received_bytes = 0
         self._safe = self._counts(position)
@@ -81,16 +80,13 @@ class Client:
         """Goes on with a client that has `received` so many replies, and has been told
         `safe_received`."""
         self.link.outlet, self.away_seconds = outlet, 0.0
-        self.repeats = self.link.ledger.received - self._safe.received
         self._tell(received)
 
     def _tell(self, sent: int) -> None:
         link, safe = self.link, self._safe
         if (outlet := link.outlet) is None:
             return
-        outlet.send(
-            link.taken(sent, safe.sent), min(safe.received, link.ledger.received - self.repeats)
-        )
+        outlet.send(link.taken(sent, safe.sent), safe.received)
         if not (link.is_open or link.outbox) and safe.sent == link.ledger.sent:
             outlet.close()
 

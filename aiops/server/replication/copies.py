@@ -162,8 +162,8 @@ class Copies:
             _close(machine, discard)
 
     def _machines(self) -> list[Machine]:
-        held = [*self._primaries.values(), *self._backups.values()]
-        return [each.machine for _, each in held]
+        primaries = [each.machine for _, each in self._primaries.values()]
+        return primaries + [each.machine for _, each in self._backups.values()]
 
     def _share(self) -> int:
         """Returns one copy's part of the free memory. All of them grow at the same time, and each

@@ -69,7 +69,7 @@ class ReplicatedLink(_Receiver):
     def after_read(self) -> None:
         if self._arrived.owes_receipt:
             self._arrived.owes_receipt, self._asked_at = False, self._arrived.received
-            self.send([], min(self._arrived.received, self._client.safe_received))
+            self.send([], self._client.safe_received)
         if self._has_read:
             self._has_read = False
             self._primary.progress()

@@ -95,6 +95,8 @@ class Primary:
         if client in self._unfilled:
             return client, Refill(*client.link.session.trainer())
         self._require_serving()
+        if client.safe_received != client.link.ledger.received:  # It would drop them too soon.
+            raise errors.ServerUnavailable("the backup has yet to confirm this client's messages")
         return client, None
 
     def awaits_refill(self, client: Client, attempt: int) -> bool:
@@ -131,9 +133,7 @@ class Primary:
 
     def deliver(self, client: Client, message: Message) -> None:
         """Takes a message from the client's outlet. `progress()` follows the last of a read."""
-        if client.repeats:
-            client.repeats -= 1
-        elif message.op == "goodbye":
+        if message.op == "goodbye":
             self.end(client, "closed its connection")
         else:
             self._enter(*self.machine.entries_for(client.link, message, self._now()))
@@ -256,7 +256,7 @@ class Primary:
 
     def _log_taking(self, ready: list[Client]) -> None:
         receipts = []
-        for client in self.clients.values() if not ready else ready:
+        for client in ready or self.clients.values():
             if client.receipt is not None:
                 receipts.append([client.link.id, client.receipt])
                 client.receipt = None
