@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from aiops import errors
+from aiops.server.replication.bond import Bond
 from aiops.server.replication.followers import ACK, REFUSED, WHOLE
 from aiops.server.replication.machine import Machine
-from aiops.server.replication.pipes import Bond
 from aiops.server.replication.ports import Host
 from aiops.server.replication.sums import SHARED
 from aiops.server.replication.transfer import Loader

@@ -12,9 +12,9 @@ from aiops.protocol.shard_map import Copy, ShardMap, founding_token
 from aiops.server.job.job import Job
 from aiops.server.job.shard import Shard
 from aiops.server.replication.backup import Backup
+from aiops.server.replication.bond import Bond
 from aiops.server.replication.council import Council
 from aiops.server.replication.machine import Machine
-from aiops.server.replication.pipes import Bond
 from aiops.server.replication.ports import Host, Pipe, PipeEnd
 from aiops.server.replication.primary import Primary
 from aiops.server.store.memory import Memory

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 from aiops.protocol.shard_map import Copy
 from aiops.server.replication import transfer
+from aiops.server.replication.bond import Bond
 from aiops.server.replication.council import Council
 from aiops.server.replication.logged_link import MESSAGE_BYTES
 from aiops.server.replication.machine import Machine
-from aiops.server.replication.pipes import Bond
 from aiops.server.replication.ports import Host
 from wire import Message
 from wire.outbox import payload_bytes
