@@ -16,7 +16,7 @@ from aiops.client.cluster import Cluster
 from aiops.client.group import Group
 from aiops.client.waiting import ThreadMonitor, run_blocking
 from aiops.errors import ProtocolError, Timeout
-from aiops.protocol.collectives import GROUP_PREFIX
+from aiops.protocol.collectives import new_group_name
 from aiops.protocol.modes import Sync
 from wire import WireError
 
@@ -53,7 +53,7 @@ def connect_group(
     timeout = checks.number("timeout", timeout, positive=True, below=protocol.TIMEOUT_SECONDS_MAX)
     checks.choice("transport", transport, ["auto", "tcp", "shm"])
     with contextlib.ExitStack() as resources:
-        plan = {"job": GROUP_PREFIX + secrets.token_hex(12)}
+        plan = {"job": new_group_name()}
         if rank == 0 and not (settings.named_servers(servers) or environment.can_host(world_size)):
             from aiops.launch import lending
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import secrets
 
 from aiops.protocol import CHUNK_BYTES
 
@@ -69,3 +70,7 @@ def window_bytes(trainers: int) -> int:
 def chunk_cost(nbytes: int) -> int:
     """Returns what a chunk takes of the window. A minimum bounds the number of small ones."""
     return max(nbytes, _COST_BYTES_MIN)
+
+
+def new_group_name() -> str:
+    return GROUP_PREFIX + secrets.token_hex(12)

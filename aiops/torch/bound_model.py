@@ -179,7 +179,9 @@ class BoundModel:
         """The layout and the buffers as they are now on this trainer, by their names in the job."""
         structure, packed = Structure(self.model), self._current().packed
         entries = self._entries(structure)
-        described = state.describe(structure, sources, entries, packed, self.left_off.checksums)
+        described = state.describe(
+            structure, sources, entries, packed, self.left_off.by_key(structure)
+        )
         layout = state.bytes_of(described.to_json())
         return {
             **dict.fromkeys(self._old_buffers),
@@ -240,7 +242,7 @@ class BoundModel:
         if (before := self._layout) is not None:
             packed = before.packed if entries == before.buffers else f"{packed}#{self._number + 1}"
         return state.describe(
-            self.structure, self.sources, entries, packed, self.left_off.checksums
+            self.structure, self.sources, entries, packed, self.left_off.by_key(self.structure)
         )
 
     def _publish(self, layout: ModelLayout, announce: bool = True) -> None:

@@ -79,14 +79,13 @@ def describe(
     sources: Mapping[Tensor, Source],
     entries: tuple[Buffer, ...],
     packed: str,
-    checksums: Mapping[Tensor, str] | None = None,
+    frozen: dict[str, str] | None = None,
 ) -> ModelLayout:
-    """`checksums` has those of the frozen weights that are left off the servers."""
-    keys, checksums = structure.keys.parameters, checksums or {}
+    """`frozen` has the checksums of the weights that are left off the servers."""
+    keys = structure.keys.parameters
     parameters = {key: sources[param] for key, param in keys.items() if param in sources}
-    frozen = {key: checksums[param] for key, param in keys.items() if param in checksums}
     unstored = sorted([*structure.keys.others, *(keys.keys() - parameters.keys())])
-    return ModelLayout(parameters, entries, packed, tuple(unstored), frozen=frozen)
+    return ModelLayout(parameters, entries, packed, tuple(unstored), frozen=frozen or {})
 
 
 def source_of(name: str, key: str, param: Tensor) -> Source:

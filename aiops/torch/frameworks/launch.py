@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import secrets
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from aiops.protocol.collectives import GROUP_PREFIX
+from aiops.protocol.collectives import new_group_name
 from aiops.torch.distributed.process_group import NAME as BACKEND
 
 __all__ = ["BACKEND", "is_launched", "needs_cpu_flag", "new_job", "start_process_group"]
@@ -22,9 +21,7 @@ def is_launched() -> bool:
 
 def needs_cpu_flag() -> bool:
     """Without a GPU, Accelerate ignores the other processes unless it is told to use the CPU."""
-    if hasattr(torch, "accelerator"):
-        return is_launched() and not torch.accelerator.is_available()
-    return is_launched() and not torch.cuda.is_available()
+    return is_launched() and not torch.accelerator.is_available()
 
 
 def start_process_group(timeout: timedelta | None) -> None:
@@ -35,7 +32,7 @@ def start_process_group(timeout: timedelta | None) -> None:
 def new_job(world_size: int) -> str:
     """Returns the same name on all ranks, of a job that ends with them as a group's does. A
     framework resumes from its own checkpoints, so no run must find the weights of another."""
-    names = [GROUP_PREFIX + secrets.token_hex(12)]
+    names = [new_group_name()]
     if world_size > 1:
         dist.broadcast_object_list(names)
     return names[0]

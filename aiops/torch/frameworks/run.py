@@ -66,6 +66,7 @@ class Run:
         for name, client in tables.clients_in(model).items():
             self._use(client, f"table {name!r}")
         if self.replaces_ddp and self.client is None:
+            # All ranks agree on a name, since only some may have connected the shared client.
             self.client = shared_client_in(self._mode or aiops.Sync(), launch.new_job(place[1]))
         if self.client is None:
             return optimizer
