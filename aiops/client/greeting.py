@@ -70,12 +70,9 @@ async def _try_to_greet(cluster: Cluster, addresses: list[str], is_overdue: bool
                 await founding.wait_for_backups(cluster, servers)
             cluster.settings = dataclasses.replace(settings, replicas=2)
             return True
+        return False
     finally:
         hang_up(servers)
-    if settings.readonly:  # It looks again later, as it does for any job that has yet to begin.
-        hang_up(cluster.channels)
-        await reach_servers(cluster, addresses)
-    return settings.readonly
 
 
 async def _greet_shards(cluster: Cluster, whereabouts: Whereabouts, is_overdue: bool) -> bool:

@@ -194,6 +194,8 @@ class ShardDialer(Dialer):
             answer = handshake.ask(op, {**fields, **copy})
         except errors.ServerUnavailable:
             if "map" in (refusal := handshake.refusal):  # Or it has merely turned this one away.
+                if refusal.get("ended") is True:
+                    raise JobEnded(f"job {self._options.job!r} was deleted") from None
                 if not self._learn(refusal["map"]):
                     raise _Unknown("it does not know the job") from None
                 if refusal.get("lost") is True:

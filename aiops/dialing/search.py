@@ -1,4 +1,4 @@
-"""In which order a client asks a job's servers for a shard. It does no I/O, and is told the time."""
+"""In which order a client asks the servers for a shard. It does no I/O, and is told the time."""
 
 from __future__ import annotations
 

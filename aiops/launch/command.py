@@ -12,7 +12,7 @@ from typing import NoReturn
 from aiops.arguments import Parser
 from aiops.errors import InvalidArgument
 from aiops.launch import devices, trainers
-from aiops.launch.local import PROCESSES_MAX, local_servers
+from aiops.launch.local import PROCESSES_MAX, local_servers, servers_for
 from aiops.spawn import STOP_SIGNALS, not_ignored
 
 
@@ -26,11 +26,12 @@ class _Signalled(KeyboardInterrupt):
 def main(argv: Sequence[str], prog: str) -> int:
     args = _parser(prog).parse_args(argv)
     arguments, gpus = _python_arguments(args), _gpus(args)
+    count = servers_for(args.servers, args.replicas)
     for number in not_ignored(STOP_SIGNALS):
         signal.signal(number, _interrupt)
     try:
-        with local_servers(args.servers) as servers:
-            environments = servers.environments(gpus)
+        with local_servers(count) as servers:
+            environments = servers.environments(gpus, args.replicas)
             failure = trainers.run([trainers.Trainer(arguments, each) for each in environments])
     except _Signalled as interrupt:
         return 128 + interrupt.number
@@ -69,9 +70,14 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     parser.add_argument(
         "--servers",
         type=_count,
-        default=1,
         metavar="N",
-        help="each uses one core (default: %(default)s)",
+        help="each uses one core (default: 1, or 3 with --replicas 2)",
+    )
+    parser.add_argument(
+        "--replicas",
+        type=int,
+        choices=[1, 2],
+        help="with 2, training outlives the loss of a server (default: $AIOPS_REPLICAS, or 1)",
     )
     parser.add_argument(
         "--trainers",

@@ -14,7 +14,7 @@ from aiops.client import connect_blocking
 from aiops.errors import Error, InvalidArgument, InvalidType
 from aiops.launch import signals, trainers
 from aiops.launch.devices import resolve
-from aiops.launch.local import PROCESSES_MAX, LocalServers, local_servers
+from aiops.launch.local import PROCESSES_MAX, LocalServers, local_servers, servers_for
 from aiops.spawn import import_path
 
 T = TypeVar("T")
@@ -28,14 +28,20 @@ class ParallelExecutor:
     """Runs one replica of a training function on each device, in a process of its own.
 
     A device is "cpu", or a GPU as 0 or "cuda:0". Each trainer sees only its own, as "cuda".
+    With `replicas=2` the run outlives the loss of one of its servers, of which there are then 3
+    by default, and else 1.
     """
 
-    def __init__(self, devices: Iterable[object], *, servers: int = 1) -> None:
+    def __init__(
+        self, devices: Iterable[object], *, servers: int | None = None, replicas: int | None = None
+    ) -> None:
         if isinstance(devices, str | bytes) or not isinstance(devices, Iterable):
             raise InvalidType(f"devices must be a list such as [0, 1] or ['cpu'], got {devices!r}")
         devices = list(devices)
         checks.integer("the number of devices", len(devices), 1, PROCESSES_MAX)
-        self._servers = checks.integer("servers", servers, 1, PROCESSES_MAX)
+        if servers is not None:
+            servers = checks.integer("servers", servers, 1, PROCESSES_MAX)
+        self._servers, self._replicas = servers_for(servers, replicas), replicas
         self._gpus = resolve(devices)
 
     def run(
@@ -71,7 +77,7 @@ class ParallelExecutor:
                     [call.fileno(), outcome.fileno()],
                 )
                 for outcome, environment in zip(
-                    outcomes, servers.environments(self._gpus), strict=True
+                    outcomes, servers.environments(self._gpus, self._replicas), strict=True
                 )
             ]
             if (failure := trainers.run(replicas)) is not None:

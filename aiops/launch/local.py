@@ -7,6 +7,10 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from aiops import checks
+from aiops.client import environment
+from aiops.errors import InvalidArgument
+from aiops.protocol.shard_map import MIN_VOTERS
 from aiops.spawn import ServerProcess, free_port, fresh_token
 
 PROCESSES_MAX = 256  # Of each kind.
@@ -19,7 +23,9 @@ class LocalServers:
     addresses: list[str]
     token: str = field(repr=False)
 
-    def environments(self, gpus: Sequence[str]) -> list[dict[str, str]]:
+    def environments(
+        self, gpus: Sequence[str], replicas: int | None = None
+    ) -> list[dict[str, str]]:
         """Returns each trainer's environment variables, given its CUDA_VISIBLE_DEVICES."""
         spare_cores = len(os.sched_getaffinity(0)) - len(self.addresses)
         shared = {
@@ -33,6 +39,8 @@ class LocalServers:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(free_port("127.0.0.1")),
         }
+        if replicas is not None:
+            shared[environment.REPLICAS_VARIABLE] = str(replicas)
         shared.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # No agent has a store on that port.
         return [
             # Scripts use LOCAL_RANK as their GPU's index, and a trainer sees only its own.
@@ -44,6 +52,21 @@ class LocalServers:
             }
             for rank, gpu in enumerate(gpus)
         ]
+
+
+def servers_for(count: int | None, replicas: int | None, fewest: int = 1) -> int:
+    """Returns how many servers to start: `count`, or by default the `fewest` that `replicas`
+    allow. Those are by default AIOPS_REPLICAS."""
+    given = environment.replicas() if replicas is None else replicas
+    needed = (
+        MIN_VOTERS if checks.integer("replicas", 1 if given is None else given, 1, 2) > 1 else 1
+    )
+    if count is not None and count < needed:
+        raise InvalidArgument(
+            f"2 replicas need at least {needed} servers, so that a majority outlives the loss of "
+            f"one, got {count}; ask for more servers, or for 1 replica"
+        )
+    return max(needed, fewest) if count is None else count
 
 
 @contextlib.contextmanager

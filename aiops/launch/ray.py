@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from aiops import checks, protocol
 from aiops.checkpoint import disk
 from aiops.errors import InvalidArgument, ServerUnavailable
+from aiops.launch.local import servers_for
 from aiops.spawn import START_SECONDS, ServerProcess, address_family, free_port, fresh_token
 
 _SNAPSHOT_SECONDS = 600.0  # For a server that is stopping to write its state.
@@ -26,6 +27,9 @@ class Servers:
 
     Server i keeps its state in `state_dir`/server-i on its node. Without a folder, Ray does not
     restart it. Trainers connect with `addresses` and `token`.
+
+    `replicas=2` suits trainers that connect with the same: there are at least 3 servers, and Ray
+    restarts a dead one even without a folder, so that the job can use it again.
     """
 
     def __init__(
@@ -35,14 +39,17 @@ class Servers:
         state_dir: str | os.PathLike[str] | None = None,
         snapshot_every: float = 60,
         token: str | None = None,
+        replicas: int = 1,
     ) -> None:
         state_dir = None if state_dir is None else disk.local(state_dir)
         if not ray.is_initialized():
             raise InvalidArgument("Ray is not running; call ray.init() first")
         nodes = [node for node in ray.nodes() if node["Alive"]]
         nodes.sort(key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
-        count = len(nodes) if count is None else count
-        count = checks.integer("count", count, 1, protocol.SERVERS_MAX)
+        if count is not None:
+            count = checks.integer("count", count, 1, protocol.SERVERS_MAX)
+        count = servers_for(count, replicas, fewest=len(nodes))
+        self._restarts = -1 if state_dir is not None or replicas > 1 else 0
         snapshot_every = checks.number("snapshot_every", snapshot_every, positive=True)
         self.token = token or fresh_token()
         self.actors: list[Any] = []
@@ -82,7 +89,7 @@ class Servers:
         host = node["NodeManagerAddress"]
         port = ray.get(ray.remote(free_port).options(**options).remote(host), timeout=START_SECONDS)
         actor: Any = ray.remote(_Server)
-        return actor.options(**options, max_restarts=-1 if args else 0).remote(
+        return actor.options(**options, max_restarts=self._restarts).remote(
             host, port, args, self.token
         )
 

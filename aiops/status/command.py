@@ -45,8 +45,9 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     parser = Parser(
         prog=prog,
         description="Show the jobs on running servers: their trainers, step and largest "
-        "parameters, whom they are waiting for, and each shard's memory and throughput. The exit "
-        "status is 1 if no server answers.",
+        "parameters, whom they are waiting for, and each shard's memory and throughput. With "
+        "replicas, it shows each shard's primary and backup, and whether the job would survive a "
+        "loss. The exit status is 1 if no server answers.",
     )
     parser.add_argument("servers", nargs="*", metavar="SERVERS", help=access.SERVERS_HELP)
     parser.add_argument("--watch", action="store_true", help="go on until Ctrl-C")

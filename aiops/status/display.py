@@ -11,6 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from aiops.arguments import printable
+from aiops.status.replication import is_usable
 from aiops.status.survey import LARGEST_SHOWN, Fields
 
 
@@ -19,12 +20,14 @@ def display(survey: Fields) -> Group:
 
 
 def jobs(summaries: list[Fields]) -> RenderableType:
-    headers = ["Job", "Mode", "Step", "Trainers", "Size", "Shards"]
+    headers = ["Job", "Mode", "Step", "Trainers", "Size", "Shards", "Replicas"]
     return _table(headers, map(_summary, summaries)) if summaries else Text("No jobs.")
 
 
 def job_in_full(job: Fields) -> Group:
     sections = [jobs([job])]
+    if job["replication"] is not None:
+        sections += [Text(), *_copies(job["replication"])]
     if job["tables"]:
         headers = ["Table", "Rows", "Dim", "Optimizer", "Limits"]
         sections += [Text(), _table(headers, map(_table_in_full, job["tables"]))]
@@ -41,7 +44,33 @@ def _summary(job: Fields) -> list[object]:
     seen, shards = job["shards_seen"], job["shards"]
     counted = shards if seen == shards else f"{seen} of {shards}"
     size = decimal(job["stored_bytes"])
-    return [job["name"], job["mode"], f"{job['step']:,}", job["trainers"], size, counted]
+    replicas = job["replicas"]
+    if (standing := job["replication"]) is not None and not standing["survives"]:
+        replicas = f"{replicas}, {'at risk' if is_usable(standing) else 'down'}"
+    return [job["name"], job["mode"], f"{job['step']:,}", job["trainers"], size, counted, replicas]
+
+
+def _copies(standing: Fields) -> Iterator[RenderableType]:
+    if standing["survives"]:
+        yield _text("It would survive the loss of any one server", "green")
+    elif is_usable(standing):
+        yield _text("It would not survive the loss of another server now", "yellow")
+    elif standing["has_majority"]:
+        yield _text("It cannot go on: both copies of a shard are down", "red")
+    else:
+        yield _text("It cannot go on: most of its servers are down, or cut off", "red")
+    if standing["problem"] and not standing["survives"]:
+        yield _text(standing["problem"], "yellow")
+    down = {server["address"] for server in standing["servers"] if not server["alive"]}
+
+    def place(address: str | None) -> str:
+        return "none" if address is None else address + " (down)" * (address in down)
+
+    rows = (
+        [f"{number}{' (lost)' * shard['lost']}", place(shard["primary"]), place(shard["backup"])]
+        for number, shard in enumerate(standing["shards"])
+    )
+    yield _table(["Shard", "Primary", "Backup"], rows)
 
 
 def _table_in_full(table: Fields) -> list[object]:
@@ -99,6 +128,8 @@ def _job(job: Fields) -> Iterator[RenderableType]:
         yield _text(f"Waiting for {awaited} to {job['waiting_to']}", "yellow")
     if job["shards_seen"] < job["shards"]:
         yield _text(f"Only {job['shards_seen']} of its {job['shards']} shards are counted", "red")
+    if job["replication"] is not None:
+        yield from _copies(job["replication"])
     largest = [
         *((each, _shape(each)) for each in job["parameters"]),
         *((each, f"table, {each['rows']:,} rows of {each['dim']}") for each in job["tables"]),

@@ -15,6 +15,7 @@ from aiops.client.cluster import Cluster
 from aiops.client.settings import Settings
 from aiops.client.waiting import ThreadMonitor, run_blocking
 from aiops.errors import ClientClosed, Error
+from aiops.status import replication
 from wire import WireError
 
 LARGEST_SHOWN = 10
@@ -98,8 +99,9 @@ def _reports(cluster: Cluster, first: str | None, pages: bool) -> dict[Channel, 
         listed = page = answer.get("listed", list)
         while page and len(listed) < answer.get("jobs", int):
             after = {"from": page[-1]["name"] + "\0"}
-            page = run_blocking(cluster.ask(channel, "status", after, "asking")).get("listed", list)
-            listed += page
+            more = run_blocking(cluster.ask(channel, "status", after, "asking"))
+            listed += (page := more.get("listed", list))
+            answer.get("replicated", list).extend(more.get("replicated", list))
     return {channel: answer.fields for channel, answer in answers.items()}
 
 
@@ -117,13 +119,39 @@ def _shard(sample: _Sample) -> Fields:
 
 
 def _jobs(samples: list[_Sample]) -> list[Fields]:
-    parts: dict[tuple[str, str], list[Fields]] = {}  # Other servers may have a job of that name.
+    parts: dict[
+        tuple[str, str], dict[int, Fields]
+    ] = {}  # Other servers may have a job of that name.
     for sample in samples:
         steps = {job["uid"]: job["step"] for job in sample.before["listed"]}
         for job in sample.after["listed"]:
             pace = sample.rate(max(0, job["step"] - steps.get(job["uid"], job["step"])))
-            parts.setdefault((job["name"], job["uid"]), []).append({**job, "pace": pace})
-    return [_job(sorted(parts[key], key=lambda part: part["shard"])) for key in sorted(parts)]
+            shards = parts.setdefault((job["name"], job["uid"]), {})
+            # A primary that is cut off may not know yet that it has been replaced.
+            if job["step"] >= shards.get(job["shard"], job)["step"]:
+                shards[job["shard"]] = {**job, "pace": pace}
+    jobs = [_job([part for _, part in sorted(parts[key].items())]) for key in sorted(parts)]
+    standings = replication.trusted(each for s in samples for each in s.after["replicated"])
+    for name in standings.keys() - {name for name, _ in parts}:
+        if not replication.is_usable(standings[name]):  # Else it is just beginning, or ending.
+            jobs.append(_unserved(name, len(standings[name]["shards"])))
+    for job in jobs:
+        job["replication"] = standing = standings.get(job["name"])
+        job["replicas"] = 1 if standing is None else 2
+    return sorted(jobs, key=lambda job: job["name"])
+
+
+def _unserved(name: str, shards: int) -> Fields:
+    """Describes a replicated job of which no shard has answered."""
+    return {
+        "name": name,
+        "mode": "unknown",
+        "shards": shards,
+        "waiting_to": "",
+        **dict.fromkeys(("step", "world_size", "trainers", "awaited", "shards_seen"), 0),
+        **dict.fromkeys(("steps_per_second", "stored_bytes"), 0),
+        **{key: [] for key in ("ranks", "waiting_for", "parameters", "tables")},
+    }
 
 
 def _job(parts: list[Fields]) -> Fields:
