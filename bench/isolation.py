@@ -33,6 +33,14 @@ def available() -> bool:
         return False
 
 
+def enter(module: str, is_inside: bool, environment: dict[str, str] | None = None) -> None:
+    """Runs this program again in namespaces of its own, with `--inside`. Only there it returns."""
+    if not is_inside:
+        again = command(module, "--inside", *sys.argv[1:])
+        sys.exit(subprocess.run(again, env=os.environ | (environment or {})).returncode)
+    require_inside()
+
+
 def require_inside() -> None:
     if os.getpid() != 1:
         raise SystemExit(

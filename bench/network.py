@@ -12,6 +12,7 @@ HUB = "10.0.0.1"
 
 def build(hosts: Iterable[int]) -> None:
     shell("mount -t tmpfs none /run", "ip link add hub type bridge", "ip link set hub up")
+    shell("ip link set hub address 02:00:00:00:00:01")  # Or it changes as hosts are cut off.
     shell(f"ip address add {HUB}/24 dev hub")
     for host in hosts:
         shell(
@@ -36,6 +37,15 @@ def slow_down(
     for host in hosts:
         shell(f"tc qdisc add dev port{host} {limit}")
         shell(f"tc -n host{host} qdisc add dev eth0 {limit}")
+
+
+def cut_off(host: int) -> None:
+    """Drops all packets from and to a host. Its link stays up, so neither side is told."""
+    shell(f"ip link set port{host} nomaster")
+
+
+def plug_in(host: int) -> None:
+    shell(f"ip link set port{host} master hub")
 
 
 def set_congestion_control(host: int, name: str) -> None:

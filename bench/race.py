@@ -9,8 +9,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import statistics
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,14 +16,14 @@ from typing import Any
 from aiops.spawn import ServerProcess
 from bench import delay, isolation, network, race_trainer, record, sleeping, steps, trainers
 from bench.neighbours import Gauge
-from bench.race_trainer import DDP, WAYS, Race
+from bench.race_trainer import DDP, REPLICATED, WAYS, Race
 from bench.turns import Plan, planned
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.race", description=__doc__)
-    add = parser.add_argument
-    add("ways", nargs="*", metavar="WAY", help=f"any of {', '.join(WAYS)}; default: all")
+    add, ways = parser.add_argument, ", ".join([*WAYS, *REPLICATED])
+    add("ways", nargs="*", metavar="WAY", help=f"any of {ways}; default: all without replicas")
     add("--trainers", type=int, default=4, help="and as many servers; default: 4")
     add("--colocated", action="store_true", help="put the servers on the trainers' hosts")
     add("--model", choices=sleeping.MODELS, default="even", help="default: 16 layers of 1 MiB")
@@ -43,8 +41,10 @@ def arguments() -> argparse.Namespace:
     add("--name", default="race", help="of the section in that file; default: race")
     add("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if unknown := [way for way in args.ways if way not in WAYS]:
-        parser.error(f"there is no way {unknown[0]!r}; choose from {', '.join(WAYS)}")
+    if unknown := [way for way in args.ways if way not in (*WAYS, *REPLICATED)]:
+        parser.error(f"there is no way {unknown[0]!r}; choose from {ways}")
+    if args.trainers < 3 and REPLICATED.keys() & args.ways:
+        parser.error(f"replicas need 3 servers, and so --trainers 3 or more, got {args.trainers}")
     for name in ("trainers", "shrink", "mbit", "load", "turns"):
         if not getattr(args, name) > 0:
             parser.error(f"--{name} must be above 0, got {getattr(args, name)}")
@@ -97,15 +97,12 @@ def show(times: dict[str, list[float]], slowdowns: dict[str, list[float]]) -> No
     for name, turns in times.items():
         ratio = f"{steps.ratio(times, best, name):5.2f}x the best DDP" if best else ""
         details = f"turns: {turns}, with the cores slowed {slowdowns[name]} times"
-        print(f"{name:20}{medians[name]:7.0f} ms  {ratio}  {details}")
+        print(f"{name:28}{medians[name]:7.0f} ms  {ratio}  {details}")
 
 
 def main() -> None:
     args = arguments()
-    if not args.inside:
-        command = isolation.command("bench.race", "--inside", *sys.argv[1:])
-        sys.exit(subprocess.run(command).returncode)
-    isolation.require_inside()
+    isolation.enter("bench.race", args.inside)
     results = measure(args)
     show(results["step_ms"], results["slowdown"])
     if args.json:

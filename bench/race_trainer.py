@@ -32,6 +32,7 @@ ON_SERVER = {
     "eager-overlap": (True, True),
 }
 WAYS = ALONE, DDP, DDP_RENO, BACKEND, AVERAGED, *ON_SERVER
+REPLICATED = {f"{way}-replicated": way for way in (AVERAGED, *ON_SERVER)}  # With replicas=2.
 _TOLERANCE = 2e-5
 _SLOWDOWN_MAX = 1.4  # Of the cores, in steps that count as undisturbed.
 _jobs = itertools.count()
@@ -109,6 +110,7 @@ def _alone(race: Race, rank: int, _: str) -> Iterator[Way]:
 @contextlib.contextmanager
 def _ours(race: Race, rank: int, name: str) -> Iterator[Way]:
     way = _plain(race, rank, race.compute_seconds)
+    replicas, name = 1 + (name in REPLICATED), REPLICATED.get(name, name)
     eager, overlap = ON_SERVER.get(name, (False, False))
     with aiops.connect_blocking(
         race.servers,
@@ -117,6 +119,7 @@ def _ours(race: Race, rank: int, name: str) -> Iterator[Way]:
         world_size=race.trainers,
         mode=aiops.Sync(eager=eager),
         transport="tcp",
+        replicas=replicas,
     ) as client:
         if name == AVERAGED:
             way.model = aiops.torch.DataParallel(way.model, client=client)

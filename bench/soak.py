@@ -191,6 +191,16 @@ class Soak:
         return SystemExit("\n".join(["a process failed:", *lines[-60:]]))
 
 
+def growth_of(memory: dict[str, list[int]]) -> int:
+    """Prints each process's memory. Returns the most that one gained after its second quarter."""
+    growths = []
+    for name, samples in memory.items():
+        quarters = [np.median(each) for each in np.array_split(samples, 4)]
+        print(f"{name}, MiB in each quarter:", *(f"{each / 2**20:.1f}" for each in quarters))
+        growths.append(int(quarters[3] - quarters[1]))
+    return max(growths)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.soak", description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
@@ -210,12 +220,7 @@ def main() -> None:
         if "Traceback" in (log := (folder / "log").read_text()):
             raise SystemExit(log)
     print(f"{steps} steps equal the replay, {in_doubt} with a kill inside; {dict(soak.faults)}")
-    growths = []
-    for name, samples in soak.memory.items():
-        quarters = [np.median(each) for each in np.array_split(samples, 4)]
-        print(f"{name}, MiB in each quarter:", *(f"{each / 2**20:.1f}" for each in quarters))
-        growths.append(quarters[3] - quarters[1])
-    if max(growths) > GROWTH_BYTES_MAX:
+    if growth_of(soak.memory) > GROWTH_BYTES_MAX:
         raise SystemExit("memory has grown")
 
 

@@ -12,8 +12,6 @@ import importlib.util
 import logging
 import os
 import statistics
-import subprocess
-import sys
 import time
 import warnings
 from dataclasses import dataclass
@@ -31,7 +29,8 @@ from bench import isolation, network, recommenders, record, steps, trainers, tur
 from bench.recommenders import Step
 from bench.turns import Plan, planned
 
-PEER, OURS, PREFETCHING, ONE_TABLE = WAYS = "torchrec", "aiops", "prefetching", "one-table"
+WAYS = "torchrec", "aiops", "prefetching", "one-table", "tcp", "replicated"
+PEER, OURS, PREFETCHING, ONE_TABLE, OVER_TCP, REPLICATED = WAYS
 TRAINERS, BATCHES = 2, 10
 # glibc would else give each step's large tensors back to the system, which slows both sides.
 _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
@@ -55,8 +54,9 @@ def arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("ways", nargs="*", metavar="WAY", help=f"any of {', '.join(WAYS)}; default: the first two")
     add("--samples", type=int, default=1024, help="for each trainer; default: 1024")
+    add("--servers", type=int, default=2, help="the way replicated needs 3; default: 2")
     add("--dlrm", action="store_true", help="add DLRM's dense layers")
-    add("--mbit", type=float, help="use two hosts, whose links have this rate")
+    add("--mbit", type=float, help="use a host for each server, whose link has this rate")
     add("--turns", type=int, default=32, help="of 2 untimed and 8 timed steps; default: 32")
     add("--json", type=Path, help="merge the results into this file")
     add("--name", default="tables", help="of the section in that file; default: tables")
@@ -64,7 +64,8 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := [way for way in args.ways if way not in WAYS]:
         parser.error(f"there is no way {unknown[0]!r}; choose from {', '.join(WAYS)}")
-    for name, least in ("samples", 1), ("mbit", 1), ("turns", 2):
+    servers = 3 if REPLICATED in args.ways else TRAINERS
+    for name, least in ("samples", 1), ("servers", servers), ("mbit", 1), ("turns", 2):
         if (value := getattr(args, name)) is not None and not value >= least:
             parser.error(f"--{name} must be at least {least}, got {value}")
     if problem := args.json and record.unfit(args.json):
@@ -73,7 +74,10 @@ def arguments() -> argparse.Namespace:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    ways, hosts = list(dict.fromkeys(args.ways or WAYS[:2])), range(TRAINERS if args.mbit else 0)
+    ways, hosts = (
+        list(dict.fromkeys(args.ways or WAYS[:2])),
+        range(args.servers if args.mbit else 0),
+    )
     if PEER in ways and importlib.util.find_spec("torchrec") is None:
         print("TorchRec is not installed, and is left out", flush=True)
         ways.remove(PEER)
@@ -83,7 +87,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         network.set_congestion_control(host, "reno")
     with contextlib.ExitStack() as stack:
         servers = []
-        for host in range(TRAINERS):
+        for host in range(args.servers):
             with network.entered(host) if hosts else contextlib.nullcontext():
                 flags = ["--host", network.address(host), "--insecure"] if hosts else []
                 servers.append(stack.enter_context(ServerProcess([*flags, "--log-level", "error"])))
@@ -91,7 +95,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         plan, pids = planned(Plan(args.turns, 2, BATCHES - 2)), [s.process.pid for s in servers]
         race = Race(ways, args.samples, args.dlrm, bool(hosts), plan, addresses, pids)
         found = trainers.run(partial(_train, race), TRAINERS)
-    return {"samples": args.samples, "dlrm": args.dlrm, "mbit": args.mbit, **found}
+    return {name: getattr(args, name) for name in ("samples", "servers", "dlrm", "mbit")} | found
 
 
 def _train(race: Race, rank: int) -> dict[str, dict[str, list[float]]]:
@@ -136,15 +140,22 @@ def _way(race: Race, rank: int, name: str, stack: contextlib.ExitStack) -> Step:
     data = recommenders.batches(rank, race.samples, BATCHES)
     if name == PEER:
         return recommenders.in_torchrec(_model(race), data)
-    client = aiops.connect_blocking(race.servers, job=name, rank=rank, world_size=TRAINERS)
+    client = aiops.connect_blocking(
+        race.servers,
+        job=name,
+        rank=rank,
+        world_size=TRAINERS,
+        transport="tcp" if name == OVER_TCP else "auto",
+        replicas=2 if name == REPLICATED else 1,
+    )
     options = {"prefetch": name == PREFETCHING, "one_table": name == ONE_TABLE}
     return recommenders.on_servers(_model(race), data, stack.enter_context(client), **options)
 
 
 def _cpu_seconds(race: Race, rank: int) -> float:
-    """Returns this trainer's, and that of the server with its number."""
-    server = int(Path(f"/proc/{race.server_pids[rank]}/schedstat").read_text().split()[0])
-    return time.process_time() + server / 1e9
+    """Returns this trainer's, and that of its share of the servers."""
+    paths = (Path(f"/proc/{pid}/schedstat") for pid in race.server_pids[rank::TRAINERS])
+    return time.process_time() + sum(int(path.read_text().split()[0]) for path in paths) / 1e9
 
 
 def _check(race: Race, losses: dict[str, list[float]]) -> None:
@@ -168,12 +179,9 @@ def show(times: dict[str, list[float]], cpu: dict[str, list[float]]) -> None:
 
 def main() -> None:
     args = arguments()
-    if not args.inside:
-        command = isolation.command("bench.table_race", "--inside", *sys.argv[1:])
-        # aiops chooses Reno for itself, so the peer gets it too.
-        env = {**os.environ, **_ALLOCATOR, isolation.CONGESTION_CONTROL: "reno"}
-        sys.exit(subprocess.run(command, env=env).returncode)
-    isolation.require_inside()
+    # aiops chooses Reno for itself, so the peer gets it too.
+    environment = {**_ALLOCATOR, isolation.CONGESTION_CONTROL: "reno"}
+    isolation.enter("bench.table_race", args.inside, environment)
     results = measure(args)
     show(results["step_ms"], results["cpu_ms"])
     if args.json:

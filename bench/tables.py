@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from aiops.server.policy import CONNECTIONS_MAX
-from bench import projection, step_races, table_races, workloads
+from bench import projection, replica_races, step_races, table_races, workloads
 from bench.field import BLOCKING, EMPTY, FLOOR, HOST, OURS, PEERS, PREFETCHING, TCP
 from bench.record import Sections
 from bench.standings import Entry, Ratio, fastest, median_ms, races, standings
@@ -63,6 +63,14 @@ def steps(sections: Sections) -> str:
 def recommenders(sections: Sections) -> str:
     found = table(table_races.HEAD, table_races.rows(sections))
     return f"{found}\n\n{table_races.one_table(sections)}".strip()
+
+
+def replica_costs(sections: Sections) -> str:
+    return table(replica_races.COST_HEAD, replica_races.costs(sections))
+
+
+def failovers(sections: Sections) -> str:
+    return table(replica_races.PAUSE_HEAD, replica_races.pauses(sections))
 
 
 def _named(entry: Entry) -> str:
@@ -211,4 +219,5 @@ def large_machine(sections: Sections) -> str:
 def parts(sections: Sections) -> dict[str, str]:
     """By the name of their markers. One whose sections are missing is empty."""
     makers = machines, steps, recommenders, speedups, times, under_load, on_paper, large_machine
-    return {make.__name__: make(sections) for make in makers}
+    of_replicas = replica_costs, failovers, replica_races.soaked
+    return {make.__name__: make(sections) for make in (*makers, *of_replicas)}
