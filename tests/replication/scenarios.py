@@ -27,10 +27,10 @@ def run(scenario, servers, job, fault=None, **options):
         return list(pool.map(train, range(2)))
 
 
-def _registered(client, optimizer=aiops.Adam(lr=0.1)):
+def _registered(client, optimizer=None):
     weights = {name: np.ones(shape, np.float32) for name, shape in SHAPES.items()}
     for name, array in weights.items():
-        client.register(name, array, optimizer)
+        client.register(name, array, optimizer or aiops.Adam(lr=0.1))
     return weights
 
 
@@ -118,13 +118,16 @@ def all_reduce(client, rng, fault):
     seen = []
     for step in range(STEPS):
         seen.append(values := rng.standard_normal(1_000_000, "f4"))
-        with client.open_series("sums") as series:
-            if client.rank == 0:
-                series.all_reduce(values)
-            fault(step)
-            client.barrier()
-            if client.rank == 1:
-                series.all_reduce(values)
+        series = client.open_series("sums")
+        series.attendance()
+        if client.rank == 0:
+            series.all_reduce(values)
+        fault(step)
+        client.barrier()
+        if client.rank == 1:
+            series.all_reduce(values)
+        series.end()
+        series.wait()
     return seen
 
 
