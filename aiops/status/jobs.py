@@ -18,7 +18,7 @@ from aiops.client.settings import Settings
 from aiops.client.waiting import ThreadMonitor, run_blocking
 from aiops.errors import Error, InvalidArgument, JobNotFound, ServerUnavailable
 from aiops.protocol.tables import TablePlacement
-from aiops.status import access, display
+from aiops.status import access, display, replication
 from aiops.status.survey import Fields, survey
 
 T = TypeVar("T")
@@ -38,9 +38,10 @@ def main(argv: Sequence[str], prog: str) -> int:
 
     found = survey(settings, 0.0, first=getattr(args, "job", ""), pages=args.action == "list")
     failures = [f"{each['address']}: {each['error']}" for each in found["unreachable"]]
-    if failures and (args.action != "list" or not found["shards"]):
-        raise ServerUnavailable(failures[0])
     jobs = [_summary(job) for job in found["jobs"]]
+    replicated = {job["name"] for job in jobs if job["replicas"] > 1}
+    if failures and not (found["shards"] and (args.action == "list" or args.job in replicated)):
+        raise ServerUnavailable(failures[0])
     if args.action == "list":
         show(jobs, display.jobs)
         for failure in failures:
@@ -48,25 +49,32 @@ def main(argv: Sequence[str], prog: str) -> int:
         return int(bool(failures))
     if (job := next((each for each in jobs if each["name"] == args.job), None)) is None:
         raise JobNotFound(f"the servers have no job {args.job!r}; `{prog} list` names theirs")
+    is_down = args.job in replicated and not replication.is_usable(job["replication"])
     if args.action == "show":
-        job |= run_blocking(_contents(_connect(settings, args.job, admin=False)))
+        job |= {"parameters": [], "tables": []}
+        if not is_down:
+            job |= run_blocking(_contents(_connect(settings, args.job, admin=False)))
         show(job, display.job_in_full)
-        return 0
-    client = _connect(settings, args.job, admin=True)
+        return int(is_down)
+    client = None if is_down else _connect(settings, args.job, admin=True)
     try:
         if not args.yes:
             console.print(display.jobs([job]))
             _confirm(args.job)
-        run_blocking(client.delete_job())
+        if client is None:
+            replication.dissolve(settings, args.job)
+        else:
+            run_blocking(client.delete_job())
     finally:
-        run_blocking(client.close())
+        if client is not None:
+            run_blocking(client.close())
     print(f"deleted job {printable(repr(args.job))}")
     return 0
 
 
 def _summary(job: Fields) -> Fields:
     keys = "name", "mode", "step", "world_size", "trainers", "ranks", "shards", "shards_seen"
-    return {key: job[key] for key in (*keys, "stored_bytes")}
+    return {key: job[key] for key in (*keys, "stored_bytes", "replicas", "replication")}
 
 
 def _connect(settings: Settings, job: str, admin: bool) -> Client:
