@@ -9,7 +9,7 @@ from hypothesis import settings
 
 import aiops
 from aiops.spawn import ServerProcess
-from tests.server.persistence.durable import durable, starter  # noqa: F401
+from tests.server.persistence.durable import durable, starter, trio  # noqa: F401
 from tests.special_servers import special  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)

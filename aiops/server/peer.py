@@ -6,7 +6,7 @@ import logging
 import secrets
 import ssl
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from aiops import errors
 from aiops.dialing import descriptors
@@ -14,8 +14,10 @@ from aiops.protocol import RESUME, UNSOLICITED
 from aiops.protocol.access import NONCE_BYTES, TOKEN_VARIABLE, Challenge
 from aiops.server.links import Links, ResumableLink
 from aiops.server.policy import GREETING_BYTES_MAX, GREETING_SECONDS, GREETINGS_MAX, Policy
+from aiops.server.replication.links import admit
+from aiops.server.replication.registry import Registry
 from aiops.server.requests.joining import require_version
-from wire import Array, Connection, Message, TlsConnection, WireError
+from wire import Array, Connection, Message, Receiver, TlsConnection, WireError
 from wire.connection import TlsExpected
 from wire.frames import Descriptor
 
@@ -25,12 +27,25 @@ _FAREWELL_SECONDS = 1.0
 _SPARE_DESCRIPTORS = 24  # For sessions that resume, for refusals, and for the state folder.
 
 
+class _Link(Receiver, Protocol):
+    """What takes a connection over: a session's link, or that of another server."""
+
+    def attach(self, connection: Connection) -> None: ...
+
+    def after_read(self) -> None: ...
+
+    def expel(self, error: errors.Error, why: str) -> None: ...
+
+    def lose(self, connection: Connection) -> None: ...
+
+
 class Peers:
     """A shard's connections."""
 
-    def __init__(self, policy: Policy, links: Links) -> None:
-        self.policy, self.links = policy, links
-        self.all: set[Peer] = set()
+    def __init__(self, policy: Policy, links: Links, registry: Registry) -> None:
+        self.policy, self.links, self.registry = policy, links, registry
+        self.all: set[Peer] = set()  # But for other servers, once they have said so.
+        self.of_copies: set[Peer] = set()  # Those in a session with a shard of a replicated job.
         self.greeting: dict[Peer, None] = {}  # Those without a session, oldest first.
         self.closed_bytes_sent = self.closed_bytes_received = 0
 
@@ -49,7 +64,7 @@ class Peers:
             oldest.turn_away(why)
 
     def require_room_for_session(self) -> None:
-        if len(self.links.all) >= (limit := self.policy.connections_max):
+        if len(self.links.all) + len(self.of_copies) >= (limit := self.policy.connections_max):
             raise errors.LimitExceeded(
                 f"this server has {limit} connections already, which is its limit; close some "
                 "clients, or raise its --max-connections"
@@ -59,11 +74,13 @@ class Peers:
             raise errors.LimitExceeded(descriptors.shortage("this server"))
 
     def remove(self, peer: Peer) -> None:
-        self.all.discard(peer)
         self.greeting.pop(peer, None)
+        self.of_copies.discard(peer)
         self.links.collector.note_ending()
-        self.closed_bytes_sent += peer.connection.bytes_sent
-        self.closed_bytes_received += peer.connection.bytes_received
+        if peer in self.all:
+            self.all.remove(peer)
+            self.closed_bytes_sent += peer.connection.bytes_sent
+            self.closed_bytes_received += peer.connection.bytes_received
 
 
 class Peer:
@@ -75,10 +92,10 @@ class Peer:
         self.connection = Connection(self) if tls is None else TlsConnection(self, tls)
         self.connection.decoder.frame_bytes_max = GREETING_BYTES_MAX
         self._peers, self._objection = peers, objection
-        self._link: ResumableLink | None = None
+        self._link: _Link | None = None
         self._challenge: Challenge | None = None
         self._proved = False
-        self._refused = False
+        self._refused = self._admitted = self._gone = False
         self._seconds_left = GREETING_SECONDS
 
     def connected(self) -> None:
@@ -115,6 +132,7 @@ class Peer:
                 self._link.expel(reason, "broke the protocol")
 
     def disconnected(self) -> None:
+        self._gone = True
         self._peers.remove(self)
         if self._link is not None:
             self._link.lose(self.connection)
@@ -132,6 +150,8 @@ class Peer:
 
     def _admit(self, message: Message) -> None:
         token, challenge = self._peers.policy.token, self._challenge
+        if self._admitted:
+            raise WireError("a message came before the answer to the greeting")
         if self._objection is not None:
             raise errors.AccessDenied(self._objection)
         if message.op == "challenge" and challenge is None:
@@ -158,6 +178,12 @@ class Peer:
             self._say("ok", message.request, {"proof": challenge.proof(token, "server")})
         elif challenge is not None and message.fields.get("session") != challenge.session:
             raise errors.AccessDenied("the token was proved for another session")
+        elif message.op == "peer":
+            require_version(message)
+            self._peers.all.discard(self)
+            self._enter(*self._peers.registry.welcome(message))
+        elif message.op in ("hello", "resume") and message.fields.get("shard") is not None:
+            self._reach_copy(message)
         elif message.op == "resume":
             self._resume(message)
         else:
@@ -202,18 +228,41 @@ class Peer:
         answer = {"received": received, "incarnation": incarnation, **shared}
         self._enter(link, Message("ok", request.request, answer))
 
-    def _enter(self, link: ResumableLink, answer: Message) -> None:
+    def _reach_copy(self, greeting: Message) -> None:
+        """Hands a greeting to the primary of a replicated shard, which may answer it later."""
+        require_version(greeting)
+        registry = self._peers.registry
+        if greeting.op == "hello":
+            self._peers.require_room_for_session()
+        self._admitted = True
+        try:
+            admit(registry.primary_for(greeting), greeting, self._enter_copy)
+        except errors.ServerUnavailable as error:
+            self._refuse(error, registry.directions_for(greeting))
+
+    def _enter_copy(self, link: _Link, answer: Message) -> None:
+        if self._refused:
+            self.connection.abort()
+        self._enter(link, answer)
+        if self._gone:
+            link.lose(self.connection)
+        else:
+            self._peers.of_copies.add(self)
+
+    def _enter(self, link: _Link, answer: Message) -> None:
         self._link = self.connection.decoder.receiver = link
         self._peers.greeting.pop(self, None)
         self.connection.decoder.frame_bytes_max = None
         self.connection.outbox.put(answer)
         link.attach(self.connection)
 
-    def _refuse(self, error: errors.Error) -> None:
+    def _refuse(self, error: errors.Error, directions: dict[str, Any] | None = None) -> None:
         if not self._refused:
             self._refused = True
-            log.warning("refused %s: %s", self.connection.peer, error)
-            self._say("error", UNSOLICITED, errors.to_fields(error))
+            # During a failover, each client asks many times a second.
+            level = logging.WARNING if directions is None else logging.DEBUG
+            log.log(level, "refused %s: %s", self.connection.peer, error)
+            self._say("error", UNSOLICITED, errors.to_fields(error) | (directions or {}))
             self.connection.close(_FAREWELL_SECONDS)
 
     def _say(self, op: str, request: int, fields: dict[str, Any]) -> None:

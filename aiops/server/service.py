@@ -21,6 +21,7 @@ from aiops.server.peer import Peers
 from aiops.server.persistence.folder import StateFolder
 from aiops.server.persistence.snapshotter import Snapshotter
 from aiops.server.policy import Policy
+from aiops.server.replication.registry import Registry
 from aiops.server.scheduler import Scheduler
 from aiops.server.store.memory import Memory
 
@@ -41,13 +42,15 @@ class Service:
         self._links = Links(
             self.shard, self._scheduler, self._collector, policy.grace_seconds, self.stats
         )
-        self._peers = Peers(policy, self._links)
         self._snapshotter: Snapshotter | None = None
-        if policy.state_dir is not None:
-            folder = StateFolder(policy.state_dir)
+        self._folder = folder = None if policy.state_dir is None else StateFolder(policy.state_dir)
+        self._registry = self.shard.replicated = Registry(policy, self._links, folder)
+        self._peers = Peers(policy, self._links, self._registry)
+        if folder is not None:
             self._snapshotter = Snapshotter(self.shard, folder, policy.snapshot_seconds)
             self._snapshotter.restore(self._links.restored)
             self._scheduler.after_turn = self._snapshotter.note
+            self._registry.restore()
 
     @contextlib.asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
@@ -60,8 +63,14 @@ class Service:
             self._timer.cancel()
             self._ageing.cancel()
             acceptor.close()
-            if self._snapshotter is not None:
-                self._suspend(self._snapshotter)
+            if self._folder is not None:
+                self._folder.announce_stop()
+            await self._leave_replicated_jobs()
+            try:
+                if self._snapshotter is not None:
+                    self._suspend(self._snapshotter)
+            finally:
+                self._registry.write_last_snapshots()
             # All are told before any leaves, so that no round goes on without its trainers.
             for link in self._links.all:
                 link.dismiss(errors.ConnectionLost("the server was stopped"))
@@ -75,13 +84,12 @@ class Service:
         connections = [peer.connection for peer in self._peers.all]
         usage = resource.getrusage(resource.RUSAGE_SELF)
         return {
-            "jobs": len(self.shard.jobs),
+            "jobs": len(self.shard.jobs) + sum(1 for _ in self._registry.primaries()),
             "connections": len(connections),
             "bytes_sent": self._peers.closed_bytes_sent + sum(c.bytes_sent for c in connections),
             "bytes_received": self._peers.closed_bytes_received
             + sum(c.bytes_received for c in connections),
-            "peer_bytes_sent": 0,
-            "peer_bytes_received": 0,
+            **self._registry.endpoint.stats(),
             "reserved_bytes": self.shard.memory.used_bytes,
             "update_seconds": self._scheduler.update_seconds,
             "cpu_seconds": usage.ru_utime + usage.ru_stime,
@@ -90,6 +98,14 @@ class Service:
 
     def report(self) -> dict[str, Any]:
         return report(self.shard, self.stats())
+
+    async def _leave_replicated_jobs(self) -> None:
+        """Hangs up before the last snapshots are written, so that the backups take over at once."""
+        self._registry.disconnect()
+        if self._registry.names():
+            for peer in [*self._peers.of_copies, *self._peers.greeting]:
+                peer.connection.abort()
+            await asyncio.sleep(0)  # The loop closes a socket in its next turn.
 
     def _suspend(self, snapshotter: Snapshotter) -> None:
         """Writes the jobs and the sessions to the state folder, for the next start."""
@@ -111,6 +127,8 @@ class Service:
         self.shard.sweep()
         if self._snapshotter is not None:
             self._snapshotter.tick(now)
+        self._registry.tick(_TICK_SECONDS)
+        self._scheduler.start_chores(self.shard.memory)
 
     def _age(self) -> None:
         self._ageing = self._loop.call_later(_AGE_SECONDS, self._age)

@@ -30,34 +30,11 @@ _PROGRESS = struct.Struct("<qqq")  # The step, the count of changes, and a check
 _JOB_FOLDERS = "job-" + 32 * "[0-9a-f]"
 
 
-class StateFolder:
-    """A locked state folder. The server that opens it takes the id of the last one."""
+class JobFolders:
+    """A folder that holds one folder for each job."""
 
     def __init__(self, path: Path) -> None:
-        self.path = disk.absolute(path)
-        self.sessions = self.path / "sessions"
-        with self.writing():
-            disk.make_folder(self.path)
-            self._lock = os.open(self.path / "server.lock", os.O_RDWR | os.O_CREAT, 0o600)
-            self._take_lock()
-            privacy.make_private(self.path)
-            self.id, self.starts, last_boot = self._read_identity()
-            self.rebooted = last_boot != _boot()  # Then what was not synced may be gone.
-
-    def record_start(self) -> None:
-        """Counts this start. The jobs must be restored first, or a failure could hide a reboot."""
-        draft, file = self.path / "server.json.tmp", self.path / "server.json"
-        identity = IDENTITY.encode(Identity(FORMAT, self.id, self.starts, _boot()))
-        with self.writing():
-            draft.write_text(json.dumps(identity) + "\n")
-            _sync(draft)
-            draft.replace(file)
-            disk.sync_folder(self.path)
-
-    def announce_stop(self) -> None:
-        """Makes a successor that starts early wait for the last snapshot."""
-        with contextlib.suppress(OSError):
-            os.pwrite(self._lock, _STOPPING, 0)
+        self.path = path
 
     def of_job(self, name: str) -> Path:
         return self.path / f"job-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
@@ -86,6 +63,41 @@ class StateFolder:
             raise
         except OSError as error:
             raise StorageError(f"cannot use the state folder {str(self.path)!r}: {error}") from None
+
+    def write_json(self, file: Path, value: object) -> None:
+        """Replaces a file whole, and durably."""
+        draft = file.with_name(f"{file.name}.tmp")
+        with self.writing():
+            disk.make_folder(file.parent)
+            draft.write_text(json.dumps(value) + "\n")
+            _sync(draft)
+            draft.replace(file)
+            disk.sync_folder(file.parent)
+
+
+class StateFolder(JobFolders):
+    """A locked state folder. The server that opens it takes the id of the last one."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(disk.absolute(path))
+        self.sessions = self.path / "sessions"
+        with self.writing():
+            disk.make_folder(self.path)
+            self._lock = os.open(self.path / "server.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            self._take_lock()
+            privacy.make_private(self.path)
+            self.id, self.starts, last_boot = self._read_identity()
+            self.rebooted = last_boot != boot_id()  # Then what was not synced may be gone.
+
+    def record_start(self) -> None:
+        """Counts this start. The jobs must be restored first, or a failure could hide a reboot."""
+        identity = IDENTITY.encode(Identity(FORMAT, self.id, self.starts, boot_id()))
+        self.write_json(self.path / "server.json", identity)
+
+    def announce_stop(self) -> None:
+        """Makes a successor that starts early wait for the last snapshot."""
+        with contextlib.suppress(OSError):
+            os.pwrite(self._lock, _STOPPING, 0)
 
     def _take_lock(self) -> None:
         start = time.monotonic()
@@ -149,7 +161,7 @@ class Progress:
         self._memory.flush()
 
 
-def _boot() -> str:
+def boot_id() -> str:
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:  # Then every crash counts as one of the machine.

@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
-import gc
 import logging
 import os
 import signal
 import time
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 from aiops.checkpoint import manifest
 from aiops.errors import BadCheckpoint, Error, LimitExceeded, StorageError
 from aiops.server.job.job import Job
 from aiops.server.job.shard import Shard
-from aiops.server.persistence import sessions, snapshots
-from aiops.server.persistence.folder import Progress, StateFolder
+from aiops.server.persistence import forking, sessions, snapshots
+from aiops.server.persistence.folder import JobFolders, Progress, StateFolder
 from wire import WireError
 
 log = logging.getLogger("aiops.server")
 
 _SETTLE_SECONDS = 0.5  # New parameters get a snapshot soon: without one, none can continue.
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass
@@ -41,39 +36,14 @@ class _Status:
     turns: int = 0  # Those since its snapshot.
 
 
-class Snapshotter:
+class JobSnapshots:
     """Takes the snapshots. A forked child writes each, from pages that are copied on write."""
 
-    def __init__(self, shard: Shard, folder: StateFolder, seconds: float) -> None:
+    def __init__(self, shard: Shard, folder: JobFolders, seconds: float) -> None:
         self._shard, self._folder, self._seconds = shard, folder, seconds
         self._statuses: dict[Job, _Status] = {}
         self._child: tuple[int, Job, int, int] | None = None
         self._looked_at = 0.0
-
-    def restore(self, new_link: sessions.NewLink) -> None:
-        """Reads the folder's jobs, and after a clean stop its sessions."""
-        shard, folder = self._shard, self._folder
-        shard.id = folder.id
-        for path in folder.jobs():
-            with _restoring(path, "to give up that job"):
-                job = snapshots.read(path, shard.memory)
-                if folder.of_job(job.name) != path or job.servers[job.store.shard] != folder.id:
-                    raise BadCheckpoint(f"{str(path)!r} is another job's, or another server's")
-            shard.jobs[job.name] = job
-            self._track(job)
-        with _restoring(folder.sessions, "and the stop counts as a crash"):
-            stopped = (folder.sessions / manifest.NAME).exists()
-            stopped = stopped and sessions.read(shard, new_link, folder.sessions)
-        for job, status in self._statuses.items():
-            if not stopped:
-                self._recover(job, status)
-            job.changes += job.round.begun  # Its snapshot is of no one step.
-            status.progress.write(job.clock, job.changes)
-            status.progress.sync()
-            log.info("job %r restored at step %d", job.name, job.clock)
-        folder.record_start()
-        folder.remove(folder.sessions)  # They hold for this start alone.
-        shard.on_create, shard.on_delete = self._create, self._delete
 
     def note(self, job: Job) -> None:
         """Records how far a job has come. That must precede telling any client."""
@@ -92,13 +62,16 @@ class Snapshotter:
                 if (contents := _contents(job)) != (status := self._statuses[job]).contents:
                     status.contents, status.due = contents, min(status.due, now + _SETTLE_SECONDS)
         for job in sorted(stale, key=lambda job: self._statuses[job].due):
-            if self._statuses[job].due <= now:
+            if self._statuses[job].due > now:
+                break
+            # It must not end the waits of others: a copy's are ended only by its log.
+            if job.is_between_steps:
+                job.boundaries.waiting.pop(self, None)
+                self._fork(job)
+            else:
                 job.boundaries.wait(self, functools.partial(self._fork, job))
-                job.reach_boundary()
 
-    def stop(self, links: Iterable[sessions.StoredLink]) -> None:
-        """Writes the last snapshots and the sessions. No request may be handled after it."""
-        self._folder.announce_stop()
+    def _write_last(self) -> None:
         self._end_child()
         failure: Error | None = None
         for job, status in self._statuses.items():
@@ -115,19 +88,13 @@ class Snapshotter:
             status.progress.write(job.clock, job.changes + job.round.begun)
         if failure is not None:
             raise failure
-        sessions.write(self._shard, links, self._folder.sessions)
 
-    def _recover(self, job: Job, status: _Status) -> None:
-        reached, changes = status.progress.read() or (job.clock, job.changes + 1)
-        changes = max(changes, job.changes + self._folder.rebooted)
-        job.recover(reached, changes > job.changes, self._folder.starts)
-        job.changes, status.changes = changes, None  # No later stop may forget the crash.
-
-    def _track(self, job: Job) -> None:
+    def _track(self, job: Job) -> _Status:
         with self._folder.writing():
             progress = Progress(self._folder.of_job(job.name))
         due = time.monotonic() + self._seconds
         self._statuses[job] = _Status(progress, job.changes, due, _contents(job))
+        return self._statuses[job]
 
     def _create(self, job: Job) -> None:
         """Gives a new job an empty snapshot at once, so that no crash can go unnoticed."""
@@ -149,32 +116,14 @@ class Snapshotter:
     def _fork(self, job: Job) -> None:
         if self._child is not None or job not in self._statuses:
             return
-        self._statuses[job].due, parent = time.monotonic() + self._seconds, os.getpid()
+        self._statuses[job].due = time.monotonic() + self._seconds
+        write = functools.partial(snapshots.write, job, self._folder.of_job(job.name))
         try:
-            with warnings.catch_warnings(action="ignore"):  # No other thread holds a lock.
-                pid = os.fork()
+            pid = forking.fork(write, f"job {job.name!r}")
         except OSError as error:
             log.error("job %r: no snapshot could be started: %s", job.name, error)
             return
-        if not pid:
-            self._write_in_child(job, parent)
         self._child = pid, job, job.changes, self._statuses[job].turns
-
-    def _write_in_child(self, job: Job, parent: int) -> NoReturn:
-        status = 1
-        try:
-            gc.disable()  # It would close descriptors that have new owners, and touch every page.
-            signal.set_wakeup_fd(-1)
-            os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # Clients must see the server's death.
-            with contextlib.suppress(AttributeError):
-                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            if os.getppid() == parent:
-                snapshots.write(job, self._folder.of_job(job.name))
-                status = 0
-        except Exception as error:
-            log.error("job %r: %s", job.name, error, exc_info=not isinstance(error, Error))
-        finally:
-            os._exit(status)
 
     def _reap(self, options: int) -> None:
         assert self._child is not None
@@ -195,6 +144,53 @@ class Snapshotter:
             self._reap(0)
 
 
+class Snapshotter(JobSnapshots):
+    """Keeps a process's own jobs, and across a clean stop their sessions."""
+
+    def __init__(self, shard: Shard, folder: StateFolder, seconds: float) -> None:
+        super().__init__(shard, folder, seconds)
+        self._state = folder
+
+    def restore(self, new_link: sessions.NewLink) -> None:
+        """Reads the folder's jobs, and after a clean stop its sessions."""
+        shard, folder = self._shard, self._state
+        shard.id = folder.id
+        for path in folder.jobs():
+            with restoring(path, "to give up that job"):
+                job = snapshots.read(path, shard.memory)
+                if folder.of_job(job.name) != path or job.servers[job.store.shard] != folder.id:
+                    raise BadCheckpoint(f"{str(path)!r} is another job's, or another server's")
+            shard.jobs[job.name] = job
+            self._track(job)
+        with restoring(folder.sessions, "and the stop counts as a crash"):
+            stopped = (folder.sessions / manifest.NAME).exists()
+            stopped = stopped and sessions.read(shard, new_link, folder.sessions)
+        for job, status in self._statuses.items():
+            if not stopped:
+                recover(job, status.progress, folder.rebooted, folder.starts)
+                status.changes = None  # No later stop may forget the crash.
+            job.changes += job.round.begun  # Its snapshot is of no one step.
+            status.progress.write(job.clock, job.changes)
+            status.progress.sync()
+            log.info("job %r restored at step %d", job.name, job.clock)
+        folder.record_start()
+        folder.remove(folder.sessions)  # They hold for this start alone.
+        shard.on_create, shard.on_delete = self._create, self._delete
+
+    def stop(self, links: Iterable[sessions.StoredLink]) -> None:
+        """Writes the last snapshots and the sessions. No request may be handled after it."""
+        self._write_last()
+        sessions.write(self._shard, links, self._state.sessions)
+
+
+def recover(job: Job, progress: Progress, rebooted: bool, restarts: int) -> None:
+    """Makes a job that was read from its snapshot go on after a crash."""
+    reached, changes = progress.read() or (job.clock, job.changes + 1)
+    changes = max(changes, job.changes + rebooted)
+    job.recover(reached, changes > job.changes, restarts)
+    job.changes = changes
+
+
 def _contents(job: Job) -> tuple[int, ...]:
     """Returns what differs once a parameter or table has come, gone, or been loaded."""
     unfilled = sum(bool(parameter.unfilled) for parameter in job.store.parameters.values())
@@ -210,7 +206,7 @@ def _contents(job: Job) -> tuple[int, ...]:
 
 
 @contextlib.contextmanager
-def _restoring(folder: Path, cost: str) -> Iterator[None]:
+def restoring(folder: Path, cost: str) -> Iterator[None]:
     name = repr(str(folder))
     try:
         yield

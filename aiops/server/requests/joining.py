@@ -79,6 +79,7 @@ def hello(session: Session, message: Message) -> None:
 @requests.serves("join")
 def join(session: Session, message: Message) -> None:
     servers = _servers_of(session, message)
+    require_not_replicated(session)
     limit, mode = protocol.WORLD_SIZE_MAX, modes.from_fields(message.get("mode", dict))
     optional = isinstance(mode, Async)
     world_size = checks.integer("world_size", message.get("world_size", int), 1 - optional, limit)
@@ -190,5 +191,4 @@ def _servers_of(session: Session, message: Message) -> list[str]:
         raise WireError("'servers' must be distinct ids in rising order, with this server's")
     if len(servers) > protocol.SERVERS_MAX or max(map(len, servers)) > 64:
         raise WireError(f"a job has at most {protocol.SERVERS_MAX} servers")
-    require_not_replicated(session)
     return servers

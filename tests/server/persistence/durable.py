@@ -1,5 +1,6 @@
 """Servers with a state folder. They fork from one that has its kernels, so a start is quick."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -52,11 +53,16 @@ def nursery():
 
 
 class Durable:
-    """It keeps its port and its folder."""
+    """It keeps its port, and unless it is `forgetful`, its folder."""
 
-    def __init__(self, nursery, folder, *args):
+    def __init__(self, nursery, folder, *args, forgetful=False):
         self.folder, self.address = folder, f"127.0.0.1:{(port := free_port())}"
-        self._args = ["--port", str(port), "--state-dir", str(folder), *args]
+        self._args = [
+            "--port",
+            str(port),
+            *([] if forgetful else ["--state-dir", str(folder)]),
+            *args,
+        ]
         self._nursery, self._log = nursery, folder.with_suffix(f".{port}.log")
         self._log.touch()
         self.start()
@@ -122,7 +128,23 @@ def starter():
 def durable(starter, tmp_path):
     with contextlib.ExitStack() as stack:
 
-        def start(name, *args):
-            return stack.enter_context(contextlib.closing(Durable(starter, tmp_path / name, *args)))
+        def start(name, *args, **options):
+            server = Durable(starter, tmp_path / name, *args, **options)
+            return stack.enter_context(contextlib.closing(server))
 
         yield start
+
+
+@pytest.fixture
+def trio(durable):
+    """Starts three servers, as a replicated job needs. `each` has options for one alone."""
+
+    async def start(*args, forgetful=True, each=((), (), ())):
+        servers = [
+            durable(name, *map(str, (*args, *own)), forgetful=forgetful)
+            for name, own in zip("abc", each, strict=True)
+        ]
+        await asyncio.gather(*(server.until_ready() for server in servers))
+        return servers
+
+    return start
