@@ -34,7 +34,7 @@ class Copies:
         self._council: Council | None = None
         self._primaries: dict[str, tuple[int, Primary]] = {}
         self._backups: dict[str, tuple[int, Backup]] = {}
-        self._stored: dict[str, tuple[int, str, Callable[[Memory], Job]]] = {}
+        self._stored: dict[str, tuple[int, str, Callable[[Memory], Job | None]]] = {}
         self._named: set[str] = set()  # The backups that the last map names.
 
     @property
@@ -57,11 +57,13 @@ class Copies:
                 machine.keeper = self._host.keep(number, token, machine.shard)
                 self._lead(number, token, machine)
 
-    def revive(self, shard: int, old_token: str, read: Callable[[Memory], Job]) -> None:
-        """Offers a copy from the state folder, which is read only if no live one is left."""
+    def revive(self, shard: int, old_token: str, read: Callable[[Memory], Job | None]) -> str:
+        """Offers a copy from the state folder, which is read only if no live one is left. Returns
+        its new token."""
         copy = Copy(self._index, self._host.random.randbytes(12).hex())
         self._stored[copy.token] = shard, old_token, read
         self.council.offer_revival(shard, old_token, copy)
+        return copy.token
 
     def tokens(self) -> list[str]:
         backups = [token for token, (_, each) in self._backups.items() if each.is_whole]
@@ -204,10 +206,13 @@ class Copies:
         self._backups[token] = number, backup
         backup.follow(follower.bond, follower.early)
 
-    def _read(self, map: ShardMap, number: int, token: str, read: Callable[[Memory], Job]) -> None:
+    def _read(
+        self, map: ShardMap, number: int, token: str, read: Callable[[Memory], Job | None]
+    ) -> None:
         machine = Machine(self._host, map.shards[number], token, position=1)
         try:
-            machine.shard.put(read(machine.memory))
+            if (job := read(machine.memory)) is not None:
+                machine.shard.put(job)
         except Error as error:
             log.error("job %r: shard %d cannot be restored: %s", map.job, number, error)
             machine.close()
