@@ -40,7 +40,7 @@ def _gradients(weights, rng):
 
 def _state(client, weights):
     client.barrier()
-    return [weights, client.pull_state("large")]
+    return [weights, client.pull_state(list(weights))]
 
 
 def dense(client, rng, fault):

@@ -80,12 +80,10 @@ def test_clients_that_came_before_the_job_follow_it(fleet, job):
         aiops.connect_blocking(fleet.addresses, readonly=True, **options) as follower,
         aiops.connect_blocking(fleet.addresses, admin=True, **options) as admin,
     ):
-        mirror = follower.mirror()
         assert reader.names() == []
         founded(fleet.addresses, job, replicas=2).close()
         assert (reader.pull("w") == 7).all()
-        mirror.refresh()
-        assert (mirror.pull("w") == 7).all()
+        assert (follower.mirror().pull("w") == 7).all()
         admin.delete_job()
 
 
