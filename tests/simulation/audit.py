@@ -1,18 +1,18 @@
 """What must hold at the end of a simulation, worked out from the clients' notes."""
 
+import functools
+
 import numpy as np
 
 from aiops import Async
-from tests.simulation.clients import HEIGHT, OWNERS, ROWS, ROWS_PER_BLOCK, Saver
+from tests.simulation.clients import HEIGHT, NOISE, ROWS, ROWS_PER_BLOCK, Saver, owners_of_ids
 
-# Sets of rows that take a trainer's gradient whole or not at all.
-_BLOCKS = [
-    *np.arange(ROWS["table"].start).reshape(-1, ROWS_PER_BLOCK),
-    *(ROWS["table"].start + np.flatnonzero(shard == OWNERS) for shard in set(OWNERS)),
-]
-_BLOCK_OF_ROW = np.empty(HEIGHT, int)
-for _number, _rows in enumerate(_BLOCKS):
-    _BLOCK_OF_ROW[_rows] = _number
+
+@functools.cache
+def _blocks_of_rows(shards):
+    """Numbers the sets of rows that take a trainer's gradient whole or not at all."""
+    dense = np.arange(ROWS["table"].start) // ROWS_PER_BLOCK
+    return np.concatenate([dense, HEIGHT + owners_of_ids(shards)])
 
 
 def check_error(world, client):
@@ -28,9 +28,7 @@ def check_error(world, client):
 
 def check(world, final):
     moved = -final.astype(float)
-    assert not moved[:, len(world.steps) :].any(), "an update that nobody sent"
-    for step in world.steps:
-        _check_whole(step, moved[:, step.column])
+    check_sent(world, final)
     if isinstance(world.mode, Async):
         for step in world.steps:
             _check_factor(step, moved, 1.0, owed=step.answers is not None)
@@ -43,9 +41,17 @@ def check(world, final):
         _check_view(world, client, round, view, final)
 
 
-def _check_whole(step, moved):
-    reached = np.isin(_BLOCK_OF_ROW, _BLOCK_OF_ROW[moved != 0])
-    assert np.array_equal(moved != 0, reached & (step.gradient != 0)), f"{moved} is not of {step}"
+def check_sent(world, weights):
+    """They hold nothing but whole blocks of the trainers' gradients."""
+    blocks, is_moved = _blocks_of_rows(len(world.ids)), weights != 0
+    reached = (blocks[:, None] == blocks) @ is_moved
+    for step in world.steps:
+        expected = reached[:, step.column] & (step.gradient != 0)
+        assert (is_moved[:, step.column] == expected).all(), (
+            f"{-weights[:, step.column]} is not of {step}"
+        )
+    is_moved[:, [step.column for step in world.steps] + [NOISE] * world.is_noisy] = False
+    assert not is_moved.any(), "an update that nobody sent"
 
 
 def _check_factor(step, moved, factor, owed):
@@ -121,10 +127,11 @@ def _check_view(world, client, round, view, final):
         assert np.array_equal(view, final * (view != 0)), f"{client} saw what was never there"
         return
     expected = final.copy()
+    expected[:, NOISE] = view[:, NOISE]
     for step in world.steps:
         # Eager trainers that all die leave a part of their round, whose number is used again.
         left_over = world.mode.eager and step.round == round and step.answers is None
-        later = isinstance(client, Saver) and step.column >= client.steps_begun
+        later = isinstance(client, Saver) and step not in client.steps_begun
         if step.round >= round or later:
             kept = view[:, step.column] != 0 if left_over and isinstance(client, Saver) else 0
             expected[:, step.column] *= kept

@@ -4,6 +4,7 @@ Each step of each trainer has a column of its own in every parameter. So the wei
 gradient was applied where, how often, and with what factor.
 """
 
+import functools
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -18,7 +19,6 @@ from aiops.protocol.spec import FLOAT32, Spec
 from aiops.protocol.tables import TableSpec
 from tests.simulation.network import Call, Client
 
-SHARDS = range(3)
 COLUMNS = 64
 ROWS_PER_BLOCK = 2
 # Seen as one matrix: a parameter of three blocks, one of a single block, and a table.
@@ -27,7 +27,13 @@ HEIGHT = 14
 SPECS = [Spec(name, (len(ROWS[name]), COLUMNS), FLOAT32, SGD(lr=1)) for name in ("wide", "small")]
 TABLE = TableSpec("table", COLUMNS, SGD(lr=1), Zeros())
 IDS = np.array(ROWS["table"])
-OWNERS = routing.shards_of(IDS, len(SHARDS))
+# All trainers share this column, with values that round, so that the order of a sum shows there.
+NOISE = COLUMNS - 1
+
+
+@functools.cache
+def owners_of_ids(shards):
+    return routing.shards_of(IDS, shards)
 
 
 @dataclass(eq=False)
@@ -51,6 +57,7 @@ class Trainer(Client):
     def __init__(self, world, rank, world_size, last_clock):
         super().__init__(world)
         self.rank, self.world_size, self.last_clock = rank, world_size, last_clock
+        self.random = world.random_of(rank)
         self.replica = np.zeros((HEIGHT, COLUMNS), FLOAT32)
         self.placements, self.ids = {}, {}
         self.ready, self.landed = False, Counter()  # This round's blocks, by shard and parameter.
@@ -64,22 +71,29 @@ class Trainer(Client):
         for spec in SPECS:
             yield from self.register(spec)
         table = yield from self.ask_arbiter("declare_table", TABLE.to_fields())
-        yield from self.ask(SHARDS, "open_table", table)
+        yield from self.ask(self.shards, "open_table", table)
         self.ids["table"], self.ready, first = table["table"], True, True
         while first or self.clock < self.last_clock:
             step = Step(
-                self.member, self.rank, self.round, len(self.world.steps), first, self.seniority
+                self.member,
+                self.rank,
+                self.round,
+                self.world.column_for(self),
+                first,
+                self.seniority,
             )
             self.world.steps.append(step)
+            if self.world.reduces:
+                yield from self.reduce()
             asynchronous = isinstance(self.world.mode, Async)
             yield from self.step_alone(step) if asynchronous else self.step_in_round(step)
             first = False
         self.leaving = True
-        yield from self.ask(SHARDS, "leave", {})
+        yield from self.ask(self.shards, "leave", {})
 
     def join(self):
         wish = {
-            "servers": [shard.id for shard in self.world.shards],
+            "servers": self.world.ids,
             "rank": self.rank,
             "world_size": self.world_size,
             "min_trainers": min(self.world.min_trainers, self.world_size),
@@ -88,12 +102,12 @@ class Trainer(Client):
         ticket = (yield from self.ask_arbiter("join", wish))["ticket"]
         self.member, self.round, self.clock = ticket["member"], ticket["step"], ticket["clock"]
         self.seniority = ticket["seniority"]
-        yield from self.ask(SHARDS[1:], "join", {**wish, "ticket": ticket})
+        yield from self.ask(self.shards[1:], "join", {**wish, "ticket": ticket})
 
     def register(self, spec):
         wish = {**spec.to_fields(), "dispatcher": self.world.dispatcher}
         answer = yield from self.ask_arbiter("declare", wish)
-        placement = Placement.from_fields(answer, len(SHARDS))
+        placement = Placement.from_fields(answer, len(self.shards))
         self.placements[placement.id], self.ids[spec.name] = placement, placement.id
         yield from self.ask(placement.blocks_by_shard, "bind", answer)
         if not answer["draft"]:
@@ -117,18 +131,30 @@ class Trainer(Client):
             self.landed[shard, message.fields["param"]] += 1
             self.resume()
 
+    def reduce(self):
+        meeting = yield from self.ask_arbiter("meet", {"name": "x", "call": "sum"})
+        fields = {"ticket": meeting["ticket"], "members": meeting["members"], "op": "sum"}
+        call, terms = Call(), np.arange(1.0, 4.0) * meeting["ticket"] + 1
+        for chunk in range(2):
+            shard = (meeting["ticket"] + chunk) % len(self.shards)
+            tensors = [terms * 2**self.rank]
+            self.send(shard, "reduce", {**fields, "chunk": chunk}, tensors, call=call, bulk=True)
+        expected = terms * sum(2**rank for rank in meeting["ranks"])
+        for answer in (yield from self.wait(call)).answers.values():
+            assert (answer.tensors[0] == expected).all(), f"{self} got a wrong sum"
+
     def step_in_round(self, step):
-        world, random, eager = self.world, self.world.random, self.world.mode.eager
+        world, random, eager = self.world, self.random, self.world.mode.eager
         if not eager and random.random() < 0.15:
             step.lr = random.choice((0.5, 2.0, 3.0))
-            for shard in SHARDS:
+            for shard in self.shards:
                 tuning = {"params": [*self.ids.values()], "values": {"lr": step.lr}}
                 self.send(shard, "tune", tuning)
         sent = {name: [id, 0, 0] for name, id in self.ids.items()}
         for name in random.choices([*ROWS], k=4) if not eager else random.sample([*ROWS], 2):
             sent[name][self.push(step, name)] += 1
             if random.random() < 0.3:  # Backward takes a while.
-                yield from self.ask([random.choice(SHARDS)], "lift", {})
+                yield from self.ask([random.choice(self.shards)], "lift", {})
             if not eager and random.random() < 0.1:
                 self.discard(step, name)
                 sent[name][1:] = 0, 0
@@ -144,7 +170,7 @@ class Trainer(Client):
         call, step.committed = Call(), True
         if early := step.column % 3 > 0:
             commit["early"] = True
-        call.commit = Commit([{**commit, "sent": sent_to(s)} for s in SHARDS])
+        call.commit = Commit([{**commit, "sent": sent_to(s)} for s in self.shards])
         self.send(0, "commit", call.commit.by_shard[0], call=call)
         if early:
             placement = [*self.placements.values()][step.column % 2]
@@ -167,10 +193,10 @@ class Trainer(Client):
 
     def step_alone(self, step):
         world = self.world
-        for name in world.random.sample([*ROWS], 2):
+        for name in self.random.sample([*ROWS], 2):
             self.push(step, name)
         self.clock, step.committed = self.clock + 1, True
-        call = yield from self.ask(SHARDS[1:], "advance", {"clock": self.clock}, bulk=True)
+        call = yield from self.ask(self.shards[1:], "advance", {"clock": self.clock}, bulk=True)
         yield from self.ask_arbiter("advance", {"clock": self.clock}, bulk=True)
         step.answers = [answer.fields for answer in call.answers.values()]
         if (staleness := world.mode.staleness) is not None and self.clock > staleness:
@@ -180,21 +206,23 @@ class Trainer(Client):
                 gone = other.leaving or other.harmed or not other.wires[0].open
                 assert gone or other.clock >= self.clock - staleness, f"{self} outran {other}"
         known = sum(world.column_of(each) for each in world.steps if each.answers)
-        yield from self.ask(SHARDS, "refresh", {"params": [*self.placements]})
+        yield from self.ask(self.shards, "refresh", {"params": [*self.placements]})
         yield from self.install_table(self.pull_table())
         assert self.replica[known != 0].all(), f"{self} lacks an update that was confirmed"
         world.views.append((self, None, self.replica.copy()))
 
     def owners(self, name):
-        return SHARDS if name == "table" else self.placements[self.ids[name]].blocks_by_shard
+        return self.shards if name == "table" else self.placements[self.ids[name]].blocks_by_shard
 
     def push(self, step, name):
         """Returns the place of its kind in a commit's entry."""
-        random, id, span = self.world.random, self.ids[name], ROWS[name]
+        random, id, span = self.random, self.ids[name], ROWS[name]
         dense = name != "table" and random.random() < 0.6
         rows = np.array(span if dense else random.choices(span, k=random.randint(0, 3)), np.int64)
         values = np.zeros((len(rows), COLUMNS), FLOAT32)
         values[:, step.column] = amount = random.choice((1, 5, 7))
+        if self.world.is_noisy:
+            values[:, NOISE] = random.random() / 1000
         np.add.at(step.gradient, rows, amount)
         if dense:
             for block, shard in enumerate(self.placements[id].shards):
@@ -202,7 +230,7 @@ class Trainer(Client):
                 self.send(shard, "push", fields, [part], bulk=True, tag=(id, block))
             return 1
         if name == "table":
-            op, owners = "push_ids", OWNERS[rows - span.start]
+            op, owners = "push_ids", self.world.owners[rows - span.start]
         else:
             op, rows = "push_rows", rows - span.start
             owners = self.placements[id].owners[rows // ROWS_PER_BLOCK]
@@ -226,15 +254,15 @@ class Trainer(Client):
 
     def pull_table(self, after=None):
         call = Call()
-        for shard in SHARDS:
-            ids = IDS[shard == OWNERS]
+        for shard in self.shards:
+            ids = IDS[shard == self.world.owners]
             fields = {"tables": [self.ids["table"]], "sizes": [len(ids)], "after": after}
             self.send(shard, "pull_ids", fields, [ids], call=call)
         return call
 
     def install_table(self, call):
         for shard, answer in (yield from self.wait(call)).answers.items():
-            self.replica[IDS[shard == OWNERS]] = answer.tensors[0].reshape(-1, COLUMNS)
+            self.replica[IDS[shard == self.world.owners]] = answer.tensors[0].reshape(-1, COLUMNS)
 
 
 class Saver(Client):
@@ -249,7 +277,7 @@ class Saver(Client):
 
     def run(self):
         yield from self.greet()
-        yield from self.ask(SHARDS, "observe", {"servers": [s.id for s in self.world.shards]})
+        yield from self.ask(self.shards, "observe", {"servers": self.world.ids})
         round, saved = (yield from self.hold()), np.zeros((HEIGHT, COLUMNS), FLOAT32)
         for id, placement in self.trainer.placements.items():
             for block, shard in enumerate(placement.shards):
@@ -257,25 +285,22 @@ class Saver(Client):
                 first = ROWS[placement.spec.name].start + block * ROWS_PER_BLOCK
                 saved[first : first + ROWS_PER_BLOCK] = call.news[0].tensors[0].reshape(-1, COLUMNS)
         call = yield from self.ask(
-            SHARDS, "save_rows", {"table": self.trainer.ids["table"], "cursor": 0}
+            self.shards, "save_rows", {"table": self.trainer.ids["table"], "cursor": 0}
         )
         for piece in call.news:
             saved[piece.tensors[0]] = piece.tensors[1].reshape(-1, COLUMNS)
-        lifted = yield from self.ask(SHARDS, "lift", {})
+        lifted = yield from self.ask(self.shards, "lift", {})
         if all(answer.fields["held"] for answer in lifted.answers.values()):
-            asynchronous, self.steps_begun = (
-                isinstance(self.world.mode, Async),
-                len(self.world.steps),
-            )
+            asynchronous, self.steps_begun = isinstance(self.world.mode, Async), {*self.world.steps}
             self.world.views.append((self, None if asynchronous else round, saved))
 
     def hold(self):
         first = yield from self.ask([0], "hold", {"round": None})
         round, verdict = first.answers[0].fields["round"], first.news and first.news[0].fields
         others = yield from self.ask(
-            SHARDS[1:], "hold", {"round": round, "verdict": verdict or None}
+            self.shards[1:], "hold", {"round": round, "verdict": verdict or None}
         )
         if all(each.fields["clean"] for each in (first.answers | others.answers).values()):
             return round
-        yield from self.ask(reversed(SHARDS), "hold", {"round": round + 1})
+        yield from self.ask(reversed(self.shards), "hold", {"round": round + 1})
         return round + 1

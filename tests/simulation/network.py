@@ -13,6 +13,19 @@ TIMEOUT = 20.0
 PATIENCE = TIMEOUT + 1  # After so much silence, a real client takes a server for dead.
 
 
+def take_next(urgent, bulk, random):
+    """Urgent messages may overtake. Pushes keep their order only within a block."""
+    if not bulk:
+        return urgent.popleft()
+    newest = urgent[0].request if urgent else math.inf
+    older = [each for each in bulk if each.request < newest]
+    if urgent and (not older or random.random() < 0.7):
+        return urgent.popleft()
+    tag = random.choice(older).tag or older[0].tag
+    bulk.remove(message := next(each for each in older if each.tag == tag))
+    return message
+
+
 class Wire(MemoryLink):
     def __init__(self, world, client, index):
         super().__init__(world.shards[index])
@@ -27,18 +40,12 @@ class Wire(MemoryLink):
     def has_upward(self):
         return self.arrivals_left > 0 and bool(self.urgent or self.bulk)
 
+    def put(self, message, bulk):
+        (self.bulk if bulk else self.urgent).append(message)
+
     def carry_up(self):
-        """Urgent messages may overtake. Pushes keep their order only within a block."""
-        random = self.world.random
         self.arrivals_left -= 1
-        newest = self.urgent[0].request if self.urgent else math.inf
-        older = [each for each in self.bulk if each.request < newest]
-        if self.urgent and (not older or random.random() < 0.7):
-            message = self.urgent.popleft()
-        else:
-            tag = random.choice(older).tag or older[0].tag
-            message = next(each for each in older if each.tag == tag)
-            self.bulk.remove(message)
+        message = take_next(self.urgent, self.bulk, self.world.random)
         self.world.trace(self.world.now, self.client, "to", self.index, message.op, message.fields)
         if self.open and (message := self.land(as_received(message))):
             dispatch.handle(self.session, message, self.world.now)
@@ -64,6 +71,10 @@ class Wire(MemoryLink):
             self.client.dismissals.append(errors.to_fields(error))
         super().dismiss(error)
 
+    @property
+    def has_joined(self):
+        return self.session.member is not None
+
     def sever(self, delay):
         """Some of what is on its way still arrives."""
         if not self.broken:
@@ -88,8 +99,8 @@ class Client:
     """Its `run()` is a generator, which yields whenever it waits."""
 
     def __init__(self, world):
-        self.world = world
-        self.wires = [Wire(world, self, index) for index in range(len(world.shards))]
+        self.world, self.shards = world, range(len(world.ids))
+        self.wires = [world.connect(self, index) for index in self.shards]
         self.alive, self.leaving, self.harmed, self.error = True, False, False, None
         self.dismissals, self.started_at = [], world.now
         self._numbers, self._calls = itertools.count(1), {}
@@ -142,7 +153,7 @@ class Client:
             call.pending[message.request] = shard
             self._calls[message.request] = call
         if not wire.broken:
-            (wire.bulk if bulk else wire.urgent).append(message)
+            wire.put(message, bulk)
 
     def wait(self, call, until=lambda: False):
         self._awaited, self._waiting_since = call, self.world.now
@@ -160,5 +171,5 @@ class Client:
         return (yield from self.ask([0], op, fields, **how)).answers[0].fields
 
     def greet(self):
-        hello = {"versions": [2], "session": "s", "job": "job", "timeout": TIMEOUT}
-        yield from self.ask(range(len(self.wires)), "hello", hello)
+        hello = {"versions": [2], "session": "s", "job": "job", "timeout": self.world.timeout}
+        yield from self.ask(self.shards, "hello", hello)

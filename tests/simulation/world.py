@@ -13,8 +13,8 @@ from aiops.server.job.shard import Shard
 from aiops.server.store import slices
 from aiops.server.store.memory import Memory
 from tests.simulation import audit
-from tests.simulation.clients import COLUMNS, HEIGHT, ROWS_PER_BLOCK, SHARDS, Saver, Trainer
-from tests.simulation.network import TIMEOUT
+from tests.simulation.clients import COLUMNS, HEIGHT, ROWS_PER_BLOCK, Saver, Trainer, owners_of_ids
+from tests.simulation.network import TIMEOUT, Wire
 from tests.simulation.restart import restarted
 
 MODES = {
@@ -29,7 +29,7 @@ _CLIENTS_MAX = 10
 _HUNG_AFTER = 30 * TIMEOUT
 
 
-def simulate(seed, trace=lambda *_: None):
+def simulate(seed, trace=lambda *_: None, kind=None):
     """Raises if a promise is broken, and else returns a count of what happened."""
     with (
         mock.patch("aiops.protocol.placement.BLOCK_BYTES", ROWS_PER_BLOCK * COLUMNS * 4),
@@ -37,26 +37,28 @@ def simulate(seed, trace=lambda *_: None):
         mock.patch.object(slices, "SLICE_BYTES", 1 if seed % 2 else slices.SLICE_BYTES),  # Or rows.
         mock.patch.object(logging.getLogger("aiops.server"), "disabled", True),
     ):
-        world = World(seed, trace)
+        world = (kind or World)(seed, trace)
         try:
             world.run()
         except Exception as error:
-            error.add_note(f"to replay: python -m tests.simulation --trace {seed}")
+            error.add_note(f"to replay: python -m tests.simulation {world.option}--trace {seed}")
             raise
     return world.seen
 
 
 class World:
-    def __init__(self, seed, trace):
+    option = ""  # Of the command that runs it.
+    timeout = TIMEOUT
+    is_noisy = reduces = False
+
+    def __init__(self, seed, trace, size=3):
+        self.ids, self.owners = [*"abcdef"[:size]], owners_of_ids(size)
         self.random, self.trace, self.now = Random(seed), trace, 0.0
         name = [*MODES][seed % len(MODES)]
         self.mode, self.seen, self.disturbed = MODES[name], Counter([name]), False
         self.world_size = self.random.choice((1, 2, 2, 3, 3))
         self.min_trainers = min(self.random.choice((1, 1, 1, 2)), self.world_size)
         self.dispatcher = self.random.choice(("balanced", "round_robin", "hash"))
-        self.shards = [Shard(Memory(1 << 30)) for _ in SHARDS]
-        for shard, id in zip(self.shards, "abc", strict=True):
-            shard.id = id
         self.clients, self.wires, self.busy, self.due = [], [], set(), []
         self.steps, self.views, self.verdicts = [], [], {}
         self._faults = [self.kill, self.kill, self.kill_all, self.cut, self.stall, self.stall]
@@ -65,7 +67,25 @@ class World:
         self._early_rate = self.random.choice((0, 0.003, 0.003, 0.03))  # While they register.
         self._calm = False
 
+    def connect(self, client, index):
+        return Wire(self, client, index)
+
+    def random_of(self, rank):
+        return self.random
+
+    def column_for(self, trainer):
+        return len(self.steps)
+
+    def steps_of(self, rank):
+        return self.random.choice((_STEPS, _STEPS, _STEPS, _STEPS - 2))
+
+    def found(self):
+        self.shards = [Shard(Memory(1 << 30)) for _ in self.ids]
+        for shard, id in zip(self.shards, self.ids, strict=True):
+            shard.id = id
+
     def run(self):
+        self.found()
         for rank in range(self.world_size):
             self.start(rank)
         self.run_until_quiet()
@@ -166,9 +186,9 @@ class World:
         if len(self.clients) < _CLIENTS_MAX:
             for old in self.trainers():
                 old.harmed |= old.rank == rank
-            steps = self.random.choice((_STEPS, _STEPS, _STEPS, _STEPS - 2))
+            steps = self.steps_of(rank)
             # Of two that join at once, either may be replaced, even by one that has died.
-            joining = [wire.client for wire in self.wires if wire.session.member is None]
+            joining = [wire.client for wire in self.wires if not wire.has_joined]
             self.enter(new := Trainer(self, rank, max(self.world_size, rank + 1), steps))
             new.harmed = any(isinstance(old, Trainer) and old.rank == rank for old in joining)
 
@@ -225,7 +245,7 @@ class World:
         self.start(self.world_size)
 
     def restart(self, _):
-        index = self.random.choice(SHARDS)
+        index = self.random.randrange(len(self.ids))
         if "job" in self.shards[index].jobs:
             wires = [wire for wire in self.wires if wire.index == index]
             self.shards[index] = restarted(self.shards[index], wires, self.now)
