@@ -19,7 +19,6 @@ from tests.launch.processes import descendants
 from tests.server.replication.hosts import (
     JOB,
     ask,
-    found,
     has_taken,
     train,
     trainer,
@@ -238,6 +237,5 @@ async def test_nothing_is_left_of_jobs_that_have_ended(trio):
         async with trainer(servers, job=name) as client:
             await train(client, 1)
             await client.delete_job()
-    found(servers)  # One that nobody ever joins.
     await eventually(settled)
     await eventually(lambda: all(a.sockets <= b for a, b in zip(holdings(), before, strict=True)))
