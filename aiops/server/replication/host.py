@@ -28,6 +28,7 @@ from wire import Message
 log = logging.getLogger("aiops.server")
 
 _PROBLEM_SECONDS = 10.0
+_ABANDONED_SECONDS = 15.0  # Longer than connect() waits while there is a problem.
 _UNNEEDED_SECONDS = 3.0  # Long enough to hear of a newer map, which may name a stored copy.
 
 
@@ -64,7 +65,8 @@ class JobHost:
         self._process, self._stored = process, stored
         self._loop = asyncio.get_running_loop()
         self._subject = f"job {map.job!r}"
-        self._closed = False
+        self._closed = self._had_majority = False
+        self._age = 0.0
         self._problem, self._problem_seconds = (
             "",
             0.0,
@@ -86,24 +88,35 @@ class JobHost:
     def map(self) -> ShardMap:
         return self.council.map
 
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether its servers have never reached each other, and nobody waits for that any more.
+        It may end without a vote: shard 0 has had no backup, so no other server has begun it."""
+        if self._had_majority or self._age < _ABANDONED_SECONDS:
+            return False
+        arbiter = self.copies.primary(0)
+        return arbiter is not None and not arbiter.clients and arbiter.machine.job is None
+
     def start(self) -> None:
         self.copies.start(self.council)
         self._review_stored(0.0)
         self.council.tick(0.0)
 
     def tick(self, seconds: float) -> None:
+        self._age += seconds
         self._problem_seconds -= seconds
         if self._unstored is not None:
             self._store(self._unstored)
         self.council.tick(seconds)
-        self.note_map()
+        self.note_news()
         if not self.map.ended:
             self.copies.tick(seconds)
             self._review_stored(seconds)
 
-    def note_map(self) -> None:
-        """Counts and logs the failovers that a new map has brought."""
+    def note_news(self) -> None:
+        """Follows the council, and counts the failovers that a new map has brought."""
         old, new = self._seen, self.map
+        self._had_majority |= self.council.has_majority or new.epoch > 0
         if old is new:
             return
         self._seen = new

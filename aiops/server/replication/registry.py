@@ -190,15 +190,15 @@ class Registry:
         checks.name("the job's name", map.job)
         part = None if self._stored is None else self._stored.create(map, index)
         self._start(host := JobHost(self._process, map, index, part))
+        self._send_readers_on()
         return host
 
     def _send_readers_on(self) -> None:
-        """Tells the readers that have come before their job that it has begun, with replicas."""
-        copies = (copy for host in self._hosts.values() for copy in host.copies.shards())
-        begun = {name for _, _, shard in copies for name in shard.jobs}
-        for link in list(self._links.all) if begun else ():
+        """Tells the readers that have come before their job that it has replicas."""
+        names = set(self.names())
+        for link in list(self._links.all) if names else ():
             session = link.session
-            if session.job_name in begun and session.servers and session.job is None:
+            if session.job_name in names and session.servers and session.job is None:
                 link.dismiss(became_replicated(session.job_name))
 
     def _start(self, host: JobHost) -> None:
@@ -208,8 +208,8 @@ class Registry:
         host.start()
 
     def _review(self, host: JobHost) -> None:
-        host.note_map()
-        if host.map.ended:
+        host.note_news()
+        if host.map.ended or host.is_abandoned:
             self._retire(host)
 
     def _retire(self, host: JobHost) -> None:

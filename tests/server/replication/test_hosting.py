@@ -93,6 +93,19 @@ async def test_a_server_that_cannot_be_reached_is_the_problem(durable, tmp_path,
         assert not raw.ask("standing")["survives"]
 
 
+@pytest.mark.slow
+async def test_a_job_whose_servers_never_met_frees_its_name(trio):
+    servers = await trio()
+    with RawClient(servers[0].address) as raw:
+        hello = raw.ask("hello", versions=[2], session="s", job=JOB, timeout=30)
+        rows = [[servers[0].address, hello["server"], hello["incarnation"], "h", "a"]]
+        rows += [[f"127.0.0.1:{free_port()}", id, "i", "h", id] for id in "xy"]
+        raw.ask("replicate", servers=rows)
+    async with trainer(servers, replicas=1) as client:
+        await train(client, 1)
+        assert has_taken(client, 1)
+
+
 async def test_a_returned_server_is_used_again_and_links_take_no_clients_place(trio):
     servers = await trio("--max-connections", 6)
     async with trainer(servers) as client:
