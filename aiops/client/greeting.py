@@ -64,6 +64,8 @@ async def _try_to_greet(cluster: Cluster, addresses: list[str], is_overdue: bool
         map = await founding.found(cluster)
     servers, cluster.channels = cluster.channels, []
     try:
+        if map.epoch == 0 and settings.replicas == 2 and not (settings.readonly or settings.exists):
+            await founding.wait_for_backups(cluster, servers)  # Until then, few may know the job.
         by_id = {each.dialer.greeting.get("server", str): each.address for each in servers}
         if await _greet_shards(cluster, Whereabouts(map, addresses, by_id), is_overdue):
             if not (_has_job(cluster.arbiter) or settings.exists):
