@@ -137,10 +137,15 @@ class JobHost:
     def is_lost_for_good(self, shard: int) -> bool:
         """Says whether a shard has no copy left, not even in a state folder."""
         map, own = self.map, self._stored is not None
-        return self.council.is_lost(shard) and not any(
-            own if copy.server == self.index else self._line(copy.server).is_durable
-            for copy in (map.primaries[shard], map.backups[shard])
-            if copy is not None
+        # Before its servers have met, a refusal may be no more than a wrong address.
+        return (
+            self._had_majority
+            and self.council.is_lost(shard)
+            and not any(
+                own if copy.server == self.index else self._line(copy.server).is_durable
+                for copy in (map.primaries[shard], map.backups[shard])
+                if copy is not None
+            )
         )
 
     def write_last_snapshots(self) -> None:

@@ -56,8 +56,10 @@ class Registry:
             line.age(seconds)
             if line.unused_seconds > _UNUSED_LINE_SECONDS and not self._places_of(address):
                 self._lines.pop(address).close()
-        for each in (*self._visitors, *self._process.pipes):
-            each.age(seconds)
+        for visitor in list(self._visitors):
+            visitor.age(seconds)
+        for pipe in list(self._process.pipes):
+            pipe.age(seconds)
         for host in list(self._hosts.values()):
             host.tick(seconds)
             self._review(host)

@@ -43,7 +43,10 @@ def trusting(authority):
     return context
 
 
-@pytest.mark.parametrize("trust", ["--tls-client-ca", "--tls-ca", "one certificate"])
+@pytest.mark.parametrize(
+    "trust",
+    ["--tls-client-ca", "--tls-ca", pytest.param("one certificate", marks=pytest.mark.slow)],
+)
 async def test_a_failover_with_a_token_and_tls(trio, tmp_path, trust):
     authority = trustme.CA()
     (tmp_path / "token").write_text(TOKEN)
@@ -60,7 +63,8 @@ async def test_a_failover_with_a_token_and_tls(trio, tmp_path, trust):
         assert has_taken(client, 4)
 
 
-async def test_servers_that_distrust_each_other_say_so(trio, tmp_path, monkeypatch):
+@pytest.mark.parametrize("then_alone", [False, pytest.param(True, marks=pytest.mark.slow)])
+async def test_servers_that_distrust_each_other_say_so(trio, tmp_path, monkeypatch, then_alone):
     monkeypatch.setattr(founding, "_PROBLEM_SECONDS", 0.3)
     authority = trustme.CA()
     trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
@@ -69,6 +73,10 @@ async def test_servers_that_distrust_each_other_say_so(trio, tmp_path, monkeypat
     with pytest.raises(aiops.ServerUnavailable, match=r"cannot reach .*verify failed.*--tls-ca"):
         async with trainer(servers, tls=trusting(authority)):
             pass
+    if then_alone:
+        async with trainer(servers, tls=trusting(authority), replicas=1) as client:
+            await train(client, 1)
+            assert has_taken(client, 1)
 
 
 @pytest.mark.parametrize(
@@ -91,19 +99,6 @@ async def test_a_server_that_cannot_be_reached_is_the_problem(durable, tmp_path,
         raw.ask("replicate", servers=rows)
         await eventually(lambda: words in (raw.ask("standing")["problem"] or ""))
         assert not raw.ask("standing")["survives"]
-
-
-@pytest.mark.slow
-async def test_a_job_whose_servers_never_met_frees_its_name(trio):
-    servers = await trio()
-    with RawClient(servers[0].address) as raw:
-        hello = raw.ask("hello", versions=[2], session="s", job=JOB, timeout=30)
-        rows = [[servers[0].address, hello["server"], hello["incarnation"], "h", "a"]]
-        rows += [[f"127.0.0.1:{free_port()}", id, "i", "h", id] for id in "xy"]
-        raw.ask("replicate", servers=rows)
-    async with trainer(servers, replicas=1) as client:
-        await train(client, 1)
-        assert has_taken(client, 1)
 
 
 async def test_a_returned_server_is_used_again_and_links_take_no_clients_place(trio):

@@ -70,6 +70,19 @@ async def test_a_job_is_whole_after_all_its_servers_were_stopped(trio, order):
         assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO)
 
 
+@pytest.mark.slow
+async def test_a_stop_of_all_servers_between_steps_costs_a_trainer_only_its_session(trio):
+    servers = await trio(forgetful=False)
+    async with trainer(servers) as client:
+        await train(client, 2)
+        await restart_together(servers, signal.SIGTERM)
+        with pytest.raises(aiops.ConnectionLost):
+            await client.step()
+    async with trainer(servers) as client:
+        await train(client, 1)
+        assert has_taken(client, 3)
+
+
 async def test_the_loss_of_both_copies_costs_the_steps_since_the_snapshot(trio, tmp_path):
     servers = await trio(forgetful=False)
     async with trainer(servers) as client:
@@ -80,7 +93,7 @@ async def test_the_loss_of_both_copies_costs_the_steps_since_the_snapshot(trio, 
         await restart_together(servers[:2], signal.SIGKILL)
         with pytest.raises(aiops.StepsLost, match="lost 3 steps"):
             await train(client, 1)
-    with pytest.raises(aiops.StepsLost, match="lost [34] steps"):
+    with pytest.raises(aiops.StepsLost, match=r"lost [34] steps"):
         async with trainer(servers):
             pass
     async with trainer(servers, allow_lost_steps=True) as client:
@@ -89,6 +102,7 @@ async def test_the_loss_of_both_copies_costs_the_steps_since_the_snapshot(trio, 
         assert has_taken(client, 3)
 
 
+@pytest.mark.slow
 async def test_a_trainer_that_allows_it_goes_on_after_each_crash_of_all_servers(trio):
     servers = await trio(forgetful=False)
     async with trainer(servers, allow_lost_steps=True) as client:
