@@ -75,17 +75,16 @@ class JobSnapshots:
         self._end_child()
         failure: Error | None = None
         for job, status in self._statuses.items():
-            job.boundaries.waiting.clear()
-            while job.work():
-                pass
             job.changes += job.round.begun  # Without the sessions, that is no step's state.
             try:
                 # A session may refer to what counts as no change, such as a new draft.
-                if status.changes != job.changes or status.turns or job.links:
+                is_stale = status.changes != job.changes or status.turns or job.links
+                if is_stale and not job.midway:
                     snapshots.write(job, self._folder.of_job(job.name))
             except StorageError as error:
                 failure = error
-            status.progress.write(job.clock, job.changes + job.round.begun)
+            is_unfinished = job.round.begun or job.midway or bool(job.backlog.tasks)
+            status.progress.write(job.clock, job.changes + is_unfinished)
         if failure is not None:
             raise failure
 
@@ -179,6 +178,10 @@ class Snapshotter(JobSnapshots):
 
     def stop(self, links: Iterable[sessions.StoredLink]) -> None:
         """Writes the last snapshots and the sessions. No request may be handled after it."""
+        for job in self._statuses:
+            job.boundaries.waiting.clear()
+            while job.work():
+                pass
         self._write_last()
         sessions.write(self._shard, links, self._state.sessions)
 

@@ -173,7 +173,7 @@ class CopyKeeper(JobSnapshots):
         self._statuses.clear()
 
     def stop(self) -> None:
-        """Writes the last snapshot."""
+        """Writes the last snapshot. Work that is left stays undone: only the log may run it."""
         try:
             if self.is_active:
                 self._write_last()

@@ -165,3 +165,26 @@ async def test_a_server_that_cannot_read_its_votes_does_not_start(trio):
     assert await servers[0].exit_status() == 1
     assert "council.json" in servers[0].log
     assert "use an empty folder" in servers[0].log
+
+
+@pytest.mark.slow
+async def test_servers_are_restarted_one_by_one_in_the_midst_of_steps(trio):
+    servers = await trio("--snapshot-every", 0.2, forgetful=False)
+    async with (
+        trainer(servers, rank=0, world_size=2) as first,
+        trainer(servers, rank=1, world_size=2) as second,
+    ):
+
+        async def restart_each():
+            for server in 2 * servers:
+                await server.restart()
+                await until_safe(servers)
+
+        restarts = asyncio.create_task(restart_each())
+        while not restarts.done():
+            await asyncio.gather(train(first, 1), train(second, 1))
+        await restarts
+        assert has_taken(first, first.step_count)
+    await restart_together(servers, signal.SIGTERM)
+    async with trainer(servers) as client:
+        assert has_taken(client, first.step_count)
