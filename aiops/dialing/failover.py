@@ -75,6 +75,7 @@ class ShardDialer(Dialer):
         search = Search(self._whereabouts, self.shard)
         if isinstance(cause, TimeoutError):
             search.note_silent(before, start)
+            start -= SILENCE_SECONDS
         attempt = functools.partial(self._try_to_resume, received)
         stream, handled = self._find(search, attempt, errors.ConnectionLost)
         if self._seconds_without_progress((received, handled)) > self._options.timeout:
