@@ -18,7 +18,7 @@ from bench.fleet import CUT, FAULTS, FREEZE
 from bench.machine import resident_bytes
 from bench.seeded_job import NAME, Stage
 
-SERVERS, VALUES, PAUSE_SECONDS = 4, 1 << 18, 0.15
+SERVERS, VALUES, PAUSE_SECONDS = 4, 1 << 18, 0.2
 _TICK_SECONDS = 1.0
 _DOWN_SECONDS = 0.2, 12.0  # From too short to be noticed, to long enough for a second fault.
 _UNPROTECTED_SECONDS_MAX = 120.0
@@ -70,7 +70,9 @@ class Soak:
         fault = rng.choice(FAULTS if index else (FREEZE, CUT))
         self._fleet.strike(index, fault)
         self.faults[fault] += 1
-        self._heals_at[index], self._epoch = time.monotonic() + rng.uniform(*_DOWN_SECONDS), None
+        seconds = rng.uniform(*_DOWN_SECONDS)
+        self._heals_at[index], self._epoch = time.monotonic() + seconds, None
+        print(f"step {self._job.steps}: {fault} {self._fleet.addresses[index]} for {seconds:.1f} s")
 
 
 def measure(seconds: float, seed: int) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def costs(sections: Sections) -> Iterator[list[object]]:
     for title, name, *ways in _PAIRS:
         if name in sections:
             plain, replicated = (sections[name]["results"]["step_ms"][way] for way in ways)
-            medians = (f"{median(each):.3g}" for each in (plain, replicated))
+            medians = (f"{ms:,.{ms < 100:d}f}" for ms in map(median, (plain, replicated)))
             yield [title, *medians, Ratio.of(replicated, plain)]
 
 
