@@ -66,6 +66,7 @@ class Council:
         self._beat_at = 0.0
         self._retry_at = 0.0
         self._tries = 0
+        self._voters_stay_until = 0.0  # Heartbeats get their time between two changes.
         self._is_adopting = False
         self._is_ending = False
         self._offers: dict[int, Copy] = {}
@@ -254,7 +255,9 @@ class Council:
                 self._proposed.add((shard, copy))  # So that the primary learns it from a new map.
                 self._drops.add((shard, copy))
         primaries, backups = zip(*[self._entry(i) for i in range(len(map.shards))], strict=True)
-        servers = layout.with_voters(map.servers, watch.arrived(), watch.absent())
+        servers = map.servers
+        if watch.now >= self._voters_stay_until:
+            servers = layout.with_voters(servers, watch.arrived(), watch.absent())
         is_same = (primaries, backups, servers) == (map.primaries, map.backups, map.servers)
         # A vote may have been chosen without anybody knowing, if its proposer has died since.
         is_open = self._proposed or self._swaps or self._paxos.vote
@@ -292,6 +295,8 @@ class Council:
         old, self.map, self._paxos = self.map, map, paxos
         self._watch.adopt(map)
         self._retry_at, self._tries = 0.0, 0
+        if map.servers != old.servers:
+            self._voters_stay_until = self._watch.now + HEARTBEAT_SECONDS
         self._swaps.clear()
         self._proposed.clear()
         self._offers = {

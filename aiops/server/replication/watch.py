@@ -39,6 +39,7 @@ class _Peer:
     heard_at: float = -math.inf
     linked_at: float = -math.inf  # When each was last known to hear the other.
     steady_since: float = 0.0
+    awaited_since: float = 0.0
     refused_at: float | None = None
     refused_in: int = -1  # The epoch. A refusal says nothing of the copies that came later.
 
@@ -58,6 +59,10 @@ class Watch:
         self.adopt(map)
 
     def adopt(self, map: ShardMap) -> None:
+        for index, peer in self._peers.items():
+            id = map.servers[index].id
+            if self._named_in and id not in self._named_in and id != peer.id:
+                self._peers[index] = _Peer(awaited_since=self.now)  # That one has been replaced.
         self._map = map
         self._voters = map.voters
         self._copies = [copy for copy in (*map.primaries, *map.backups) if copy is not None]
@@ -133,7 +138,7 @@ class Watch:
         peer = self._peers[index]
         if peer.refused_at is not None:
             return True
-        silence = self.now - max(peer.linked_at, self._majority_since)
+        silence = self.now - max(peer.linked_at, peer.awaited_since, self._majority_since)
         return self.has_majority and silence >= seconds
 
     def fate(self, copy: Copy) -> Fate:

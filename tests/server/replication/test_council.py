@@ -441,6 +441,16 @@ def test_a_new_process_at_a_voters_address_has_no_vote():
     assert not any(each.council.has_majority for each in net.processes)
 
 
+def test_a_server_that_has_missed_a_restart_does_not_bring_the_old_voter_back():
+    net = settled()
+    net.cuts = {(0, 2), (2, 0)}
+    net.kill(2)
+    net.start(2)
+    net.run(5)
+    ids = [map.servers[2].id for map in net.maps.values()]
+    assert [id for id, _ in itertools.groupby(ids)] == ["id2", net.processes[2].id]
+
+
 def test_the_end_reaches_all():
     net = settled()
     net.freeze(2)

@@ -4,6 +4,7 @@ import numpy as np
 
 from aiops.server.store import contents
 from tests.simulation.clients import COLUMNS, HEIGHT, ROWS, ROWS_PER_BLOCK
+from tests.simulation.replicated.streams import pack
 
 
 class Checks:
@@ -27,7 +28,7 @@ class Checks:
         return True
 
     def check_reply(self, connection, number, message):
-        said = message.op, message.request, message.fields
+        said = message.op, message.request, pack(message.fields)
         first = self._replies.setdefault((connection.session, number), said)
         assert first == said, f"two servers have given reply {number}: {first} and {said}"
 
@@ -98,7 +99,12 @@ def _replies(machine):
     return {
         id: [_counts(link), link.outbox.queued_bytes]
         + [
-            (each.op, each.request, each.fields, [tensor.tobytes() for tensor in each.tensors])
+            (
+                each.op,
+                each.request,
+                pack(each.fields),
+                [tensor.tobytes() for tensor in each.tensors],
+            )
             for each, _ in link.ledger.kept
         ]
         for id, link in machine.links.items()

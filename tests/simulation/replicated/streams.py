@@ -7,7 +7,7 @@ import msgpack
 from wire import Message
 
 END = "the end of a stream"
-_pack = msgpack.Packer().pack
+pack = msgpack.Packer().pack
 
 
 class Stream:
@@ -64,6 +64,6 @@ class Stream:
 
 def as_received(message):
     """Its tensors are read only now, as a socket may do."""
-    fields = msgpack.unpackb(_pack(message.fields)) if message.fields else {}
+    fields = msgpack.unpackb(pack(message.fields)) if message.fields else {}
     tensors = message.tensors and [each.copy() for each in message.tensors]
     return Message(message.op, message.request, fields, tensors)

@@ -14,6 +14,7 @@ from tests.simulation.replicated.scripts import Scripted, unbroken
 
 _HUNG_SECONDS = 400.0
 _RECOVERY_SECONDS = 30.0
+_EPOCHS_MAX = 200
 
 
 class ReplicatedWorld(Scripted):
@@ -148,6 +149,7 @@ class ReplicatedWorld(Scripted):
 
     def adopted(self, process, map):
         assert self.maps.setdefault(map.epoch, map) == map, "two maps of one epoch"
+        assert map.epoch < _EPOCHS_MAX, "the map never comes to rest"
         if map.epoch > self.map.epoch:
             self.trace(
                 self.now, process, "decides", map.epoch, map.primaries, map.backups, map.voters
@@ -222,6 +224,7 @@ class ReplicatedWorld(Scripted):
         self.checks.compare_copies()
         machines = [self.machine_of(each) for each in self.map.primaries]
         if self.has_trainer_faults:  # Whatever has happened, a new trainer can take a step.
+            self.outwait_sessions()
             self.enter(last := Trainer(self, 0, 1, 0))
             self.run_until_quiet()
             assert last.error is None, f"the job is of no use any more: {last.error}"
@@ -234,6 +237,12 @@ class ReplicatedWorld(Scripted):
         for machine in machines + [self.machine_of(each) for each in self.map.backups]:
             machine.shard.delete(machine.job)
             assert machine.memory.own_bytes == 0, "memory is still charged after the job's deletion"
+
+    def outwait_sessions(self):
+        deadline = self.now + 3 * self.timeout
+        while any(self.checks.leader(shard).clients for shard in range(len(self.ids))):
+            assert self.now < deadline, "a session outlasts its client for ever"
+            self.tick()
 
     def check_bits(self):
         if self.is_noisy:
