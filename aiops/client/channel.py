@@ -210,6 +210,17 @@ class Channel:
         self.send((*behind, message), urgent=urgent, counted=counted)
         return message.request
 
+    def awaits(self, request: int) -> bool:
+        return request in self._requests
+
+    def unanswered(self) -> list[tuple[Call, Message]]:
+        return [(call, request) for call, _, request in self._requests.copy().values()]
+
+    def disown(self) -> list[tuple[Call, Message]]:
+        """Returns the unanswered requests, whose calls then outlast this channel."""
+        unanswered, self._requests = self.unanswered(), {}
+        return unanswered
+
     def abandon(self, call: Call) -> None:
         """Forgets an abandoned call's requests. On return, nothing more is written to its
         arrays."""
@@ -262,6 +273,8 @@ class Channel:
                 raise self._error_in(message)
             if message.op == "member":
                 self._membership.note(message)
+            elif message.op == "moving":
+                self._membership.on_move()
             elif message.op == "due" and (listener := self.due_listener) is not None:
                 listener(self, message)
                 self._monitor.notify()

@@ -14,6 +14,7 @@ from aiops.dialing.failover import JobEnded, ShardDialer
 from aiops.dialing.search import Whereabouts
 from aiops.errors import InvalidArgument, Mismatch, Timeout
 from aiops.protocol.modes import has_rounds
+from aiops.protocol.routes import route_in
 from aiops.protocol.shard_map import ShardMap
 from wire import Message
 
@@ -47,12 +48,14 @@ async def greet(cluster: Cluster, addresses: list[str]) -> list[Message]:
 
 def _leads_on(greeting: Message) -> bool:
     """Says whether one server's answer tells where the job is, so that no other is needed."""
-    return greeting.fields.get("map") is not None
+    return greeting.fields.get("map") is not None or greeting.fields.get("moved") is not None
 
 
 async def _try_to_greet(cluster: Cluster, addresses: list[str], is_overdue: bool) -> bool:
     settings = cluster.settings
     if (guide := await reach_servers(cluster, addresses, _leads_on)) is not None:
+        if (route := route_in(guide.dialer.greeting.fields, "moved")) is not None:
+            raise route.error()
         map = ShardMap.from_fields(guide.dialer.greeting.get("map", dict))
     elif settings.replicas != 2:
         return True

@@ -10,6 +10,7 @@ from http import HTTPStatus
 from typing import Any
 
 from aiops.errors import InvalidArgument
+from aiops.protocol.routes import own_name
 from aiops.server.policy import Policy
 from aiops.server.supervisor import ANSWER_SECONDS, PING, REPORT, Child
 
@@ -64,9 +65,16 @@ class _Scrape(Collector):
         # Prometheus keeps the label "job" for itself.
         ups = [({"shard": at}, report is not None) for at, report in self._reports.items()]
         shards = [({"shard": at}, report) for at, report in self._reports.items() if report]
-        jobs = [(at | {"name": job["name"]}, job) for at, each in shards for job in _jobs(each)]
+        jobs = [
+            (at | {"name": own_name(job["name"])}, job)
+            for at, each in shards
+            for job in _jobs(each)
+        ]
         replicated = [
-            (at | {"name": job["name"]}, job) for at, each in shards for job in each["replicated"]
+            (at | {"name": name}, job)
+            for at, each in shards
+            # During a resize there are two of a name, and the older comes first.
+            for name, job in {own_name(j["name"]): j for j in each["replicated"][::-1]}.items()
         ]
         yield _metric("shard_up", "Whether the shard's loop answered", ups)
         kinds = (_OF_SHARDS, shards), (_OF_JOBS, jobs), (_OF_REPLICATED_JOBS, replicated)
@@ -91,7 +99,7 @@ def _jobs(report: dict[str, Any]) -> list[dict[str, Any]]:
     """Returns one entry for each job. After a failover, a process serves two shards of one."""
     jobs: dict[str, dict[str, Any]] = {}
     for part in report["listed"]:
-        if (job := jobs.setdefault(part["name"], part)) is not part:
+        if (job := jobs.setdefault(own_name(part["name"]), part)) is not part:
             job |= {key: max(job[key], part[key]) for key in ("step", "trainers", "awaited")}
             job["stored_bytes"] += part["stored_bytes"]
     return list(jobs.values())

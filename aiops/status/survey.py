@@ -15,6 +15,7 @@ from aiops.client.cluster import Cluster
 from aiops.client.settings import Settings
 from aiops.client.waiting import ThreadMonitor, run_blocking
 from aiops.errors import ClientClosed, Error
+from aiops.protocol.routes import own_name
 from aiops.status import replication
 from wire import WireError
 
@@ -60,7 +61,10 @@ def survey(
     for id, sample in samples.items():  # Whichever asked, the name is that given first.
         sample.address = next(names[id][each] for each in settings.servers if each in names[id])
     shards = sorted(samples.values(), key=lambda sample: sample.address)
-    return {"shards": list(map(_shard, shards)), "unreachable": unreachable, "jobs": _jobs(shards)}
+    found = {"shards": list(map(_shard, shards)), "unreachable": unreachable, "jobs": _jobs(shards)}
+    if first is not None:
+        found["forwards"] = [each.after["forward"] for each in shards if each.after["forward"]]
+    return found
 
 
 def _sample(
@@ -122,21 +126,27 @@ def _jobs(samples: list[_Sample]) -> list[Fields]:
     parts: dict[
         tuple[str, str], dict[int, Fields]
     ] = {}  # Other servers may have a job of that name.
+    passing: set[str] = set()
     for sample in samples:
         steps = {job["uid"]: job["step"] for job in sample.before["listed"]}
         for job in sample.after["listed"]:
+            if job["in_transit"]:  # The other end of a resize stands for it.
+                passing.add(job["name"])
+                continue
             pace = sample.rate(max(0, job["step"] - steps.get(job["uid"], job["step"])))
             shards = parts.setdefault((job["name"], job["uid"]), {})
             # A primary that is cut off may not know yet that it has been replaced.
             if job["step"] >= shards.get(job["shard"], job)["step"]:
                 shards[job["shard"]] = {**job, "pace": pace}
-    jobs = [_job([part for _, part in sorted(parts[key].items())]) for key in sorted(parts)]
+    keys = sorted(key for key in parts if key[0] not in passing)
+    jobs = [_job([part for _, part in sorted(parts[key].items())]) for key in keys]
     standings = replication.trusted(each for s in samples for each in s.after["replicated"])
-    for name in standings.keys() - {name for name, _ in parts}:
+    for name in standings.keys() - passing - {name for name, _ in parts}:
         if not replication.is_usable(standings[name]):  # Else it is just beginning, or ending.
             jobs.append(_unserved(name, len(standings[name]["shards"])))
     for job in jobs:
         job["replication"] = standing = standings.get(job["name"])
+        job["stored_name"], job["name"] = job["name"], own_name(job["name"])
         job["replicas"] = 1 if standing is None else 2
     return sorted(jobs, key=lambda job: job["name"])
 

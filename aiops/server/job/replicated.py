@@ -23,6 +23,9 @@ class ReplicatedJobs(Protocol):
         """Returns `map`, `alive` for each server, the `lost` shards, whether the job `survives` a
         loss now, `has_majority`, the `failovers` seen here, and a `problem` or None."""
 
+    def save_soon(self, name: str) -> bool:
+        """Does `Shard.save_soon` for each of this process's copies."""
+
     def dissolve(self, name: str) -> None:
         """Drops this process's part of the job, without a vote."""
 

@@ -21,7 +21,8 @@ LARGEST_LISTED = 10
 
 def report(shard: Shard, stats: dict[str, Any], first: str | None = None) -> dict[str, Any]:
     """Describes a shard. Jobs with trainers come first, by name, so all shards list the same.
-    With `first`, it lists them by name alone, from that one on.
+    With `first`, it lists them by name alone, from that one on, and `forward` says where a resize
+    has taken the job of that name.
 
     `listed` has an entry for each plain job, and for each shard of a replicated job that this
     process serves as primary. So a name may be there twice, and `jobs` counts such entries.
@@ -57,6 +58,7 @@ def report(shard: Shard, stats: dict[str, Any], first: str | None = None) -> dic
         "software": __version__,
         "now": time.monotonic(),
         "limit_bytes": shard.memory.limit_bytes,
+        "forward": route.to_fields() if (route := shard.forwards.route_for(first or "")) else None,
         "listed": [_job(job) for job in listed],
         "replicated": [_replicated(standing) for standing in standings],
     }
@@ -94,6 +96,7 @@ def _job(job: Job) -> dict[str, Any]:
     return {
         "name": job.name,
         "uid": job.uid,
+        "in_transit": job.residence.arriving or job.residence.moved is not None,
         "shard": job.store.shard,
         "shards": len(job.servers),
         "mode": type(job.mode).__name__,

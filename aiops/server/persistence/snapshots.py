@@ -14,6 +14,7 @@ from aiops.protocol.pieces import Piece
 from aiops.protocol.placement import Placement
 from aiops.protocol.tables import TableSpec
 from aiops.server.job.job import Job
+from aiops.server.job.residence import Residence
 from aiops.server.persistence.format1 import ENTRY_META, PLACEMENT_ENTRY, SNAPSHOT_META
 from aiops.server.persistence.states import EntryMeta, JobHeader, SnapshotMeta
 from aiops.server.store import contents
@@ -51,6 +52,7 @@ def meta_of(job: Job) -> dict[str, Any]:
     header = JobHeader(job.name, job.uid, job.servers, job.loading)
     dropped = list(job.store.dropped) or None
     whole = SnapshotMeta(job.clock, header, job.changes, job.crash, job.finished, dropped)
+    whole = whole._replace(residence=job.residence.to_fields())
     return dict(SNAPSHOT_META.encode(whole))
 
 
@@ -110,6 +112,7 @@ def describe(job: Job, stored: dict[str, Any], placements: Iterable[Entry]) -> N
     meta = SNAPSHOT_META.decode(stored)
     job.clock, job.changes, job.loading = meta.step, meta.changes, meta.job.loading
     job.crash = job.last_crash = meta.crash
+    job.residence = Residence.from_fields(meta.residence)
     job.finished, job.store.dropped = meta.finished, dict.fromkeys(meta.dropped or ())
     if job.arbiter is not None:
         directory = job.arbiter.directory

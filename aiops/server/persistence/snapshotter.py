@@ -16,7 +16,7 @@ from aiops.checkpoint import manifest
 from aiops.errors import BadCheckpoint, Error, LimitExceeded, StorageError
 from aiops.server.job.job import Job
 from aiops.server.job.shard import Shard
-from aiops.server.persistence import forking, sessions, snapshots
+from aiops.server.persistence import forking, forwards, sessions, snapshots
 from aiops.server.persistence.folder import JobFolders, Progress, StateFolder
 from wire import WireError
 
@@ -34,6 +34,7 @@ class _Status:
     due: float
     contents: tuple[int, ...]
     turns: int = 0  # Those since its snapshot.
+    failed: int | None = None  # The changes at which a snapshot last failed.
 
 
 class JobSnapshots:
@@ -44,6 +45,7 @@ class JobSnapshots:
         self._statuses: dict[Job, _Status] = {}
         self._child: tuple[int, Job, int, int] | None = None
         self._looked_at = 0.0
+        shard.save_soon = self._save_soon
 
     def note(self, job: Job) -> None:
         """Records how far a job has come. That must precede telling any client."""
@@ -70,6 +72,18 @@ class JobSnapshots:
                 self._fork(job)
             else:
                 job.boundaries.wait(self, functools.partial(self._fork, job))
+
+    def _save_soon(self, name: str) -> bool:
+        job = self._shard.jobs.get(name)
+        if job is None or (status := self._statuses.get(job)) is None:
+            return True
+        if status.failed == job.changes:
+            raise StorageError(
+                "a server cannot write its snapshot; see its log, and check its disk"
+            )
+        if not (is_saved := status.changes == job.changes):
+            status.due = 0.0
+        return is_saved and not job.residence.arriving
 
     def _write_last(self) -> None:
         self._end_child()
@@ -135,6 +149,7 @@ class JobSnapshots:
                 self._statuses[job].turns -= turns
                 log.debug("job %r: snapshot written", job.name)
             elif options:
+                self._statuses[job].failed = changes
                 log.error("job %r: its snapshot failed, and the one before stands", job.name)
 
     def _end_child(self) -> None:
@@ -154,6 +169,7 @@ class Snapshotter(JobSnapshots):
         """Reads the folder's jobs, and after a clean stop its sessions."""
         shard, folder = self._shard, self._state
         shard.id = folder.id
+        forwards.restore(shard.forwards, folder)
         for path in folder.jobs():
             with restoring(path, "to give up that job"):
                 job = snapshots.read(path, shard.memory)

@@ -95,6 +95,10 @@ class Registry:
     def standing(self, name: str) -> dict[str, Any]:
         return self._named(name)[-1].standing()
 
+    def save_soon(self, name: str) -> bool:
+        copies = [copy for host in self._named(name) for *_, copy in host.copies.shards()]
+        return all([copy.save_soon(name) for copy in copies])  # noqa: C419 (each must be asked)
+
     def dissolve(self, name: str) -> None:
         for host in self._named(name):
             self._retire(host)
