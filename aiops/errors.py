@@ -133,6 +133,13 @@ class JobDeleted(ConnectionLost):
     code = "job_deleted"
 
 
+class JobMoved(ConnectionLost):
+    """A resize has taken the job to other servers. Clients follow it by themselves, so only a
+    call that cannot be repeated raises this."""
+
+    code = "job_moved"
+
+
 class MemberLost(ConnectionLost):
     """Another member of a group has died, or has left before a call that needs it."""
 

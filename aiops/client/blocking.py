@@ -127,6 +127,7 @@ class BlockingClient:
     stand_by = _blocking(Client.stand_by)
     barrier = _blocking(Client.barrier)
     stats = _blocking(Client.stats)
+    resize = _blocking(Client.resize)
     delete_job = _blocking(Client.delete_job)
     close = _blocking(Client.close)
 

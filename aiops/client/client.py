@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 import numpy as np
 
 from aiops import checks
-from aiops.client import lazy_imports, reading, sending, standby
+from aiops.client import deleting, lazy_imports, reading, sending, standby
 from aiops.client.loading.options import LoadOptions, LoadResult
 from aiops.client.mirror import Mirror
 from aiops.client.modes.stepper import StepResult
@@ -26,8 +26,6 @@ from aiops.errors import (
     ConnectionLost,
     InvalidArgument,
     InvalidType,
-    JobDeleted,
-    JobNotFound,
     LimitExceeded,
     UnknownName,
 )
@@ -51,15 +49,17 @@ def _recovering(
 ) -> Callable[Concatenate[Client, P], Coroutine[Any, Any, T]]:
     """Repeats a call that a server's crash broke off, if the client can rejoin its job, and one
     that has met a name which another client has dropped or replaced. It first ends a pending
-    step."""
+    step, and waits while the job moves."""
     ends_pending_step = method.__name__ not in _BESIDE_A_STEP
 
     @functools.wraps(method)
     async def call(self: Client, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if self._state.end_pending_step is not None and ends_pending_step:
             await self._state.end_pending_step()
-        looked_again = False
+        looked_again, gate = False, self._state.gate
         while True:
+            if not gate.try_to_enter():
+                await gate.enter()
             cluster = self._state.cluster
             try:
                 return await method(self, *args, **kwargs)
@@ -70,6 +70,8 @@ def _recovering(
                 if looked_again or cluster.closed or not self._state.parameters.forget_unbound():
                     raise
                 looked_again = True
+            finally:
+                gate.leave()
 
     return call
 
@@ -191,7 +193,8 @@ class Client:
             )
         cluster = state.cluster
         try:
-            await state.unregister(name)
+            async with state.gate:
+                await state.unregister(name)
         except (ConnectionLost, ClientClosed):
             if not await self._recovery.rejoin(cluster):
                 raise
@@ -447,10 +450,12 @@ class Client:
         """Yields a table's ids and rows in chunks. A row that exists throughout comes once."""
         state = self._state
         await state.settle()
-        tables, table = await state.table(name)
-        async with contextlib.aclosing(tables.scan(table)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        await self._open_table(name)
+        async with state.gate:  # Its cursors hold on these shards alone.
+            tables, table = await state.table(name)
+            async with contextlib.aclosing(tables.scan(table)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
 
     @_recovering
     async def mirror(self, names: Sequence[str] | None = None) -> Mirror:
@@ -563,14 +568,16 @@ class Client:
         state = self._state
         await state.settle()
         state.require_trainer("all_reduce()")
-        await state.collectives.all_reduce(name, array, op)
+        async with state.gate:
+            await state.collectives.all_reduce(name, array, op)
 
     async def broadcast(self, name: str, array: Any, root: int | None = 0) -> None:
         """Replaces `array` with that of rank `root`, or with None, of the leader."""
         state = self._state
         await state.settle()
         state.require_trainer("broadcast()")
-        await state.collectives.broadcast(name, array, root)
+        async with state.gate:
+            await state.collectives.broadcast(name, array, root)
 
     def open_series(self, name: str, about: str = "") -> Series:
         """Begins collectives that travel while the caller goes on. It does not wait. `about` is
@@ -631,23 +638,16 @@ class Client:
             "servers": servers,
         }
 
+    async def resize(self, servers: str | Sequence[str]) -> None:
+        """Moves the running job onto these servers, more or fewer, and returns once it is there.
+        One trainer or admin calls it, and all clients follow by themselves."""
+        from aiops.client.resizing import mover
+
+        await mover.resize_for(self._state, servers)
+
     async def delete_job(self) -> None:
         """Removes the job from the servers, and closes this client and the job's others."""
-        state = self._state
-        with contextlib.suppress(JobDeleted):  # Another trainer was quicker, and does the rest.
-            await state.settle()
-            cluster = state.cluster
-            state.require_writer("delete_job()", idle=True)
-            try:
-                # The arbiter goes first: what a crash leaves on the others is then recognised.
-                first = await cluster.ask(cluster.arbiter, "delete_job", {}, "delete_job()")
-                rest = await cluster.ask_each(
-                    cluster.channels[1:], "delete_job", {}, "delete_job()"
-                )
-            finally:
-                cluster.abort("delete_job() was called")
-            if not any(answer.get("existed", bool) for answer in (first, *rest.values())):
-                raise JobNotFound(f"the servers have no job {state.settings.job!r} to delete")
+        await deleting.delete_job(self._state)
 
     async def close(self) -> None:
         """Ends a pending step, flushes if finished steps are unsent, and leaves the job, which goes
@@ -659,6 +659,10 @@ class Client:
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         await self._state.leave(failed=kind is not None)
+
+    @_recovering
+    async def _open_table(self, name: str) -> None:
+        await self._state.table(name)
 
     async def _prefetch(self, doing: str, features: _Features) -> None:
         state = self._state

@@ -12,15 +12,17 @@ from typing import Any
 from aiops.client import exiting
 from aiops.client.channel import Call, Channel, Sink
 from aiops.client.membership import Membership
+from aiops.client.resizing.gate import Gate
 from aiops.client.settings import Settings
 from aiops.client.tracing import Tracer
 from aiops.client.waiting import Condition, Monitor
 from aiops.device import Staging
-from aiops.errors import ClientClosed, ConnectionLost, Error, Timeout, to_fields
+from aiops.errors import ClientClosed, ConnectionLost, Error, JobMoved, Timeout, to_fields
 from aiops.heap import keep_freed_buffers
 from aiops.protocol import POLL_SECONDS
 from aiops.protocol.modes import Sync
 from aiops.protocol.placement import Placement
+from aiops.protocol.routes import Route
 from aiops.spawn import ServerProcess
 from wire import Message
 
@@ -39,6 +41,10 @@ class Cluster:
         self.monitor = monitor
         self.tracer = tracer
         self.channels: list[Channel] = []  # By rising server id, so the first is the arbiter.
+        self.route = Route(settings.job, settings.servers, [])  # A resize changes both.
+        self.moved: JobMoved | None = None  # The answer that has closed it, if that was one.
+        self.has_joined = False
+        self.gate = Gate(monitor)
         self.replicas: dict[int, Sink] = {}
         self.membership = Membership(settings.job)
         self.pausing = threading.Lock()  # A link has one pause, so they take turns.
@@ -70,7 +76,8 @@ class Cluster:
     async def ask(
         self, channel: Channel, op: str, fields: dict[str, Any], doing: str, *, peers: bool = False
     ) -> Message:
-        return (await self.ask_each([channel], op, fields, doing, peers=peers))[channel]
+        # In a resize, the new arbiter may answer for the old one.
+        return (await self.ask_each([channel], op, fields, doing, peers=peers)).popitem()[1]
 
     async def ask_each(
         self,
@@ -89,21 +96,30 @@ class Cluster:
         return call.answers
 
     async def wait(
-        self, call: Call, doing: str, *, until: Condition | None = None, peers: bool = False
+        self,
+        call: Call,
+        doing: str,
+        *,
+        until: Condition | None = None,
+        peers: bool = False,
+        beside: bool = False,
     ) -> None:
         """Waits for all answers to `call`, or for `until` if that is sooner. Times out when a shard
         that has yet to answer has moved no data for `timeout`. `peers` says that the answers depend
-        on other trainers."""
+        on other trainers, and `beside` that it is no call of the client that waits."""
         ready: Condition = call.settled if until is None else lambda: call.settled() or until()
         patience = self.settings.timeout + _GRACE_SECONDS * peers
         start, left = time.monotonic(), patience
         try:
             # Receiving for a GPU may have to wait for it, and a background thread would only
             # take the GIL from the training thread.
-            polls = self.polls and not self.staging.in_use
+            polls = self.polls and not (self.staging.in_use or beside)
             self._poll(ready, start + POLL_SECONDS * polls)
             while not ready():
-                await self.monitor.wait(ready, left)
+                if beside:
+                    await self.monitor.wait(ready, left)
+                else:
+                    await self.gate.wait(call, ready, left)
                 if not ready():
                     awaited = {channel for channel, _ in call.pending.copy()}
                     left = self._time_left(awaited, start, patience, doing)
@@ -114,7 +130,11 @@ class Cluster:
                 raise call.error
         except BaseException as error:
             self.abandon(call)
-            if isinstance(error, ConnectionLost) or any(error is c.failure for c in self.channels):
+            self.moved = error if isinstance(error, JobMoved) else self.moved
+            is_lost = isinstance(error, ConnectionLost) or any(
+                error is c.failure for c in self.channels
+            )
+            if is_lost and (self.has_joined or error is not self.moved):  # A joiner goes on there.
                 self.abort(str(error))
             raise
 

@@ -24,10 +24,10 @@ class Collectives:
     that are striped over the shards. A series has one meeting for any number of collectives."""
 
     def __init__(self, cluster: Cluster, transfers: Transfers) -> None:
-        self.transfers = transfers
+        self.transfers, self.gate = transfers, cluster.gate
         self.count = 0  # Of those that have ended since the last step. A series counts as one.
         self._cluster = cluster
-        self._exchanges = Exchanges(cluster)
+        self.exchanges = Exchanges(cluster)
 
     async def attendance(self, exchange: Exchange | None) -> Attendance:
         if exchange is None:
@@ -59,7 +59,7 @@ class Collectives:
         """Asks for a series' meeting. A dry run has none."""
         if self._cluster.settings.dry:
             return None
-        exchange = self._exchanges.open(name, call, None, is_series=True)
+        exchange = self.exchanges.open(name, call, None, is_series=True)
         self._cluster.arbiter.connection.resume_receiver()  # The caller is not about to poll.
         return exchange
 
@@ -67,9 +67,9 @@ class Collectives:
         with self._giving_up(exchange):
             if operation is not None:
                 self.transfers.begin([operation.result])
-                self._exchanges.start(exchange, operation)
+                self.exchanges.start(exchange, operation)
             if is_last:
-                self._exchanges.complete(exchange)
+                self.exchanges.complete(exchange)
 
     async def wait(self, exchange: Exchange, wanted: Sequence[Operation]) -> None:
         """Waits for an exchange's meeting, and for the results of these operations."""
@@ -95,7 +95,7 @@ class Collectives:
     ) -> Exchange | None:
         if self._cluster.settings.dry:
             return None
-        exchange = self._exchanges.open(name, call, root, is_series=False)
+        exchange = self.exchanges.open(name, call, root, is_series=False)
         self.start(exchange, operation, is_last=True)
         await self.wait(exchange, [] if operation is None else [operation])
         self.count += 1
@@ -127,6 +127,6 @@ class Collectives:
         try:
             yield
         except BaseException as error:
-            if not self._exchanges.cancel(exchange, error):
+            if not self.exchanges.cancel(exchange, error):
                 self._cluster.abort(f"{exchange.call} failed: {error!r}")
             raise

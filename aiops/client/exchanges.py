@@ -100,15 +100,27 @@ class Exchanges:
         self._cluster.monitor.notify()
         return True
 
+    def under_way(self) -> list[Exchange]:
+        """Returns those whose meeting has been asked for. It takes no lock."""
+        return [each for each in self._open.copy().values() if each.has_asked]
+
+    def resume(self) -> None:
+        """Asks for the meetings that a resize has held back."""
+        with self._lock:
+            for is_series in self._waiting:
+                self._ask_in_turn(is_series)
+        self._cluster.monitor.notify()
+
     def _ask_in_turn(self, is_series: bool) -> None:
-        waiting = self._waiting[is_series]
-        while waiting and self._running[is_series] < COLLECTIVES_MAX:
+        waiting, gate = self._waiting[is_series], self._cluster.gate
+        while waiting and self._running[is_series] < COLLECTIVES_MAX and gate.try_to_enter():
             exchange = waiting.popleft()
             exchange.has_asked = True
             self._running[is_series] += 1
             fields = {"name": exchange.name, "call": exchange.call, "root": exchange.root}
             chunk_bytes = fitting_chunk_bytes(self._cluster.slowest_bytes_per_second())
             self._cluster.arbiter.request(exchange, "meet", {**fields, "chunk_bytes": chunk_bytes})
+            gate.leave()
 
     def _answered(self, exchange: Exchange, channel: Channel, answer: Message) -> None:
         with self._lock:

@@ -15,7 +15,7 @@ from typing import Any
 
 from aiops.client.channel import Call, Channel
 from aiops.client.cluster import Cluster
-from aiops.client.recovery import Recovery
+from aiops.client.recovery import Recovery, has_moved
 from aiops.client.state import ClientState
 from aiops.errors import ClientClosed, ConnectionLost, Error, LimitExceeded, Timeout, UnknownName
 from aiops.protocol import pieces
@@ -82,13 +82,18 @@ class Follower:
 
     async def _advance_once(self) -> None:
         with self._advancing:
-            cluster = self._cluster
-            try:
-                step = await self._fetch(cluster)
-            except (ConnectionLost, ClientClosed):
-                if self._is_closed or not await self._recovery.reconnect(cluster):
-                    raise
-                step = await self._fetch(self._cluster)
+            step, may_reconnect = None, True
+            while step is None:
+                cluster = self._cluster
+                try:
+                    async with self._state.gate:
+                        step = await self._fetch(cluster)
+                except (ConnectionLost, ClientClosed):
+                    if self._is_closed or not (may_reconnect or has_moved(cluster)):
+                        raise
+                    if not await self._recovery.reconnect(cluster):
+                        raise
+                    may_reconnect = False
             updates, self._updates = self._updates, {}
             try:
                 changes = self.contents.publish(step, [*self._identities], updates)

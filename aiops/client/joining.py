@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import os
 import secrets
 import time
 from typing import Any
 
-from aiops.client import greeting, hosting
+from aiops.client import hosting, reaching
 from aiops.client.cluster import Cluster
 from aiops.client.modes.stepper import Start
+from aiops.client.resizing import finding
 from aiops.client.settings import DEFAULT_JOB
+from aiops.client.waiting import run_blocking
 from aiops.errors import (
+    JobMoved,
     ServerUnavailable,
     StepsLost,
     job_exists,
@@ -23,20 +27,44 @@ from aiops.errors import (
 from aiops.protocol import modes
 from aiops.protocol.collectives import GROUP_PREFIX
 from aiops.protocol.crash import Crash
+from aiops.protocol.routes import Route, leftovers_in
 from wire import Message
 from wire.frames import field, items
 
 log = logging.getLogger("aiops.client")
 
 _RETRY_SECONDS = 0.1
+_TIDY_DELAY_SECONDS = 1.0  # What a resize has left is its mover's to free, unless that has died.
 _PROCESS_TOKEN = secrets.token_hex(8)  # With the pid, which tells forked children apart.
 
 
-async def join(cluster: Cluster, rejoin: dict[str, Any] | None = None) -> Start:
+async def join(
+    cluster: Cluster, rejoin: dict[str, Any] | None = None, route: Route | None = None
+) -> Start:
     """Connects to the servers and joins the job. If it fails, the cluster must be aborted.
-    `rejoin` is what a trainer knew before a server crashed."""
-    addresses = cluster.settings.servers or await hosting.start_servers(cluster)
-    greetings = await greeting.greet(cluster, addresses)
+    `rejoin` is what a trainer knew before a server crashed, and `route` where a resize has
+    taken the job."""
+    if route is None:
+        addresses = cluster.settings.servers or await hosting.start_servers(cluster)
+        route = Route(cluster.settings.job, addresses, [])
+    while True:
+        greetings = await finding.find(cluster, route)
+        try:
+            start = await _join_greeted(cluster, greetings, rejoin)
+        except JobMoved as error:  # A resize was under way, and has been committed.
+            route = Route.in_error(route.job, error) or route
+            reaching.hang_up(cluster.channels)
+            continue
+        cluster.has_joined, cluster.moved = True, None
+        if leftovers_in(greetings[0].fields.get("job") or {}):
+            tidying = finding.tidy(cluster.settings, cluster.route, _TIDY_DELAY_SECONDS)
+            cluster.monitor.start(functools.partial(run_blocking, tidying))
+        return start
+
+
+async def _join_greeted(
+    cluster: Cluster, greetings: list[Message], rejoin: dict[str, Any] | None
+) -> Start:
     servers = [each.get("server", str) for each in greetings]
     jobs = [each.fields.get("job") for each in greetings]
     # Checked on all of them first, so that a refusal leaves no trace on any.
@@ -83,7 +111,8 @@ async def _observe(cluster: Cluster, servers: list[str], job: dict[str, Any] | N
     if settings.exists is not None and settings.exists != (job is not None):
         raise no_such_job(settings.job) if settings.exists else job_exists(settings.job)
     request = {"servers": servers, "admin": settings.admin}
-    await cluster.ask_each(cluster.channels, "observe", request, "connect()")
+    await _ask_arbiter(cluster, "observe", request)
+    await cluster.ask_each(cluster.channels[1:], "observe", request, "connect()")
     return Start(0, 0 if job is None else field(job, "step", int))
 
 
@@ -101,7 +130,7 @@ async def _enter(cluster: Cluster, servers: list[str], known: dict[str, Any]) ->
         "watch": not settings.job.startswith(GROUP_PREFIX),
         **known,
     }
-    answer = await _ask_arbiter(cluster, request)
+    answer = await _ask_arbiter(cluster, "join", request)
     ticket = answer.get("ticket", dict)
     others = cluster.channels[1:]
     await cluster.ask_each(others, "join", {**request, "ticket": ticket}, "connect()", peers=True)
@@ -120,12 +149,13 @@ async def _enter(cluster: Cluster, servers: list[str], known: dict[str, Any]) ->
     return Start(field(ticket, "step", int), step, answer.get("leader", int), late, finished)
 
 
-async def _ask_arbiter(cluster: Cluster, request: dict[str, Any]) -> Message:
-    """Asks to join, and again while the arbiter cannot tell whether the others are alive."""
+async def _ask_arbiter(cluster: Cluster, op: str, request: dict[str, Any]) -> Message:
+    """Asks to join, and again during a resize, or while the arbiter cannot tell whether the others
+    are alive."""
     deadline = time.monotonic() + cluster.settings.timeout
     while True:
         try:
-            return await cluster.ask(cluster.arbiter, "join", request, "connect()", peers=True)
+            return await cluster.ask(cluster.arbiter, op, request, "connect()", peers=True)
         except ServerUnavailable:
             if cluster.closed or time.monotonic() > deadline:
                 raise

@@ -129,6 +129,16 @@ class Lookups:
         self.latest = None
         self._remove(*self._by_table.get(table, ()))
 
+    def follow(self) -> None:
+        """Gives up the requests that a resize has left unanswered. The step's end repeats them."""
+        for prefetch in list(self._prefetches):
+            if prefetch.fetch is not None and prefetch.fetch.call.pending:
+                prefetch.fetch, prefetch.is_usable = None, False
+
+    def fits(self, routing: Routing) -> bool:
+        """Says whether it is for as many shards as the job has now."""
+        return len(routing.sizes) == len(self._cluster.channels)
+
     def route(self, features: Sequence[Feature]) -> Routing:
         return Routing(features, len(self._cluster.channels), self.buffers.take)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 
 from wire import Message
 
@@ -14,6 +15,7 @@ class Membership:
 
     def __init__(self, job: str) -> None:
         self.absent: set[int] = set()  # Ranks that were in the job, and have left.
+        self.on_move: Callable[[], None] = lambda: None  # The arbiter tells of a resize.
         self._job = job
 
     def note(self, message: Message) -> None:

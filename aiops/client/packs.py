@@ -50,6 +50,12 @@ class Pack:
             return concatenated(cast("list[DeviceSpan]", self.parts))
         return self.parts[0] if len(self.parts) == 1 else _joined(self.parts)
 
+    def unpacked(self) -> Iterator[tuple[Placement, Flat]]:
+        if self.kind.gpu is not None:
+            return zip(self.placements, self.parts, strict=True)
+        parts = _cut(self.values(), [each.size for each in self.placements])
+        return zip(self.placements, parts, strict=True)
+
 
 class Packs:
     """Collects a trainer's small gradients. Those on the host are copied at once, so they are not

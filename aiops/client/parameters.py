@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -125,6 +125,17 @@ class Parameters:
             for name, placement in self._known.items()
             if name in self.registered or isinstance(placement, TablePlacement)
         ]
+
+    def known(self) -> list[Placement]:
+        return [*self._known.values()]
+
+    def follow(self, dealt: Mapping[Placement, Placement | None]) -> None:
+        """Gives the placements their owners after a resize, and forgets those that have none."""
+        for placement, moved in dealt.items():
+            if moved is None:
+                self._known.pop(placement.spec.name, None)
+            else:
+                placement.follow(moved)
 
     async def names(self) -> list[str]:
         call = Call()

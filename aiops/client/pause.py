@@ -57,6 +57,11 @@ class Pause:
         if time.monotonic() - self._renewed_at > cluster.settings.timeout / 4:
             await self._request_pause(cluster.channels, {"round": self._round}, require=True)
 
+    async def confirm(self, afresh: bool = False) -> None:
+        """Extends the pause now. Raises if the job has changed, unless it is taken `afresh`."""
+        fields = {"round": self._round, "afresh": afresh}
+        await self._request_pause(self.cluster.channels, fields, require=True)
+
     async def end(self) -> None:
         """Ends the pause. Raises if it has lapsed at any time."""
         cluster = self.cluster

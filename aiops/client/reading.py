@@ -59,25 +59,28 @@ class StateReader:
             async with scanning(self._pause.cluster, placement, self._pause.doing):
                 await self._read_table(placement)
         else:
-            await self._read_parameter(placement)
+            for block in range(len(placement.shards)):
+                await self.read_block(placement, block)
+
+    async def read_block(self, placement: Placement, block: int) -> None:
+        sink, window = _PieceSink(placement, self._arrived), self._pause.window
+        channel = window.cluster.channels[placement.shards[block]]
+        elements = placement.bounds[block + 1] - placement.bounds[block]
+        nbytes = elements * _ARRAYS_MAX * max(4, placement.spec.dtype.itemsize)
+        fields = {"param": placement.id, "block": block}
+        await window.request(channel, "save_block", fields, nbytes, sink=sink)
+        self._hand_over()
+
+    async def drain(self) -> None:
+        """Waits for the pieces so far, and has them taken while the job stays paused."""
+        await self._pause.window.wait_for_requests()
+        self._hand_over()
 
     async def finish(self) -> None:
         """Waits for the last pieces, and lets the job go on before they are taken."""
         await self._pause.window.wait_for_requests()
         await self._pause.end()
         self._hand_over()
-
-    async def _read_parameter(self, placement: Placement) -> None:
-        sink, window = _PieceSink(placement, self._arrived), self._pause.window
-        element_bytes = _ARRAYS_MAX * max(4, placement.spec.dtype.itemsize)
-        for block, shard in enumerate(placement.shards):
-            fields, channel = (
-                {"param": placement.id, "block": block},
-                window.cluster.channels[shard],
-            )
-            nbytes = (placement.bounds[block + 1] - placement.bounds[block]) * element_bytes
-            await window.request(channel, "save_block", fields, nbytes, sink=sink)
-            self._hand_over()
 
     async def _read_table(self, table: TablePlacement) -> None:
         cluster, sink = self._pause.cluster, _PieceSink(table, self._arrived)

@@ -1,4 +1,4 @@
-"""Joins a job again: with `allow_lost_steps` after a server's crash, and for a mirror."""
+"""Joins a job again: with `allow_lost_steps` after a server's crash, and for a reader."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ import time
 from aiops.client import joining
 from aiops.client.cluster import Cluster
 from aiops.client.parameters import Parameters
+from aiops.client.resizing.follower import follow_moves
 from aiops.client.settings import Settings
 from aiops.client.state import ClientState
 from aiops.errors import Dropped, Error, StepsLost, UnknownName
 from aiops.protocol.modes import has_rounds
+from aiops.protocol.routes import Route, epoch_of
 from aiops.protocol.tables import TablePlacement
 
 log = logging.getLogger("aiops.client")
@@ -26,11 +28,15 @@ class Recovery:
         self._state = state
         self._asked = asked
         self._lock = threading.Lock()
+        follow_moves(state)
 
     async def rejoin(self, failed: Cluster) -> bool:
-        """Joins the job again if a server's crash has closed `failed`, and says whether it did."""
+        """Joins the job again if a server's crash has closed `failed`, or a resize that of a
+        reader, and says whether it did."""
         state = self._state
         crash, monitor = _crash_seen_by(failed), failed.monitor
+        if state.rank is None and has_moved(failed):
+            return await monitor.run(lambda: self.reconnect(failed), state.settings.timeout)
         if crash is None or not state.settings.allow_lost_steps or state.has_left:
             return False
         while not self._lock.acquire(blocking=False):  # Its waits have deadlines.
@@ -66,7 +72,9 @@ class Recovery:
         settings = dataclasses.replace(self._asked, exists=None)
         cluster = Cluster(settings, failed.monitor, failed.tracer)
         try:
-            self._state.attach(cluster, type(self._state.stepper), await joining.join(cluster))
+            start = await joining.join(cluster, route=_last_route(failed))
+            self._state.attach(cluster, type(self._state.stepper), start)
+            follow_moves(self._state)
         except BaseException as error:
             cluster.abort(f"it could not connect again: {error}")
             raise
@@ -88,19 +96,35 @@ class Recovery:
             cluster = Cluster(settings, failed.monitor, failed.tracer)
             try:
                 start = dataclasses.replace(
-                    await joining.join(cluster, known), leader=stepper.leader
+                    await joining.join(cluster, known, _last_route(failed)), leader=stepper.leader
                 )
                 if not state.step_is_void:
                     state.void_step_applied = stepper.was_applied(start)
                 state.step_is_void = state.rank is not None
                 state.attach(cluster, type(stepper), start)
                 await _bind_again(parameters, state.parameters)
+                follow_moves(state)
                 return
             except BaseException as error:
                 again = _crash_seen_by(cluster) or isinstance(error, Dropped)
                 cluster.abort(f"it could not go on after a crash: {error}")
                 if not (again and isinstance(error, Error) and time.monotonic() < deadline):
                     raise
+
+
+def has_moved(cluster: Cluster) -> bool:
+    """Says whether a resize has ended a cluster's sessions."""
+    return _onward_route(cluster) is not None
+
+
+def _onward_route(cluster: Cluster) -> Route | None:
+    errors = [cluster.moved, *[channel.failure for channel in cluster.channels]]
+    return next(filter(None, (Route.in_error(cluster.route.job, each) for each in errors)), None)
+
+
+def _last_route(cluster: Cluster) -> Route | None:
+    """Returns where a resized job was last known to be. The servers first named may all be gone."""
+    return _onward_route(cluster) or (cluster.route if epoch_of(cluster.route.job) else None)
 
 
 def _crash_seen_by(cluster: Cluster) -> StepsLost | None:

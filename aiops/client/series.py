@@ -52,7 +52,8 @@ class Series:
             numbers = [checks.integer("the number to wait for", number, 0, self._started - 1)]
         wanted = [self._unawaited[each] for each in numbers if each in self._unawaited]
         if self._exchange is not None:
-            await self._collectives.wait(self._exchange, wanted)
+            async with self._collectives.gate:
+                await self._collectives.wait(self._exchange, wanted)
         for each in numbers:
             self._unawaited.pop(each, None)
         if wanted and self._has_ended and not self._unawaited:
@@ -60,7 +61,8 @@ class Series:
 
     async def attendance(self) -> Attendance:
         """Waits until the trainers have met, and says who takes part."""
-        return await self._collectives.attendance(self._exchange)
+        async with self._collectives.gate:
+            return await self._collectives.attendance(self._exchange)
 
     def _start(self, operation: Operation, is_last: bool = False) -> int:
         if self._has_ended:

@@ -46,6 +46,7 @@ class ClientState:
     """
 
     def __init__(self, cluster: Cluster, stepper: type[Stepper], start: Start) -> None:
+        self.gate = cluster.gate
         self.attach(cluster, stepper, start)
         self.is_junior = self.joined_late = start.late
         self.is_finished_job = start.finished  # Until a load() shows that it is meant.
@@ -67,7 +68,7 @@ class ClientState:
 
     def attach(self, cluster: Cluster, stepper: type[Stepper], start: Start) -> None:
         """Builds the parts on a cluster that has just joined the job."""
-        self.cluster, self.settings = cluster, cluster.settings
+        self.cluster, self.settings, cluster.gate = cluster, cluster.settings, self.gate
         if cluster.tracer is not None:
             cluster.tracer.start(cluster.settings.rank)
         self.transfers = Transfers(cluster)
@@ -127,10 +128,13 @@ class ClientState:
     async def leave(self, failed: bool) -> None:
         """Leaves the job. It first sends any finished steps, unless the caller has `failed`: that
         may wait long for others, and its error would hide the first."""
+        has_entered = False
         try:
             try:
                 if not (failed or self.cluster.closed):
                     await self.settle()
+                    await self.gate.enter()
+                    has_entered = True
             finally:
                 self.has_left = self.stepper.leaving = True
             idle = not (self.cluster.closed or self.stepping or self.writing_arrays)
@@ -144,8 +148,12 @@ class ClientState:
             if not failed:
                 self.stepper.check()
         finally:
-            if not self.cluster.closed:
-                await self.cluster.leave(min(_LEAVE_SECONDS, self.settings.timeout), failed)
+            try:
+                if not self.cluster.closed:
+                    await self.cluster.leave(min(_LEAVE_SECONDS, self.settings.timeout), failed)
+            finally:
+                if has_entered:
+                    self.gate.leave()
 
     def tune(self, placements: list[Placement], values: dict[str, Any], name: object) -> None:
         self.stepper.tune(changes := checked_changes(placements, values, name))

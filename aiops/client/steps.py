@@ -127,7 +127,8 @@ class PendingStep:
             return None
         start = time.perf_counter()
         try:
-            return await wait(self._open[1])
+            async with self._state.gate:
+                return await wait(self._open[1])
         finally:
             self._state.totals["step_seconds"] += time.perf_counter() - start
 
@@ -146,6 +147,14 @@ class PendingStep:
         monitor = self._cluster.monitor
         if self._cluster.is_inherited and not self.ended:
             self._cluster.check()
+        async with self._state.gate:
+            await self._try_to_end()
+        while (outcome := self._outcome) is None:  # The other caller's waits have deadlines.
+            await monitor.wait(lambda: self.ended, self._cluster.settings.timeout)
+        return outcome
+
+    async def _try_to_end(self) -> None:
+        monitor = self._cluster.monitor
         if self._open is not None and self._ender.acquire(blocking=False):
             ending = _ending.set(self)
             try:
@@ -160,9 +169,6 @@ class PendingStep:
                 monitor.notify()
             while self._callbacks:
                 self._callbacks.pop(0)()
-        while (outcome := self._outcome) is None:  # The other caller's waits have deadlines.
-            await monitor.wait(lambda: self.ended, self._cluster.settings.timeout)
-        return outcome
 
     async def _finish(self, step: OpenStep, rounds: SyncRounds) -> StepResult:
         start = time.perf_counter()

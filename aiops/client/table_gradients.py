@@ -63,11 +63,11 @@ def combined(gradients: Sequence[TableGradient], may_borrow: bool) -> RowBatch:
     first, tables = gradients[0], [each.placement for each in gradients]
     if (batch := first.batch) is not None and {g.batch for g in gradients} == {batch}:
         own = batch._routing.tables
-        if len(tables) == len(own) and {*tables} == {*own}:
+        if len(tables) == len(own) and {*tables} == {*own} and first.lookups.fits(batch._routing):
             return batch
     gradients, lookups = [each.unpacked() for each in gradients], first.lookups
     features = [(each.placement, each.rows) for each in gradients]
-    if (routing := lookups.latest) is None or not routing.has(features):
+    if (routing := lookups.latest) is None or not (lookups.fits(routing) and routing.has(features)):
         routing = lookups.route(features)
     counts = None
     if any(each.counts is not None for each in gradients):
@@ -134,7 +134,8 @@ class TablePushes:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._waiting: dict[Placement, MergedIds] = {}
-        self._lent: list[RowBatch] = []  # A server may read them in place until they are applied.
+        # A server may read them in place until they are applied.
+        self._lent: list[tuple[RowBatch, Lookups]] = []
 
     def add(self, gradient: Gradient, merged: int) -> bool:
         """Says whether it is the first of its table, and so begins a push."""
@@ -161,10 +162,18 @@ class TablePushes:
         self._waiting.clear()
         before = after = 0
         for merged, gradients in by_steps.items():
-            self._lent.append(batch := combined(gradients, may_borrow=True))
+            batch = combined(gradients, may_borrow=True)
+            self._lent.append((batch, gradients[0].lookups))
             before += batch._values.nbytes + batch._routing.ids.nbytes
             after += self._push(batch, merged)
         return before, after
+
+    def send_again(self) -> None:
+        """Sends this round's batches to the shards that a resize has brought."""
+        for at, (old, lookups) in enumerate(self._lent):
+            parts = [TableGradient.of_batch(table, old, lookups) for table in old._routing.tables]
+            self._lent[at] = (batch := combined(parts, may_borrow=False)), lookups
+            self._push(batch, 1)
 
     def _push(self, batch: RowBatch, merged: int) -> int:
         """Every shard hears of every table, since each counts the table's steps."""

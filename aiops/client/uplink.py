@@ -11,6 +11,7 @@ from aiops.client.cluster import Cluster
 from aiops.client.deferring import Push, to_defer
 from aiops.client.gradients import Gradient
 from aiops.client.packs import Pack, Packs
+from aiops.client.sent_gradients import SentGradients
 from aiops.protocol import modes
 from aiops.protocol.placement import Placement, fitting_run_bytes
 from aiops.protocol.tables import TablePlacement
@@ -41,6 +42,7 @@ class Uplink:
         mode = cluster.settings.mode
         self._has_rounds = modes.has_rounds(mode)
         self._packs = Packs()
+        self._sent = SentGradients() if self._has_rounds else None
         self._tables: TablePushes | None = None
         self._on_gpu: dict[tuple[Channel, int], Pack] = {}  # This round's, by their requests.
         self._timeline: list[Push] = []  # This round's large dense gradients.
@@ -87,6 +89,8 @@ class Uplink:
         for pack in self._packs.take(min_bytes):
             channel, tag = self._cluster.channels[pack.kind.shard], tuple(pack.placements)
             message = channel.message("push", pack.fields(), (pack.values(),), tag)
+            if self._sent is not None:
+                self._sent.add_pack(pack)
             if pack.kind.gpu is None:
                 by_channel.setdefault(channel, []).append(message)
             else:
@@ -111,7 +115,31 @@ class Uplink:
         """Takes back the packs that are still on a GPU, since a discard would overtake them."""
         for channel in self._cluster.channels if self._on_gpu else ():
             messages = channel.withdraw_from_gpu(lambda tag: isinstance(tag, tuple))
-            self._packs.put_back([self._on_gpu.pop((channel, each.request)) for each in messages])
+            packs = [self._on_gpu.pop((channel, each.request)) for each in messages]
+            self._packs.put_back(packs)
+            if self._sent is not None:
+                self._sent.take_back(packs)
+
+    def send_again(self) -> dict[Placement, list[int]]:
+        """Sends this round's gradients to the shards that a resize has brought. Returns how many
+        dense and sparse pushes each parameter has now, as some may have been added up."""
+        assert self._sent is not None
+        for pack in self._packs.take(0):
+            self._sent.add_pack(pack)
+        self._pushed.clear()
+        self._on_gpu.clear()
+        counts = {placement: [1, 0] for placement in self._deferred}
+        for gradient in self._sent.take():
+            placement, is_sparse = gradient.placement, gradient.rows is not None
+            counts.setdefault(placement, [0, 0])[is_sparse] += 1
+            if placement.small and not is_sparse and gradient.layout is None:
+                self._packs.add({placement: gradient.values}, 1)
+            else:
+                self._send(gradient, 1)
+        self.flush()
+        if self._tables is not None:
+            self._tables.send_again()
+        return counts
 
     def send_deferred(self) -> None:
         for placement in sorted(self._deferred, key=lambda placement: placement.id):
@@ -130,6 +158,8 @@ class Uplink:
         self._pushed.clear()
         self._on_gpu.clear()
         self._timeline.clear()
+        if self._sent is not None:
+            self._sent.clear()
         if self._tables is not None:
             self._tables.release()
         self._to_defer = set(deferred)
@@ -147,6 +177,8 @@ class Uplink:
 
     def discarded(self, placements: Collection[Placement]) -> None:
         self._packs.discard(placements)
+        if self._sent is not None:
+            self._sent.discard(placements)
         if self._tables is not None:
             self._tables.discard(placements)
         for placement in placements:
@@ -187,6 +219,8 @@ class Uplink:
 
     def _send(self, gradient: Gradient, merged: int) -> None:
         placement, dense = gradient.placement, gradient.rows is None
+        if self._sent is not None:
+            self._sent.add(gradient)
         # Small gradients overtake, so that they share frames instead of lying between large ones.
         small = dense and placement.small
         lent = dense and self._cluster.settings.memory.offset_of(gradient.values) is not None

@@ -76,14 +76,21 @@ class Placement:
         self.id = id
         self.spec = spec
         self.optimizer = spec.optimizer
-        self.owners = owners
-        self.shards: list[int] = owners.tolist()
         self.nbytes = spec.nbytes
         self.size = _size(spec)
         self.small = len(owners) == 1 and self.nbytes <= SMALL_PARAMETER_BYTES
         self.height, self.width = grid(spec)
         self.row_bounds = _row_bounds(self.height, len(owners))
         self.bounds = [row * self.width for row in self.row_bounds]
+        self._own(owners)
+
+    def follow(self, moved: Placement) -> None:
+        """Takes the owners that a resize has given the same blocks."""
+        self._own(moved.owners)
+
+    def _own(self, owners: Array) -> None:
+        self.owners = owners
+        self.shards: list[int] = owners.tolist()
         self.blocks_by_shard: dict[int, list[int]] = {}
         for block, shard in enumerate(self.shards):
             self.blocks_by_shard.setdefault(shard, []).append(block)

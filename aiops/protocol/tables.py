@@ -184,6 +184,12 @@ class TablePlacement(Placement):
         )
         self.table, self.optimizer = table, table.optimizer
 
+    def follow(self, moved: Placement) -> None:
+        """Takes another number of shards, and so of blocks."""
+        optimizer = self.optimizer
+        super().__init__(self.id, moved.spec, moved.owners)
+        self.optimizer = optimizer
+
 
 def flat_rows(values: Array, count: int, dim: int) -> Array:
     """Returns `count` float32 rows as the kernels take them, copied only if need be."""

@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import json
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -14,15 +15,17 @@ from rich.console import RenderableType
 from aiops.arguments import Parser, printable
 from aiops.client.client import Client
 from aiops.client.connecting import open_client
-from aiops.client.settings import Settings
+from aiops.client.settings import Settings, named_servers
 from aiops.client.waiting import ThreadMonitor, run_blocking
 from aiops.errors import Error, InvalidArgument, JobNotFound, ServerUnavailable
+from aiops.protocol.routes import Route, epoch_of
 from aiops.protocol.tables import TablePlacement
 from aiops.status import access, display, replication
 from aiops.status.survey import Fields, survey
 
 T = TypeVar("T")
 
+_HOPS_MAX = 8
 _WORK_SECONDS_MIN = 60.0  # Once the servers have answered, counting or deleting may take a while.
 
 
@@ -37,6 +40,10 @@ def main(argv: Sequence[str], prog: str) -> int:
             console.print(formatted(value))
 
     found = survey(settings, 0.0, first=getattr(args, "job", ""), pages=args.action == "list")
+    for _ in range(_HOPS_MAX):
+        if (onward := _where_resized(settings, found)) is None:
+            break
+        found = survey(settings := onward, 0.0, first=args.job)
     failures = [f"{each['address']}: {each['error']}" for each in found["unreachable"]]
     jobs = [_summary(job) for job in found["jobs"]]
     replicated = {job["name"] for job in jobs if job["replicas"] > 1}
@@ -49,6 +56,8 @@ def main(argv: Sequence[str], prog: str) -> int:
         return int(bool(failures))
     if (job := next((each for each in jobs if each["name"] == args.job), None)) is None:
         raise JobNotFound(f"the servers have no job {args.job!r}; `{prog} list` names theirs")
+    if args.action == "resize":
+        return _resize(settings, args.job, named_servers(args.to))
     is_down = args.job in replicated and not replication.is_usable(job["replication"])
     if args.action == "show":
         job |= {"parameters": [], "tables": []}
@@ -62,7 +71,8 @@ def main(argv: Sequence[str], prog: str) -> int:
             console.print(display.jobs([job]))
             _confirm(args.job)
         if client is None:
-            replication.dissolve(settings, args.job)
+            stored = next(each for each in found["jobs"] if each["name"] == args.job)
+            replication.dissolve(settings, stored["stored_name"])
         else:
             run_blocking(client.delete_job())
     finally:
@@ -70,6 +80,30 @@ def main(argv: Sequence[str], prog: str) -> int:
             run_blocking(client.close())
     print(f"deleted job {printable(repr(args.job))}")
     return 0
+
+
+def _resize(settings: Settings, job: str, addresses: list[str]) -> int:
+    client, start = _connect(settings, job, admin=True), time.monotonic()
+    try:
+        run_blocking(client.resize(addresses))
+        shards = len(client._state.cluster.channels)
+    finally:
+        run_blocking(client.close())
+    print(
+        f"job {printable(repr(job))} is on {shards} shard{'s' * (shards != 1)} at "
+        f"{','.join(addresses)}, after {time.monotonic() - start:.1f} s"
+    )
+    return 0
+
+
+def _where_resized(settings: Settings, found: Fields) -> Settings | None:
+    """Returns the settings with the servers that a resize has taken the job to, if one has."""
+    if not (routes := [Route.from_fields(each) for each in found["forwards"]]):
+        return None
+    latest = max(routes, key=lambda route: epoch_of(route.job))
+    if latest.servers == settings.servers:
+        return None
+    return dataclasses.replace(settings, servers=latest.servers)
 
 
 def _summary(job: Fields) -> Fields:
@@ -106,11 +140,14 @@ def _confirm(job: str) -> None:
 
 
 def _parser(prog: str) -> argparse.ArgumentParser:
-    parser = Parser(prog=prog, description="List, show or delete the jobs on running servers.")
+    parser = Parser(
+        prog=prog, description="List, show, resize or delete the jobs on running servers."
+    )
     actions = parser.add_subparsers(dest="action", required=True)
     for name, summary in (
         ("list", "one line for each job"),
         ("show", "a job's parameters and tables, with their settings"),
+        ("resize", "move a running job onto other servers, more or fewer"),
         ("delete", "remove a job with its weights, and end its trainers"),
     ):
         action = actions.add_parser(name, help=summary, description=summary)
@@ -118,6 +155,9 @@ def _parser(prog: str) -> argparse.ArgumentParser:
             action.add_argument("job", metavar="JOB", help="the job's name")
         if name == "delete":
             action.add_argument("--yes", action="store_true", help="do not ask first")
+        elif name == "resize":
+            where = "all of its new servers: HOST:PORT, with commas between"
+            action.add_argument("--to", required=True, metavar="SERVERS", help=where)
         else:
             action.add_argument("--json", action="store_true", help="print one line of JSON")
         action.add_argument("--servers", default="", help=access.SERVERS_HELP)

@@ -31,6 +31,9 @@ class DiLoCoSteps(LocalStepper):
                 found[placement.spec.name] = local.weights.ravel(), local.base.ravel()
         return found
 
+    def follow(self) -> None:
+        self._rounds.follow()
+
     async def _finish_step(self, buffered: StepGradients, scale: float) -> bool:
         await self._train(buffered, scale)
         if due := self._exchange_is_due:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from aiops.client.channel import Call, Channel
 from aiops.client.cluster import Cluster
@@ -24,6 +24,8 @@ from aiops.protocol.placement import Placement
 from wire import Message
 
 _JOIN_SECONDS = 5.0
+
+_Work: TypeAlias = Callable[[], Coroutine[Any, Any, object]]
 
 
 @dataclass
@@ -64,8 +66,11 @@ class Exchange:
         self._faults = Faults()
         self._failure: Error | None = None
         self._threads = [
-            threading.Thread(target=self._run, args=(work,), name=f"aiops {name}", daemon=True)
-            for name, work in (("pusher", self._send_next), ("fetcher", self._fetch_next))
+            threading.Thread(target=self._run, args=work, name=f"aiops {name}", daemon=True)
+            for name, *work in (
+                ("pusher", self._until_a_batch_is_due, self._send_next),
+                ("fetcher", lambda: self._until(self._fetch_is_due), self._fetch_next),
+            )
         ]
         for thread in self._threads:
             thread.start()
@@ -140,10 +145,15 @@ class Exchange:
         """Waits for the threads, and says whether it had to. Their own waits have the deadlines."""
         if ready():
             return False
-        self._cluster.monitor.notify()
-        if not await self._until(ready):
+        cluster = self._cluster
+        cluster.monitor.notify()
+        while not (cluster.closed or ready()):
+            await cluster.gate.wait(
+                None, lambda: cluster.closed or ready(), cluster.settings.timeout
+            )
+        if cluster.closed:
             self.check()
-            self._cluster.check()
+            cluster.check()
         return True
 
     async def _until(self, ready: Condition) -> bool:
@@ -152,11 +162,16 @@ class Exchange:
             await cluster.monitor.wait(lambda: cluster.closed or ready(), cluster.settings.timeout)
         return not cluster.closed
 
-    def _run(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    def _run(self, until_due: _Work, work: _Work) -> None:
+        cluster = self._cluster
         try:
-            while not self._cluster.closed:
-                run_blocking(work())
-                self._cluster.monitor.notify()
+            while run_blocking(until_due()):
+                run_blocking(cluster.gate.enter_last(lambda: cluster.closed))
+                try:
+                    run_blocking(work())
+                finally:
+                    cluster.gate.leave()
+                cluster.monitor.notify()
         except ClientClosed:
             pass
         except Exception as error:
@@ -166,10 +181,12 @@ class Exchange:
             self._failure = self._failure or error
             self._cluster.abort(str(error))
 
+    async def _until_a_batch_is_due(self) -> bool:
+        if is_open := await self._until(lambda: self.depth):
+            await self._wait_for_more(self._batches[0])
+        return is_open
+
     async def _send_next(self) -> None:
-        if not await self._until(lambda: self.depth):
-            return
-        await self._wait_for_more(self._batches[0])
         with self._lock:
             batch = self._batches.popleft()
             self.depth -= batch.entries
@@ -228,8 +245,6 @@ class Exchange:
 
     async def _fetch_next(self) -> None:
         cluster = self._cluster
-        if not await self._until(self._fetch_is_due):
-            return
         if self._slowest < (clock := self._wanted_clock) <= self.sent_clock:
             if cluster.settings.dry:
                 self._slowest = clock

@@ -154,6 +154,10 @@ class Stepper(ABC):
         """Waits until nothing is on its way in the background."""
         return
 
+    def follow(self) -> None:
+        """Sends again what the old shards had of an unfinished round, after a resize."""
+        return
+
     def rewind(self, step: int) -> None:
         """Sets the step count, after a load or a crash has replaced the job's state."""
         self.step_count = step

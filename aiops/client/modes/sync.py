@@ -20,6 +20,7 @@ from aiops.device import Destination
 from aiops.errors import ClientClosed, Error, InvalidArgument
 from aiops.protocol.modes import Sync
 from aiops.protocol.placement import Placement
+from aiops.protocol.routes import without_crashes
 from aiops.protocol.tables import TablePlacement
 from wire import Message
 from wire.frames import items
@@ -45,6 +46,7 @@ class _OpenRound:
     skip: bool
     scale: float
     clock: int  # The steps that this trainer has taken once it ends.
+    channels: list[Channel]  # A resize may replace the cluster's once the round is over.
 
 
 class SyncRounds(Stepper):
@@ -60,6 +62,7 @@ class SyncRounds(Stepper):
         self._round = start.round
         self._sent: dict[Placement, list[int]] = {}  # [id, dense pushes, sparse pushes]
         self._step_bytes = 0
+        self._tuned: Changes = []  # In this round.
         self._max_norm: float | None = None  # For the next commit alone.
         self._open: _OpenRound | None = None  # From the commit until the round's end.
         self._relaying = threading.Lock()  # Each shard is heard on a thread of its own.
@@ -130,6 +133,24 @@ class SyncRounds(Stepper):
                     name = late.spec.name
                     raise _not_when_eager(f"set_hyperparameters() after send_grad() of {name!r}")
         self._tune_servers(changes)
+        self._tuned += changes
+
+    def follow(self) -> None:
+        self._round = without_crashes(self._round)
+        if (round := self._open) is not None and not round.call.pending:
+            return
+        if self._tuned:
+            self._tune_servers(self._tuned)
+        for placement, counts in self.uplink.send_again().items():
+            self._sent[placement][1:] = counts
+        if round is not None:
+            round.channels, old = self._cluster.channels, round.commit.by_shard[0]
+            kept = {key: old[key] for key in old.keys() - {"sent", "into", "deferred"}}
+            early = "early" in old
+            round.commit = Commit(self._by_shard({**kept, "step": self._round}, early))
+            for channel in round.channels:
+                channel.announces_blocks = early
+            self._send_commit(round, [], early)
 
     def clip_next(self, max_norm: float) -> None:
         if self._mode.eager:
@@ -158,10 +179,12 @@ class SyncRounds(Stepper):
     async def wait_for(self, replica: Replica) -> bool:
         """Waits until a replica has what the committed round brings it. Returns False if the round
         has failed, which `finish()` then reports."""
-        channels, round, param = self._cluster.channels, self._open, replica.placement.id
+        round, param = self._open, replica.placement.id
         assert round is not None
 
         def whole() -> bool:
+            if (channels := round.channels) is not self._cluster.channels:
+                return not round.call.pending
             for shard in replica.placement.blocks_by_shard:
                 landed = channels[shard].blocks_landed.get(param, 0)
                 is_over = channels[shard] in round.call.answers
@@ -232,21 +255,27 @@ class SyncRounds(Stepper):
                 await self._transfers.wait_for_device(staged.values())
             fields = {"step": self._round, "clock": clock, "skip": skip, "scale": scale}
             commit, call = Commit(self._by_shard(fields, early)), Call()
-            self._open, call.listener = _OpenRound(commit, call, skip, scale, clock), self._relay
+            self._open = _OpenRound(commit, call, skip, scale, clock, cluster.channels)
+            call.listener = self._relay
             if not cluster.settings.dry:
-                cluster.channels[0].request(call, "commit", commit.by_shard[0], behind=packs)
-                for shard, op, preview in commit.previews() if early and self._mode.eager else ():
-                    (channel := cluster.channels[shard]).due_listener = self._relay
-                    channel.send([channel.message(op, preview)], urgent=True)
+                self._send_commit(self._open, packs, early)
         except BaseException as error:
             cluster.abort(f"step() failed: {error!r}")
             raise
+
+    def _send_commit(self, round: _OpenRound, packs: list[Message], early: bool) -> None:
+        channels, commit = round.channels, round.commit
+        channels[0].request(round.call, "commit", commit.by_shard[0], behind=packs)
+        for shard, op, preview in commit.previews() if early and self._mode.eager else ():
+            (channel := channels[shard]).due_listener = self._relay
+            channel.send([channel.message(op, preview)], urgent=True)
 
     def _relay(self, origin: Channel, message: Message) -> None:
         """Passes on what a shard says of the round. It runs on the thread that has heard it."""
         if (round := self._open) is None:
             return
-        channels = self._cluster.channels
+        if origin not in (channels := round.channels):
+            return
         with self._relaying:
             outgoing = round.commit.hear(channels.index(origin), message)
         for shard, op, fields in outgoing:
@@ -269,7 +298,7 @@ class SyncRounds(Stepper):
             self._transfers.end(staged.values())
             cluster.abort(f"step() failed: {error!r}")
             raise
-        outcome = self._outcome(call) if call.answers else Outcome(not round.skip, 1)
+        outcome = self._outcome(round) if call.answers else Outcome(not round.skip, 1)
         if outcome.applied:
             self.uplink.applied(round.scale)
         else:
@@ -279,6 +308,7 @@ class SyncRounds(Stepper):
             channel.blocks_landed.clear()
             channel.announces_blocks, channel.due_listener = False, None
         self._sent.clear()
+        self._tuned.clear()
         self._open, self.step_count = None, round.clock
         self._round += 1
         return outcome
@@ -288,8 +318,9 @@ class SyncRounds(Stepper):
             raise outcome.faults.error(f"in step {self.step_count}", self._parameters.names_of)
         return StepResult(self.step_count, outcome.applied, outcome.trainers)
 
-    def _outcome(self, call: Call) -> Outcome:
-        verdict = call.answers[self._cluster.arbiter]
+    def _outcome(self, round: _OpenRound) -> Outcome:
+        call = round.call
+        verdict = call.answers[round.channels[0]]
         self.lowest_rank, self.leader = verdict.get("lowest_rank", int), verdict.get("leader", int)
         outcome = Outcome(verdict.get("applied", bool), verdict.get("trainers", int))
         if "deferred" in verdict.fields:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from aiops.errors import Timeout
 from aiops.protocol import Verdict
+from aiops.protocol.routes import RESTART_SHIFT
 from aiops.server.job.clocks import Clocks, ClocksState
 from aiops.server.job.collectives import Meetings
 from aiops.server.job.commits import Commit
@@ -19,8 +20,6 @@ from aiops.server.job.link import Reply, name_ranks
 from aiops.server.job.members import Member, Roster
 from aiops.server.job.tuning import Proposals
 from aiops.server.store.store import Store
-
-RESTART_SHIFT = 40  # Above them, an arbiter's numbers count its crashes.
 
 
 class ArbiterState(NamedTuple):

@@ -13,8 +13,9 @@ from aiops.protocol.collectives import GROUP_PREFIX
 from aiops.protocol.crash import Crash
 from aiops.protocol.modes import Async, Mode, Sync
 from aiops.protocol.placement import Placement
+from aiops.protocol.routes import RESTART_SHIFT, StoredName
 from aiops.protocol.tables import TableSpec
-from aiops.server.job.arbiter import RESTART_SHIFT, Arbiter
+from aiops.server.job.arbiter import Arbiter
 from aiops.server.job.backlog import Backlog
 from aiops.server.job.bindings import Bindings
 from aiops.server.job.boundaries import Boundaries
@@ -26,6 +27,7 @@ from aiops.server.job.link import Link, Reply, name_ranks
 from aiops.server.job.members import Member, Roster
 from aiops.server.job.pauses import Pauses
 from aiops.server.job.prefetches import Prefetches
+from aiops.server.job.residence import Residence
 from aiops.server.job.rounds import Round
 from aiops.server.job.tuning import Proposals
 from aiops.server.store.changes import (
@@ -53,7 +55,7 @@ class Job:
     """Owns a job's parts, and tells each what has happened in the others."""
 
     def __init__(self, name: str, uid: str, servers: list[str], shard: int, memory: Memory) -> None:
-        self.name = name
+        self.name = name = StoredName(name)
         self.uid = uid  # Tells it from a deleted job of the same name.
         self.servers = servers
         self.links: set[Link] = set()  # Those of readonly clients too.
@@ -90,6 +92,7 @@ class Job:
         self.crash: Crash | None = None  # Until a trainer accepts the loss.
         self.last_crash: Crash | None = None
         self.boundaries = Boundaries()
+        self.residence = Residence()
         self._prefetches = Prefetches(memory)
         self._was_paused = False
         self.last_swaps: dict[int, tuple[int, ...]] = {}  # By table; see `swap_tables()`.

@@ -33,11 +33,12 @@ class Pauses:
         """Says whether that round must not begin yet."""
         return any(pause.round <= round for pause in self.by_link.values())
 
-    def place(self, round: int, reply: Reply) -> None:
-        """Adds a link's pause, or renews or moves it. `reconsider()` answers it."""
+    def place(self, round: int, reply: Reply, afresh: bool = False) -> None:
+        """Adds a link's pause, or renews or moves it. `reconsider()` answers it. `afresh` says
+        that nothing has been read under it yet."""
         if (old := self.by_link.get(reply.link)) is not None and old.reply is not None:
             old.reply.fail(Timeout("this pause was replaced"))
-        broken = old is not None and old.broken and old.round == round
+        broken = old is not None and old.broken and old.round == round and not afresh
         self.by_link[reply.link] = Pause(round, reply.deadline, reply, broken)
 
     def note_joiner(self, round: int) -> None:

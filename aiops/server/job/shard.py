@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from aiops.errors import (
     Dropped,
+    Error,
     JobDeleted,
     Mismatch,
     ServerUnavailable,
@@ -20,12 +21,14 @@ from aiops.errors import (
 )
 from aiops.protocol import Verdict
 from aiops.protocol.modes import Mode
+from aiops.protocol.routes import Route
 from aiops.server.job.dense_gradients import DenseGradients
 from aiops.server.job.job import Job
 from aiops.server.job.link import Link, Reply
 from aiops.server.job.lookups import Lookups
 from aiops.server.job.members import Member
 from aiops.server.job.replicated import ReplicatedJobs
+from aiops.server.job.residence import Forwards, Residence
 from aiops.server.store.memory import Memory
 from aiops.server.store.relay import Relay
 from wire import WireError
@@ -73,6 +76,9 @@ class Shard:
         # The copies of a replicated shard have a relay, and draw the same numbers.
         self.relay: Relay | None = None
         self.random: Random = secrets.SystemRandom()
+        self.forwards = Forwards()
+        # Asks for a job's snapshot, and says whether that is up to date or none is kept.
+        self.save_soon: Callable[[str], bool] = lambda _: True
         self.on_create: Callable[[Job], None] = lambda _: None
         self.on_delete: Callable[[Job], None] = lambda _: None
 
@@ -82,7 +88,14 @@ class Shard:
         if job.arbiter is not None:
             job.arbiter.directory.series = self.random.getrandbits(62)
 
+    def route_for(self, name: str) -> Route | None:
+        """Returns where a resize has taken the job of that stored name, if one has."""
+        job = self.jobs.get(name)
+        return self.forwards.route_for(name) or (job.residence.moved if job else None)
+
     def find(self, name: str, servers: list[str]) -> Job | None:
+        if (route := self.route_for(name)) is not None:
+            raise route.error()
         job = self.jobs.get(name)
         if job is not None and job.servers != servers:
             raise other_servers(name, len(job.servers), len(servers))
@@ -103,7 +116,7 @@ class Shard:
             raise no_such_job(request.job)
         if existed and request.exists is False:
             raise job_exists(request.job)
-        job = job or self._create(request, self.random.randbytes(8).hex())
+        job = job or self.create(request.job, self.random.randbytes(8).hex(), request.servers)
         arbiter, roster = job.arbiter, job.roster
         assert arbiter is not None
         crashed = not request.crashes <= arbiter.crashes  # No member has a session there now.
@@ -169,7 +182,7 @@ class Shard:
         job = self.find(request.job, request.servers)
         if job is not None and job.uid != uid:  # Its deletion did not get this far.
             self.delete(job)
-        job = self.jobs.get(request.job) or self._create(request, uid)
+        job = self.jobs.get(request.job) or self.create(request.job, uid, request.servers)
         if ticket.get("verdict") is not None:
             # All trainers of that round may have died before any of them brought it here.
             job.accept(Verdict.from_fields(field(ticket, "verdict", dict)), now)
@@ -194,22 +207,30 @@ class Shard:
         job.add(member, reply, {}, now)
         return job, member
 
-    def delete(self, job: Job, asker: Link | None = None) -> None:
+    def delete(self, job: Job, asker: Link | None = None, error: Error | None = None) -> None:
         self.on_delete(job)
         del self.jobs[job.name]
-        job.delete(JobDeleted(f"job {job.name!r} was deleted by another client"), but=asker)
+        job.delete(
+            error or JobDeleted(f"job {job.name!r} was deleted by another client"), but=asker
+        )
         log.info("job %r deleted", job.name)
 
     def sweep(self) -> None:
-        """Deletes the groups whose members have all gone, however they went."""
+        """Deletes the groups whose members have all gone, however they went, and the jobs whose
+        resize was broken off before they had arrived."""
+        for job in [job for job in self.jobs.values() if job.residence.arriving and not job.links]:
+            self.delete(job)
         for job in [job for job in self.jobs.values() if job.group and not job.roster]:
             self.delete(job)
 
-    def _create(self, request: JoinRequest, uid: str) -> Job:
-        shard = request.servers.index(self.id)
-        self.on_create(job := Job(request.job, uid, request.servers, shard, self.memory))
+    def create(
+        self, name: str, uid: str, servers: list[str], residence: Residence | None = None
+    ) -> Job:
+        job = Job(name, uid, servers, shard := servers.index(self.id), self.memory)
+        job.residence = residence or job.residence
+        self.on_create(job)
         self.put(job)
-        log.info("job %r created, as part %d of %d", request.job, shard + 1, len(request.servers))
+        log.info("job %r created, as part %d of %d", job.name, shard + 1, len(servers))
         return job
 
 

@@ -60,6 +60,20 @@ class Standby:
         self._joining.discard(member)
         self._joined.discard(member)
 
+    def describe(self, member: Member) -> dict[str, bool]:
+        """Returns what a resize takes along of a member. If it stands by, it will ask again."""
+        missed = member in self._waits and self._waits[member].missed
+        return {
+            "missed": missed,
+            "joining": member in self._joining,
+            "joined": member in self._joined,
+        }
+
+    def take_over(self, member: Member, described: Mapping[str, object]) -> None:
+        for key, members in (("joining", self._joining), ("joined", self._joined)):
+            if described.get(key) is True:
+                members.add(member)
+
     def leaves_the_work_to(self, newcomers: list[Member]) -> bool:
         """Says whether these have joined in a gathering, and only they are left to go on."""
         established = (member for member in self._roster if not member.newcomer)

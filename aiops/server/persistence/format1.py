@@ -7,11 +7,13 @@ and messages are stored as checkpoints and the protocol spell them.
 from __future__ import annotations
 
 from aiops.protocol.crash import Crash
+from aiops.protocol.routes import Route
 from aiops.server.job.arbiter import ArbiterState
 from aiops.server.job.clocks import ClocksState
 from aiops.server.job.commits import CommitState
 from aiops.server.job.members import Faults, MemberState
 from aiops.server.job.pending import BlocksState, Counts, IdsState, PendingState
+from aiops.server.job.residence import Forward
 from aiops.server.job.rounds import RoundState
 from aiops.server.job.tuning import Proposal
 from aiops.server.job.updates.base import ContributionState, UpdateState
@@ -34,6 +36,11 @@ FORMAT, FORMAT_KEY = 1, "format"
 # server.json
 IDENTITY = record(states.Identity, format=FORMAT_KEY, id="id", starts="starts", boot="boot")
 
+# Where resized jobs have gone. Routes are stored as the protocol spells them.
+FORWARDS_FILE = "forwards.json"
+_ROUTE: Codec[Route] = Codec(Route.to_fields, Route.from_fields)
+FORWARDS = list_of(record(Forward, route=Key("route", _ROUTE), attempt="attempt"))
+
 # A job's snapshot is a checkpoint, with these in its meta and in that of its entries.
 PLACEMENT_ENTRY = "placement"  # The arbiter's directory, which covers the other shards too.
 _JOB_HEADER = record(states.JobHeader, name="name", uid="uid", servers="servers", loading="loading")
@@ -46,6 +53,7 @@ SNAPSHOT_META = record(
     crash=Key("crash", or_none(_CRASH)),
     finished=Key("finished", optional=True),
     dropped=Key("dropped", optional=True),
+    residence=Key("residence", optional=True),
 )
 ENTRY_META = record(
     states.EntryMeta,
@@ -178,6 +186,8 @@ _SESSION = record(
     timeout="timeout",
     servers="servers",
     admin=Key("admin", optional=True),
+    move=Key("move", optional=True),
+    following=Key("following", optional=True),
 )
 _MESSAGE = row(states.MessageState, op=PLAIN, request=PLAIN, fields=PLAIN, tensors=PLAIN)
 _CLIENT = record(

@@ -40,6 +40,7 @@ class SnapshotMeta(NamedTuple):
     crash: Crash | None
     finished: bool = False
     dropped: list[int] | None = None
+    residence: dict[str, Any] | None = None
 
 
 class EntryMeta(NamedTuple):

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 
 from aiops.errors import Error, InvalidArgument, LimitExceeded, UnknownName
 from aiops.server.requests import (
+    arriving,
     collectives,
     feeds,
+    forwarding,
     joining,
     loading,
+    moving,
     parameters,
     pushes,
     replicating,
@@ -25,10 +28,13 @@ from wire import Array, Message, WireError
 from wire.frames import Descriptor
 
 _MODULES = (
+    arriving,
     collectives,
     feeds,
+    forwarding,
     joining,
     loading,
+    moving,
     parameters,
     pushes,
     replicating,

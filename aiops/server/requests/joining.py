@@ -9,12 +9,13 @@ from aiops import checks, errors, protocol
 from aiops.errors import ProtocolError
 from aiops.protocol import modes
 from aiops.protocol.modes import Async
+from aiops.protocol.routes import StoredName
 from aiops.server.job.job import Job
 from aiops.server.job.report import report
 from aiops.server.job.shard import JoinRequest, Rejoin, Shard
 from aiops.server.requests.registry import Requests
 from aiops.server.requests.replicating import require_not_replicated
-from aiops.server.requests.session import Session
+from aiops.server.requests.session import Session, mover_of, require_no_move
 from aiops.version import __version__
 from wire import Message, WireError
 from wire.frames import field, items
@@ -52,7 +53,7 @@ def hello(session: Session, message: Message) -> None:
         raise WireError("a second 'hello'")
     require_version(message)
     message.get("session", str)
-    session.job_name = checks.name("the job's name", message.get("job", str))
+    session.job_name = StoredName(checks.name("the job's name", message.get("job", str)))
     session.timeout = checks.number(
         "timeout",
         message.fields.get("timeout"),
@@ -62,6 +63,7 @@ def hello(session: Session, message: Message) -> None:
     session.greeted = True
     job, replicated = session.shard.jobs.get(session.job_name), session.shard.replicated
     map = replicated.map_of(session.job_name) if replicated else None
+    moved = session.shard.route_for(session.job_name)
     session.reply(message).send(
         {
             "version": protocol.VERSION,
@@ -71,6 +73,7 @@ def hello(session: Session, message: Message) -> None:
             "incarnation": session.shard.incarnation,
             "group": session.shard_stats().get("group"),
             "job": _describe(job) if job else None,
+            "moved": moved and moved.to_fields(),
             "map": map.to_fields() if map else None,
         }
     )
@@ -78,7 +81,7 @@ def hello(session: Session, message: Message) -> None:
 
 @requests.serves("join")
 def join(session: Session, message: Message) -> None:
-    servers = _servers_of(session, message)
+    servers = servers_of(session, message)
     require_not_replicated(session)
     limit, mode = protocol.WORLD_SIZE_MAX, modes.from_fields(message.get("mode", dict))
     optional = isinstance(mode, Async)
@@ -103,6 +106,8 @@ def join(session: Session, message: Message) -> None:
         _rejoin_in(message, world_size),
         frozenset(items(message.fields, "crashes", str) if "crashes" in message.fields else ()),
     )
+    if (job := session.shard.jobs.get(session.job_name)) is not None:
+        require_no_move(job)
     reply = session.reply(message)
     if servers[0] == session.shard.id:
         session.job, session.member = session.shard.admit(asked, reply, session.now)
@@ -115,8 +120,11 @@ def join(session: Session, message: Message) -> None:
 
 @requests.serves("observe")
 def observe(session: Session, message: Message) -> None:
-    session.servers = _servers_of(session, message)
-    session.admin = message.fields.get("admin") is True
+    servers, admin = servers_of(session, message), message.fields.get("admin") is True
+    if (job := session.shard.find(session.job_name, servers)) is not None and admin:
+        require_no_move(job)
+    session.servers, session.admin = servers, admin
+    session.find_job()  # So that it hears of a resize.
     session.reply(message).send()
 
 
@@ -141,7 +149,7 @@ def delete_job(session: Session, message: Message) -> None:
     if (job := session.find_job() if session.admin else session.trainer()[0]) is not None:
         session.shard.delete(job, session.link)
     session.done = True
-    session.reply(message).send({"existed": job is not None})
+    session.reply(message).send({"existed": job is not None, **_leftovers(job)})
 
 
 @requests.serves("stats")
@@ -168,10 +176,18 @@ def status(session: Session, message: Message) -> None:
 def _describe(job: Job) -> dict[str, Any]:
     return {
         "servers": job.servers,
+        "uid": job.uid,
+        "route": job.residence.route and job.residence.route.to_fields(),
+        **({} if mover_of(job) else _leftovers(job)),  # During a move, its new job is none yet.
         "step": job.clock,
         "begun": job.round.begun,
         "crash": job.crash.to_fields() if job.crash else None,
     }
+
+
+def _leftovers(job: Job | None) -> dict[str, Any]:
+    leftovers = job.residence.leftovers if job else ()
+    return {"leftovers": [each.to_fields() for each in leftovers]} if leftovers else {}
 
 
 def _rejoin_in(message: Message, world_size: int) -> Rejoin | None:
@@ -183,7 +199,7 @@ def _rejoin_in(message: Message, world_size: int) -> Rejoin | None:
     return Rejoin(clock, absent, field(known, "junior", bool))
 
 
-def _servers_of(session: Session, message: Message) -> list[str]:
+def servers_of(session: Session, message: Message) -> list[str]:
     servers = items(message.fields, "servers", str)
     if session.servers is not None:
         raise WireError("a session joins only once")

@@ -28,7 +28,7 @@ requests = Requests()
 
 
 def _for_piece(session: Session, message: Message, wanted: list[Descriptor]) -> Sequence[Array]:
-    session.trainer()
+    session.loader()
     return pieces.landing(wanted)
 
 
@@ -52,7 +52,7 @@ def begin_load(session: Session, message: Message) -> None:
 
 @requests.serves("load_block", _for_piece, changes=True)
 def load_block(session: Session, message: Message) -> None:
-    job, parameter = session.trainer()[0], session.parameter(message)
+    job, parameter = session.loader(), session.parameter(message)
     _require_loading(job)
     index = parameter.index_of(message.get("block", int))
     job.store.load_block(parameter, index, Piece.read(message))
@@ -90,8 +90,10 @@ def load_rows(session: Session, message: Message) -> None:
         raise WireError("a piece of a table has ids")
     require_own(table, piece.rows["ids"])
     try:
-        session.trainer()[0].store.apply(LoadRows(table, dict(piece.rows)))
+        session.loader().store.apply(LoadRows(table, dict(piece.rows)))
     except LimitExceeded as error:
+        if session.move is not None:
+            raise
         raise LimitExceeded(
             f"{error}. Any rows that it has stay until the new ones are whole, so to load without "
             "room for both, drop() it first"
@@ -102,7 +104,7 @@ def load_rows(session: Session, message: Message) -> None:
 @requests.serves("finish_table")
 def finish_table(session: Session, message: Message) -> None:
     job, change = (
-        session.trainer()[0],
+        session.loader(),
         FinishTable(_staged(session, message), message.get("progress", dict)),
     )
 
@@ -157,5 +159,9 @@ def _require_staged(session: Session, ids: list[int]) -> None:
 
 
 def _staged(session: Session, message: Message) -> Table:
+    if session.move is not None:  # Nobody reads a job that is arriving.
+        if (table := table_in(session, message)).busy:
+            raise WireError("a table that is being finished takes nothing more")
+        return table
     _require_staged(session, [id := message.get("table", int)])
     return session.trainer()[1].staged[id]

@@ -31,7 +31,9 @@ def pause(session: Session, message: Message) -> None:
     reply = session.reply(message)
     if job.arbiter is not None and job.arbiter.last_verdict is not None:
         reply.tell("verdict", job.arbiter.last_verdict.to_fields())
-    job.pauses.place(round, reply)
+    if session.link not in job.pauses.by_link:
+        session.move = None  # A resize ends with its pause, since the job may have gone on.
+    job.pauses.place(round, reply, message.fields.get("afresh") is True)
     job.reconsider(session.now)
 
 

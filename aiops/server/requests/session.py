@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
-from aiops.errors import JobNotFound, UnknownName
+from aiops.errors import JobNotFound, ServerUnavailable, UnknownName
+from aiops.protocol.routes import StoredName
 from aiops.server.job.arbiter import Arbiter
 from aiops.server.job.job import Job
 from aiops.server.job.link import Link, Reply
@@ -30,6 +31,8 @@ class SessionState(NamedTuple):
     timeout: float
     servers: list[str] | None
     admin: bool = False
+    move: dict[str, Any] | None = None
+    following: dict[str, Any] | None = None
 
 
 class Session:
@@ -47,6 +50,8 @@ class Session:
         self.job: Job | None = None
         self.member: Member | None = None
         self.admin = False  # It may write without being a trainer.
+        self.move: dict[str, Any] | None = None  # The resize that it makes; see `moving`.
+        self.following: dict[str, Any] | None = None  # Its last report on another's.
         self.feeds: dict[int, Feed] = {}  # By the number that its mirror has given.
         self.scans: Counter[Table] = Counter()  # Those under way.
         self.now = 0.0
@@ -109,9 +114,11 @@ class Session:
         if self.servers is None:
             raise WireError("'join' or 'observe' must come first")
         if self.job is None:
-            self.job = self.shard.find(self.job_name, self.servers)
-            if self.job is not None:
-                self.job.links.add(self.link)
+            if (job := self.shard.find(self.job_name, self.servers)) is not None:
+                if self.admin:
+                    require_no_move(job)
+                job.links.add(self.link)
+            self.job = job
         return self.job
 
     def trainer(self) -> tuple[Job, Member]:
@@ -127,6 +134,16 @@ class Session:
         if (job := self.find_job()) is None:
             raise JobNotFound(f"the servers have no job {self.job_name!r}")
         return job
+
+    def filler(self) -> Job:
+        """Returns the job that this session brings here in a resize."""
+        if self.job is None or self.move is None or not self.job.residence.arriving:
+            raise WireError("'begin_arrival' must come first")
+        return self.job
+
+    def loader(self) -> Job:
+        """Returns the job of a trainer, or of a session that fills it."""
+        return self.trainer()[0] if self.move is None else self.filler()
 
     def arbiter(self) -> Arbiter:
         if self.job is None or self.job.arbiter is None:
@@ -145,9 +162,35 @@ class Session:
             raise UnknownName(f"job {self.job_name!r} has dropped that parameter or table")
 
     def export(self) -> SessionState:
-        return SessionState(
-            self.greeted, self.done, self.job_name, self.timeout, self.servers, self.admin
-        )
+        standing = self.greeted, self.done, self.job_name, self.timeout, self.servers, self.admin
+        return SessionState(*standing, self.move, self.following)
 
     def restore(self, state: SessionState) -> None:
-        self.greeted, self.done, self.job_name, self.timeout, self.servers, self.admin = state
+        self.greeted, self.done, self.job_name = (
+            state.greeted,
+            state.done,
+            StoredName(state.job_name),
+        )
+        self.timeout, self.servers, self.admin = state.timeout, state.servers, state.admin
+        self.move, self.following = state.move, state.following
+
+
+class _SessionLink(Protocol):
+    session: Session
+
+
+def sessions_in(job: Job) -> list[Session]:
+    """Returns them in no order. Every link that a handler has given a job has a session."""
+    return [cast("_SessionLink", link).session for link in job.links]
+
+
+def mover_of(job: Job) -> Session | None:
+    """Returns the session that is resizing a job, on its old arbiter."""
+    sessions = (cast("_SessionLink", link).session for link in job.pauses.by_link)
+    return next((session for session in sessions if session.move is not None), None)
+
+
+def require_no_move(job: Job) -> None:
+    """Has a new trainer or admin ask again, since it could change what is being copied."""
+    if mover_of(job) is not None:
+        raise ServerUnavailable(f"job {job.name!r} is being resized; try again")

@@ -1,0 +1,1 @@
+"""Moves a running job onto other servers, and has its clients follow it there."""
