@@ -130,13 +130,8 @@ class Uplink:
         self._on_gpu.clear()
         counts = {placement: [1, 0] for placement in self._deferred}
         for gradient in self._sent.take():
-            placement, is_sparse = gradient.placement, gradient.rows is not None
-            counts.setdefault(placement, [0, 0])[is_sparse] += 1
-            if placement.small and not is_sparse and gradient.layout is None:
-                self._packs.add({placement: gradient.values}, 1)
-            else:
-                self._send(gradient, 1)
-        self.flush()
+            counts.setdefault(gradient.placement, [0, 0])[gradient.rows is not None] += 1
+            self._send(gradient, 1)  # Not in a pack, which a later one could overtake.
         if self._tables is not None:
             self._tables.send_again()
         return counts

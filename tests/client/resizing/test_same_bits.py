@@ -1,7 +1,6 @@
 """A resized job against the same job on one server that is never resized."""
 
 import asyncio
-import contextlib
 
 import ml_dtypes
 import numpy as np
@@ -13,24 +12,6 @@ from tests.support import eventually
 
 STEPS = 6
 SHAPES = {"wide": (1024, 160), "small": (5, 3), "half": (600, 256), "rows": (4096, 32)}
-
-
-@pytest.fixture
-async def join(servers, job):
-    """Connects to some of the shared servers, and deletes the jobs wherever they end up."""
-    clients, jobs = [], {}
-
-    async def join(at, name=job, **options):
-        jobs.setdefault(name, at)
-        clients.append(await aiops.connect(at, **{"job": name, "timeout": 30, **options}))
-        return clients[-1]
-
-    yield join
-    for client in clients:
-        await client.close()
-    for name, at in jobs.items():
-        with contextlib.suppress(aiops.JobNotFound):
-            await (await aiops.connect(at, job=name, admin=True)).delete_job()
 
 
 async def train(client, between, *, pending=False, copy=False, repeats=1):
