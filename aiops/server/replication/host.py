@@ -11,6 +11,7 @@ from random import Random
 from typing import Any
 
 from aiops import errors
+from aiops.protocol.routes import own_name
 from aiops.protocol.shard_map import ShardMap
 from aiops.server.job.job import Job
 from aiops.server.job.shard import Shard
@@ -64,7 +65,7 @@ class JobHost:
         self.index, self.failovers = index, 0
         self._process, self._stored = process, stored
         self._loop = asyncio.get_running_loop()
-        self._subject = f"job {map.job!r}"
+        self._subject = f"job {own_name(map.job)!r}"
         self._closed = self._had_majority = False
         self._age = 0.0
         self._problem, self._problem_seconds = (

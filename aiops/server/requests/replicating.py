@@ -41,7 +41,7 @@ def replicate(session: Session, message: Message) -> None:
         ids = [server.id for server in servers]
         if min(ids) != shard.id or incarnations[ids.index(shard.id)] != shard.incarnation:
             raise WireError("only the server with the lowest id founds a job")
-        map = jobs.found(name, servers, incarnations)
+        map = jobs.found(str(name), servers, incarnations)
     session.reply(message).send({"map": map.to_fields()})
 
 
