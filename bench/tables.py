@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from aiops.server.policy import CONNECTIONS_MAX
-from bench import projection, replica_races, step_races, table_races, workloads
+from bench import projection, replica_races, resize, step_races, table_races, workloads
 from bench.field import BLOCKING, EMPTY, FLOOR, HOST, OURS, PEERS, PREFETCHING, TCP
 from bench.record import Sections
 from bench.standings import Entry, Ratio, fastest, median_ms, races, standings
@@ -212,6 +212,10 @@ def _large_machine(section: dict[str, Any] | None) -> Iterator[list[str]]:
         yield [what, path, measured]
 
 
+def resizes(sections: Sections) -> str:
+    return table(resize.HEAD, resize.rows(sections))
+
+
 def large_machine(sections: Sections) -> str:
     return table(["", "Path", "Measured"], _large_machine(sections.get("gpu")))
 
@@ -219,5 +223,5 @@ def large_machine(sections: Sections) -> str:
 def parts(sections: Sections) -> dict[str, str]:
     """By the name of their markers. One whose sections are missing is empty."""
     makers = machines, steps, recommenders, speedups, times, under_load, on_paper, large_machine
-    of_replicas = replica_costs, failovers, replica_races.soaked
+    of_replicas = replica_costs, failovers, replica_races.soaked, resizes
     return {make.__name__: make(sections) for make in (*makers, *of_replicas)}
