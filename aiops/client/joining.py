@@ -27,7 +27,7 @@ from aiops.errors import (
 from aiops.protocol import modes
 from aiops.protocol.collectives import GROUP_PREFIX
 from aiops.protocol.crash import Crash
-from aiops.protocol.routes import Route, leftovers_in
+from aiops.protocol.routes import Route, epoch_of, leftovers_in
 from wire import Message
 from wire.frames import field, items
 
@@ -49,6 +49,11 @@ async def join(
         route = Route(cluster.settings.job, addresses, [])
     while True:
         greetings = await finding.find(cluster, route)
+        is_gone = epoch_of(route.job) and not any(each.fields.get("job") for each in greetings)
+        if is_gone and cluster.settings.servers:  # Another job may have its name by now.
+            route = Route(cluster.settings.job, cluster.settings.servers, [])
+            reaching.hang_up(cluster.channels)
+            continue
         try:
             start = await _join_greeted(cluster, greetings, rejoin)
         except JobMoved as error:  # A resize was under way, and has been committed.

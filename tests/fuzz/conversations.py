@@ -11,11 +11,13 @@ from aiops.protocol import Verdict, modes
 from aiops.protocol.collectives import GROUP_PREFIX
 from aiops.protocol.compression import WORD, Layout
 from aiops.protocol.placement import Placement
+from aiops.protocol.routes import stored_name
 from aiops.protocol.spec import Spec
 from aiops.protocol.tables import TABLE_IDS, TableSpec
 
 SERVER, INCARNATION = "m", "i"
 TRAINERS, READER, FOUNDER = (0, 1), 2, 3
+MOVER, FILLER, FOLLOWER, ARRIVER = 4, 5, 6, 7  # Each on the old job, and on the new one.
 TABLE = TABLE_IDS[0]
 
 
@@ -54,6 +56,8 @@ class Conversation:
         self.say(1, "leave")
         self.say(0, "delete_job")
         self.replicate()
+        if len(servers) == 1 and mode == aiops.Sync():
+            self.resize()
 
     def say(self, speaker, op, *tensors, **fields):
         self.lines.append(Line(speaker, op, fields, list(tensors)))
@@ -65,6 +69,51 @@ class Conversation:
         self.say(FOUNDER, "standing")
         self.say(FOUNDER, "status")
         self.say(FOUNDER, "dissolve")
+
+    def resize(self):
+        """Moves a job of one block within this shard."""
+        old, new, servers = "moving", stored_name("moving", 1), self.servers
+        route = {"job": new, "servers": ["m:1"], "past": ["x:1"]}
+        leftover = {"job": new, "uid": "u", "servers": ["m:1"]}
+        for speaker, job in (MOVER, old), (FOLLOWER, old), (FILLER, new), (ARRIVER, new):
+            self.say(speaker, "hello", versions=[2], session="s", job=job, timeout=10.0)
+        mode, spec = modes.to_fields(self.mode), self.specs[0]
+        placement = Placement(0, spec, np.zeros(1, "<u2")).to_fields()
+        self.say(FOLLOWER, "join", servers=servers, rank=0, world_size=1, mode=mode)
+        self.say(FOLLOWER, "declare", **spec.to_fields(), dispatcher="balanced")
+        self.say(FOLLOWER, "bind", **placement, draft=True)
+        self.say(FOLLOWER, "assign", np.ones(16, self.dtype), param=0, block=0, draft=True)
+        self.say(FOLLOWER, "publish", param=0)
+        self.say(MOVER, "ask_for_name", job=old)
+        self.say(MOVER, "observe", servers=servers)
+        self.say(MOVER, "hold", round=None, afresh=True)
+        self.say(MOVER, "begin_move", route=route, new=leftover)
+        self.say(MOVER, "poll_move", invite=False, notify=True)
+        self.say(FOLLOWER, "follow_move", job=new, mark=1, waits=[], ready=False, failure=None)
+        self.say(MOVER, "poll_move", invite=False, notify=False)
+        job = dict.fromkeys(("round", "clock", "start", "began_at"), 0)
+        job |= dict.fromkeys(("generation", "admitted", "world_size", "min_trainers"), 1)
+        job |= {"mode": mode, "formed": True, "finished": False, "dropped": [1]}
+        job |= {"ranks_seen": [0], "ranks_finished": []}
+        arrival = {"servers": servers, "uid": "u", "route": route, "leftovers": [leftover]}
+        self.say(FILLER, "begin_arrival", **arrival, job=job)
+        self.say(FILLER, "place_parameter", **placement)
+        self.say(FILLER, "place_table", table=TABLE, **self.table.to_fields())
+        self.say(FILLER, "keep_block", param=0, block=0, **{"from": old})
+        self.say(MOVER, "poll_move", invite=True, notify=False)
+        self.say(FOLLOWER, "stale_blocks")
+        seat = {"member": 1, "rank": 0, "seniority": 0, "clock": 0, "process": "p", "joined": True}
+        self.say(ARRIVER, "take_seat", servers=servers, seat=seat)
+        self.say(ARRIVER, "bind", **placement, draft=False)
+        self.say(ARRIVER, "mark_stale", stale=[[0, 0]])
+        self.say(FOLLOWER, "follow_move", job=new, mark=1, waits=[], ready=True, failure=None)
+        self.say(FILLER, "end_arrival")
+        self.say(FILLER, "is_safe", job=new)
+        self.say(MOVER, "commit_move", marks=[[1, 1]])
+        self.say(MOVER, "count_followers")
+        self.say(FILLER, "forward", job=new, route=route, leftovers=[leftover | {"job": old}])
+        self.say(FILLER, "tidied", jobs=[new])
+        self.say(FILLER, "forward", job=new, ended=new)
 
     def say_to_arbiter(self, *words, **fields):
         if self.shard == 0:

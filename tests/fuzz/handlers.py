@@ -53,7 +53,7 @@ def serve_requests(data: bytes) -> list[Message]:
 def _play(lines, stay):
     shard, now = Shard(Memory(64 << 20)), 0.0
     shard.id, shard.incarnation, shard.replicated = SERVER, INCARNATION, Maps()
-    *speakers, bystander = (Speaker(shard, stay, n << 16) for n in range(5))
+    *speakers, bystander = (Speaker(shard, stay, (n % 4) << 16) for n in range(9))
     opening = CONVERSATIONS[0][0], CONVERSATIONS[0][3]
     for line, changes in zip(opening, ({"job": "other"}, {"world_size": 1}), strict=True):
         bystander.say(line.op, line.fields | changes, [], now)

@@ -7,15 +7,17 @@ import traceback
 from collections import Counter
 
 from tests.simulation.replicated.world import ReplicatedWorld
+from tests.simulation.resizing import ResizedWorld
 from tests.simulation.world import World, simulate
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--replicas", action="store_true", help="a replicated job, whose servers fail")
+parser.add_argument("--resizes", action="store_true", help="a job that moves, whose movers die")
 parser.add_argument("--first", type=int, default=0)
 parser.add_argument("--seeds", type=int, default=10_000)
 parser.add_argument("--trace", type=int, metavar="SEED")
 arguments = parser.parse_args()
-kind = ReplicatedWorld if arguments.replicas else World
+kind = ReplicatedWorld if arguments.replicas else ResizedWorld if arguments.resizes else World
 
 if arguments.trace is not None:
     print(simulate(arguments.trace, print, kind))

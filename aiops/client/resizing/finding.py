@@ -13,13 +13,15 @@ from aiops.client import greeting, reaching
 from aiops.client.cluster import Cluster
 from aiops.client.settings import Settings
 from aiops.client.waiting import ThreadMonitor, run_blocking
+from aiops.dialing.failover import ShardDialer
 from aiops.errors import Error, JobMoved, ProtocolError, ServerUnavailable
-from aiops.protocol.routes import Leftover, Route, leftovers_in, own_name, route_in
+from aiops.protocol.routes import Leftover, Route, StoredName, leftovers_in, own_name, route_in
 from wire import Message, WireError
 
 Fields: TypeAlias = dict[str, Any]
 
 _HOPS_MAX = 64
+_PATIENCE_SECONDS = 30.0
 _VISIT_SECONDS = 10.0
 _GLANCE_SECONDS = 1.0  # For a server that the job has left earlier, and that may be gone.
 _VISITOR = "resize"  # A visit is about no job, but a session names one.
@@ -65,7 +67,7 @@ async def greet(cluster: Cluster, route: Route, must_exist: bool = False) -> lis
     """Greets the shards under the job's stored name, which the settings do not keep."""
     settings = cluster.settings
     exists = True if must_exist else settings.exists
-    cluster.settings = dataclasses.replace(settings, job=route.job, exists=exists)
+    cluster.settings = dataclasses.replace(settings, job=StoredName(route.job), exists=exists)
     try:
         return await greeting.greet(cluster, route.servers)
     finally:
@@ -80,6 +82,18 @@ def as_visitor(settings: Settings, **changes: Any) -> Cluster:
     return Cluster(
         dataclasses.replace(settings, **{**plain, "transport": "tcp", **changes}), ThreadMonitor()
     )
+
+
+def patience(settings: Settings) -> float:
+    """Returns for how long a new server may be silent before the resize is given up."""
+    return min(_PATIENCE_SECONDS, settings.timeout / 3)
+
+
+def await_restarts(cluster: Cluster, awaits: bool) -> None:
+    """Says whether a closed port is tried again. A replicated shard is looked for in any case."""
+    for channel in cluster.channels:
+        if not isinstance(channel.dialer, ShardDialer):
+            channel.dialer.awaits_server = awaits
 
 
 async def reach_processes(cluster: Cluster, addresses: list[str]) -> None:

@@ -32,7 +32,6 @@ log = logging.getLogger("aiops.client")
 _REPEATABLE = {"commit", "meet", "stand_by", "declare", "await_slowest", "advance"}
 _DOING = "following a resize"
 _POLL_SECONDS_MIN, _POLL_SECONDS_MAX = 0.002, 0.02
-_REACH_SECONDS = 10.0
 _TIDY_DELAY_SECONDS = 2.0  # The mover does it, unless it has died.
 
 
@@ -156,15 +155,13 @@ class _Follower:
             cluster.membership,
             seat or {},
         )
-        patience = min(_REACH_SECONDS, settings.timeout)
+        patience = finding.patience(settings)
         giving_up = threading.Timer(patience, twin.abort, [f"no answer came in {patience:g} s"])
         giving_up.daemon = True
         giving_up.start()
         try:
-            try:
-                greetings = await finding.greet(twin, route)
-            finally:
-                giving_up.cancel()
+            greetings = await finding.greet(twin, route)
+            finding.await_restarts(twin, False)
             joining = {"servers": [each.get("server", str) for each in greetings]}
             if seat is None:
                 await twin.ask_each(twin.channels, "observe", {**joining, "admin": True}, _DOING)
@@ -173,10 +170,14 @@ class _Follower:
             await self._bind(twin)
             if stale:
                 await twin.ask_each(twin.channels, "mark_stale", {"stale": stale}, _DOING)
+            giving_up.cancel()
+            giving_up.join()
             twin.check()
         except (Error, WireError) as error:
             self._drop_twin()
             return f"{'an admin' if rank is None else f'rank {rank}'} cannot follow ({error})"
+        finally:
+            giving_up.cancel()
         return None
 
     async def _bind(self, twin: Cluster) -> None:
@@ -209,6 +210,7 @@ class _Follower:
     def _switch(self, route: Route) -> None:
         state, cluster, twin = self._state, self._cluster, self._twin
         assert twin is not None
+        finding.await_restarts(twin, True)
         old, waiting = cluster.channels, {each: each.disown() for each in cluster.channels}
         cluster.channels, twin.channels, cluster.route = twin.channels, old, route
         state.parameters.follow(self._dealt)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any, Protocol, TypeAlias
 
 from aiops.errors import Error
-from aiops.protocol.routes import Leftover, Route
+from aiops.protocol.routes import Leftover, Route, leftovers_in
 from wire.frames import field, items
 
 Fields: TypeAlias = dict[str, Any]
@@ -54,8 +54,8 @@ class Move:
         self._ends, self._here, self._old, self._new = ends, here, old, new
         self._ids = ids
 
-    async def run(self, leftovers: list[Leftover]) -> None:
-        """Returns once it is committed. `leftovers` are those that the old job lists."""
+    async def run(self) -> None:
+        """Returns once it is committed."""
         ends, route = self._ends, self.route.to_fields()
         begun = await ends.ask_old_arbiter(
             "begin_move", {"route": route, "new": self._new.to_fields()}
@@ -65,7 +65,7 @@ class Move:
         still = await self._gather(None)
         await ends.hold(afresh=True)
         arrival = {"servers": self._ids, "uid": self._new.uid, "route": route, "job": still["job"]}
-        listed = [each.to_fields() for each in (*leftovers, self._old)]
+        listed = [each.to_fields() for each in (*leftovers_in(begun), self._old)]
         await ends.ask_new_shards("begin_arrival", {**arrival, "leftovers": listed})
         await ends.copy()
         await self._gather(marks := field(still, "marks", list))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import secrets
@@ -113,7 +114,10 @@ class _Attempt:
         self._settings, self._route, self._addresses = settings, route, addresses
         patience = min(_REACH_SECONDS, settings.timeout / 3)
         self._probe = finding.as_visitor(settings, timeout=patience)
-        self._processes, self._old, self._new = (finding.as_visitor(settings) for _ in range(3))
+        self._old = finding.as_visitor(settings)
+        # The job stands still while a new server is awaited, so that gets less time.
+        self._brief = dataclasses.replace(settings, timeout=finding.patience(settings))
+        self._processes, self._new = (finding.as_visitor(self._brief) for _ in range(2))
         self._pause = Pause(self._old, _DOING)
         self._has_begun = self._is_in_doubt = self._is_held = False
         self._waiting_since = self._held_at = 0.0
@@ -123,6 +127,7 @@ class _Attempt:
         await finding.reach_processes(self._probe, self._addresses)
         self._probe.abort("all have answered")
         await finding.reach_processes(self._processes, self._addresses)
+        finding.await_restarts(self._processes, False)
         holders = await self.ask_new_servers("ask_for_name", {"job": settings.job})
         greetings = await finding.find(old, self._route)
         self._route, ids = old.route, copying.ids_of(self._processes)
@@ -142,7 +147,7 @@ class _Attempt:
 
         async def work() -> None:
             self._has_begun = True
-            await move.run(leftovers_in(described))
+            await move.run()
             self._route, self._is_in_doubt = move.route, False
             log.info(
                 "job %r has moved from %d to %d shards in %.2f s",
@@ -232,9 +237,10 @@ class _Attempt:
     async def _reach_new_shards(self, route: Route) -> Leftover:
         """With replicas, greeting them founds the job's map, which ends by itself if unused."""
         self._new = finding.as_visitor(
-            self._settings, readonly=False, replicas=self._old.settings.replicas
+            self._brief, readonly=False, replicas=self._old.settings.replicas
         )
         arbiter = (await finding.greet(self._new, route))[0]
+        finding.await_restarts(self._new, False)
         is_replicated = self._new.settings.replicas == 2
         return Leftover(
             route.job, _uid_in(arbiter) if is_replicated else secrets.token_hex(8), route.servers

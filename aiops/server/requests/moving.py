@@ -35,20 +35,25 @@ _FAILURE_CHARACTERS_MAX = 2000
 def begin_move(session: Session, message: Message) -> None:
     job, new = _job(session), Leftover.from_fields(message.get("new", dict))
     route = Route.from_fields(message.get("route", dict))
+    if job.group is not None:
+        raise InvalidArgument(
+            "it is a group, which keeps no state; form a new one on those servers"
+        )
     if session.link not in job.pauses.by_link:
         raise _lapsed(job)
     is_later = own_name(route.job) == own_name(job.name) and epoch_of(route.job) > epoch_of(
         job.name
     )
-    if not is_later or new.job != route.job or session.member is not None or job.group is not None:
+    if not is_later or new.job != route.job or session.member is not None:
         raise WireError(
             "a move leads to a later epoch of its job, and no trainer's session makes it"
         )
+    earlier = [each.to_fields() for each in job.residence.leftovers]
     if not (is_busy := mover_of(job) is not None):
         session.move = {"route": route.to_fields(), "invited": False}
         job.residence.note_leftover(new)
         job.replacements += 1
-    session.reply(message).send({"busy": is_busy})
+    session.reply(message).send({"busy": is_busy, "leftovers": earlier})
 
 
 @requests.serves("poll_move")

@@ -107,7 +107,10 @@ aiops.connect_blocking(old, job="j", admin=True).resize(new)
 
 @pytest.mark.parametrize(
     "when",
-    [pytest.param("begin_arrival", marks=pytest.mark.slow), "forward", "commit_move"],
+    [
+        *[pytest.param(op, marks=pytest.mark.slow) for op in ("begin_arrival", "forward")],
+        "commit_move",
+    ],
 )
 async def test_a_killed_caller_leaves_the_job_on_one_set_and_nothing_on_the_other(fleet, when):
     _, addresses = await fleet("abcd")
@@ -162,6 +165,34 @@ async def test_with_state_folders_a_crash_of_all_right_after_the_commit_loses_no
     assert [len([*server.folder.glob("job-*")]) for server in servers] == [0, 1, 1]
 
 
+@pytest.mark.parametrize("when", ["begin_move", pytest.param("poll_move", marks=pytest.mark.slow)])
+async def test_a_new_server_that_is_killed_fails_it_at_once(fleet, monkeypatch, when):
+    servers, addresses = await fleet("abc")
+    async with aiops.connect(addresses[:1]) as client, asyncio.timeout(20):
+        await (await counting(client)).count()
+        killing = before(monkeypatch, when, lambda: servers[2].stop(signal.SIGKILL))
+        with killing, pytest.raises(aiops.ServerUnavailable, match="stays where it is"):
+            await client.resize(addresses)
+        await client.count()
+        await assert_counted(client, 2)
+        await until_empty(addresses[1:2])
+
+
+@pytest.mark.slow
+async def test_a_crash_after_a_resize_is_met_like_any_other(fleet):
+    servers, addresses = await fleet("ab", "--snapshot-every", "1000", forgetful=False)
+    async with aiops.connect(addresses[:1], allow_lost_steps=True, timeout=30) as client:
+        await (await counting(client)).count()
+        await client.resize(addresses)
+        for server in servers:
+            await server.restart(signal.SIGKILL)
+            assert not (await client.count()).applied
+            await client.resize([server.address])
+            await client.count()
+            await client.resize(addresses)
+        await assert_counted(client, 3)
+
+
 async def test_a_trainer_that_dies_meanwhile_only_makes_it_start_over(join, servers, monkeypatch):
     team = [await counting(await join(servers[:2], rank=r, world_size=2)) for r in range(2)]
     await asyncio.gather(*(client.count() for client in team))
@@ -175,7 +206,10 @@ async def test_a_trainer_that_dies_meanwhile_only_makes_it_start_over(join, serv
     await assert_counted(team[0], 2)
 
 
-@pytest.mark.parametrize("failover", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "failover",
+    [None, *[pytest.param(op, marks=pytest.mark.slow) for op in ("poll_move", "commit_move")]],
+)
 async def test_a_replicated_job_has_backups_on_its_new_servers_at_once(
     fleet, monkeypatch, failover
 ):
@@ -194,7 +228,7 @@ async def test_a_replicated_job_has_backups_on_its_new_servers_at_once(
             await servers[addresses.index(arbiter)].stop(signal.SIGKILL)
 
     inside = asyncio.ensure_future(team[1].count())
-    with before(monkeypatch, "commit_move", strike):
+    with before(monkeypatch, failover or "commit_move", strike):
         await team[0].resize(kept + addresses[3:])
     await servers[4].stop(signal.SIGKILL)
     await asyncio.gather(inside, team[0].count())

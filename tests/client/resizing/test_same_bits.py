@@ -99,7 +99,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+SLOW = "micro-batches", "tcp, pending"
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] * (case in SLOW)) for case in CASES]
+)
 async def test_rank_0_resizes_while_the_other_is_inside_its_step(join, servers, job, case):
     options, training = CASES[case]
     sets = {1: servers, 2: servers[2:3], 3: servers[:2], 5: servers[1:]}
