@@ -342,6 +342,8 @@ class Auditor(Actor):
 
 
 class ResizedWorld:
+    option = "--resizes "
+
     def __init__(self, seed, trace):
         self.random, self.trace, self.seen = Random(seed), trace, Counter()
         self.shards = {address: Shard(Memory(1 << 30)) for address in ADDRESSES}
