@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 
-from aiops.checkpoint import disk
 from aiops.errors import BadCheckpoint
 from aiops.protocol.routes import own_name
 from aiops.server.job.residence import Forward, Forwards
@@ -30,11 +28,4 @@ def restore(forwards: Forwards, folder: StateFolder) -> None:
 
 
 def _write(folder: StateFolder, by_name: dict[str, Forward]) -> None:
-    draft = folder.path / f"{FORWARDS_FILE}.tmp"
-    with folder.writing():
-        with open(draft, "w", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            json.dump(FORWARDS.encode([*by_name.values()]), file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(folder.path / FORWARDS_FILE)
-        disk.sync_folder(folder.path)
+    folder.write_json(folder.path / FORWARDS_FILE, FORWARDS.encode([*by_name.values()]))

@@ -11,7 +11,8 @@ from pathlib import Path
 log = logging.getLogger("aiops.server")
 
 _OURS = re.compile(
-    r"job-[0-9a-f]{32}|shard-[0-9]+|sessions|replicated|(server|shards)\.(json(\.tmp)?|lock)"
+    r"job-[0-9a-f]{32}|shard-[0-9]+|sessions|replicated"
+    r"|(server|shards|forwards)\.(json(\.tmp)?|lock)"
 )
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
