@@ -134,8 +134,8 @@ class JobDeleted(ConnectionLost):
 
 
 class JobMoved(ConnectionLost):
-    """A resize has taken the job to other servers. Clients follow it by themselves, so only a
-    call that cannot be repeated raises this."""
+    """A resize has taken the job to other servers, or it has begun with replicas. Clients follow
+    it by themselves, so only a call that cannot be repeated raises this."""
 
     code = "job_moved"
 

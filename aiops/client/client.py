@@ -16,7 +16,7 @@ from aiops.client import deleting, lazy_imports, reading, sending, standby
 from aiops.client.loading.options import LoadOptions, LoadResult
 from aiops.client.mirror import Mirror
 from aiops.client.modes.stepper import StepResult
-from aiops.client.recovery import Recovery
+from aiops.client.recovery import Recovery, has_moved
 from aiops.client.series import Series
 from aiops.client.state import ClientState
 from aiops.client.steps import OpenStep, PendingStep
@@ -647,6 +647,8 @@ class Client:
 
     async def delete_job(self) -> None:
         """Removes the job from the servers, and closes this client and the job's others."""
+        if self._state.rank is None and has_moved(self._state.cluster):
+            await self._recovery.rejoin(self._state.cluster)
         await deleting.delete_job(self._state)
 
     async def close(self) -> None:

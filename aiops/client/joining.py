@@ -56,7 +56,7 @@ async def join(
             continue
         try:
             start = await _join_greeted(cluster, greetings, rejoin)
-        except JobMoved as error:  # A resize was under way, and has been committed.
+        except JobMoved as error:  # It has been resized meanwhile, or founded with replicas.
             route = Route.in_error(route.job, error) or route
             reaching.hang_up(cluster.channels)
             continue

@@ -13,7 +13,7 @@ from aiops.client.parameters import Parameters
 from aiops.client.resizing.follower import follow_moves
 from aiops.client.settings import Settings
 from aiops.client.state import ClientState
-from aiops.errors import Dropped, Error, StepsLost, UnknownName
+from aiops.errors import Dropped, Error, JobMoved, StepsLost, UnknownName
 from aiops.protocol.modes import has_rounds
 from aiops.protocol.routes import Route, epoch_of
 from aiops.protocol.tables import TablePlacement
@@ -113,8 +113,9 @@ class Recovery:
 
 
 def has_moved(cluster: Cluster) -> bool:
-    """Says whether a resize has ended a cluster's sessions."""
-    return _onward_route(cluster) is not None
+    """Says whether a resize has ended a cluster's sessions, or the job's start with replicas."""
+    failures = (channel.failure for channel in cluster.channels)
+    return _onward_route(cluster) is not None or any(isinstance(f, JobMoved) for f in failures)
 
 
 def _onward_route(cluster: Cluster) -> Route | None:

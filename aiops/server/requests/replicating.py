@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from aiops.errors import InvalidArgument, Mismatch, ServerUnavailable
+from aiops.errors import InvalidArgument, JobMoved, Mismatch
 from aiops.protocol import SERVERS_MAX
 from aiops.protocol.addresses import parse_address
 from aiops.protocol.shard_map import Server
@@ -17,8 +17,9 @@ requests = Requests()
 _TEXT_CHARACTERS_MAX = 300
 
 
-def became_replicated(job: str) -> ServerUnavailable:
-    return ServerUnavailable(f"job {job!r} has been started with replicas; connect again")
+def became_replicated(job: str) -> JobMoved:
+    """It names no route, so its client looks for the job on the same servers."""
+    return JobMoved(f"job {job!r} has been started with replicas; connect again")
 
 
 def require_not_replicated(session: Session) -> None:

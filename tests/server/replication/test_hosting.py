@@ -14,7 +14,7 @@ import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
 import aiops
-from aiops.client import founding
+from aiops.client import founding, joining
 from tests.launch.processes import descendants
 from tests.server.replication.hosts import (
     JOB,
@@ -176,8 +176,30 @@ async def test_a_plain_trainer_cannot_make_a_second_job_of_the_name(trio):
         async with trainer(servers):
             mode = {"kind": "sync", "max_grad_norm": None, "eager": False}
             early.send("join", servers=[early.id], rank=0, world_size=1, mode=mode)
-            assert early.receive()[1]["code"] == "server_unavailable"
+            assert early.receive()[1]["code"] == "job_moved"
             assert "started with replicas" in await asyncio.to_thread(reader.last_words)
+
+
+async def test_a_trainer_that_greeted_before_the_founder_joins_its_job(trio, monkeypatch):
+    servers, enter, founded = await trio(), joining._enter, asyncio.Event()
+    greeted = asyncio.Event()
+
+    async def late(cluster, *rest):
+        if cluster.settings.rank == 1:
+            greeted.set()
+            await founded.wait()
+        return await enter(cluster, *rest)
+
+    async def step(rank, replicas):
+        async with trainer(servers, rank=rank, world_size=2, replicas=replicas) as client:
+            founded.set()
+            await train(client, 1)
+            assert has_taken(client, 1)
+
+    monkeypatch.setattr(joining, "_enter", late)
+    second = asyncio.create_task(step(1, None))
+    await greeted.wait()
+    await asyncio.gather(step(0, 2), second)
 
 
 async def test_a_dissolved_job_is_not_brought_back_by_a_laggard(trio):
