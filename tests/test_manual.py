@@ -27,6 +27,7 @@ OUTPUTS = {
         r"(?s)hide: loss 0\.0.* 27 MB.*shrink: loss 0\.0.* 7 MB.*seldom: .* 2 MB"
     ],
     "guides/failures": [r"rank 1 starts at step 50", r"(?s)ends with (\S+)\n.*ends with \1"],
+    "guides/replicas": [r"after 100 steps, all weights are \{100\.0\}", r"It would survive"],
     "guides/deploying": [r"rank 0 of 2 has \[0\.5 0\.5\]", r"Job hello: Sync, step 30"],
     "guides/frameworks": [r"final loss 0\.\d\d"],
     "guides/serving": [
