@@ -1,6 +1,7 @@
 """`python -m tests.simulation` runs 10,000 seeds, and `--trace SEED` shows one."""
 
 import argparse
+import gc
 import sys
 import time
 import traceback
@@ -22,6 +23,8 @@ kind = ReplicatedWorld if arguments.replicas else ResizedWorld if arguments.resi
 if arguments.trace is not None:
     print(simulate(arguments.trace, print, kind))
     sys.exit()
+gc.freeze()  # Else each full collection goes through all that was imported.
+gc.set_threshold(100_000)
 seen, failures, start = Counter(), 0, time.process_time()
 for seed in range(arguments.first, arguments.first + arguments.seeds):
     try:

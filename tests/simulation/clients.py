@@ -69,10 +69,13 @@ class Trainer(Client):
         yield from self.greet()
         yield from self.join()
         for spec in SPECS:
-            yield from self.register(spec)
-        table = yield from self.ask_arbiter("declare_table", TABLE.to_fields())
-        yield from self.ask(self.shards, "open_table", table)
-        self.ids["table"], self.ready, first = table["table"], True, True
+            if spec.name in self.world.names:
+                yield from self.register(spec)
+        if "table" in self.world.names:
+            table = yield from self.ask_arbiter("declare_table", TABLE.to_fields())
+            yield from self.ask(self.shards, "open_table", table)
+            self.ids["table"] = table["table"]
+        self.ready = first = True
         while first or self.clock < self.last_clock:
             step = Step(
                 self.member,
@@ -151,7 +154,7 @@ class Trainer(Client):
                 tuning = {"params": [*self.ids.values()], "values": {"lr": step.lr}}
                 self.send(shard, "tune", tuning)
         sent = {name: [id, 0, 0] for name, id in self.ids.items()}
-        for name in random.choices([*ROWS], k=4) if not eager else random.sample([*ROWS], 2):
+        for name in self.two_names() if eager else random.choices(world.names, k=len(sent) + 1):
             sent[name][self.push(step, name)] += 1
             if random.random() < 0.3:  # Backward takes a while.
                 yield from self.ask([random.choice(self.shards)], "lift", {})
@@ -168,12 +171,12 @@ class Trainer(Client):
 
         prefetch = self.pull_table(after=self.round) if random.random() < 0.5 else None
         call, step.committed = Call(), True
-        if early := step.column % 3 > 0:
+        if early := step.column % 3 > 0 and bool(self.placements):
             commit["early"] = True
         call.commit = Commit([{**commit, "sent": sent_to(s)} for s in self.shards])
         self.send(0, "commit", call.commit.by_shard[0], call=call)
         if early:
-            placement = [*self.placements.values()][step.column % 2]
+            placement = [*self.placements.values()][step.column % len(self.placements)]
             rows = ROWS[placement.spec.name]
             yield from self.wait(call, lambda: self.is_whole(call, placement))
             seen = self.replica[rows]
@@ -193,7 +196,7 @@ class Trainer(Client):
 
     def step_alone(self, step):
         world = self.world
-        for name in self.random.sample([*ROWS], 2):
+        for name in self.two_names():
             self.push(step, name)
         self.clock, step.committed = self.clock + 1, True
         call = yield from self.ask(self.shards[1:], "advance", {"clock": self.clock}, bulk=True)
@@ -206,10 +209,15 @@ class Trainer(Client):
                 gone = other.leaving or other.harmed or not other.wires[0].open
                 assert gone or other.clock >= self.clock - staleness, f"{self} outran {other}"
         known = sum(world.column_of(each) for each in world.steps if each.answers)
-        yield from self.ask(self.shards, "refresh", {"params": [*self.placements]})
+        yield from self.ask(
+            self.shards if self.placements else (), "refresh", {"params": [*self.placements]}
+        )
         yield from self.install_table(self.pull_table())
         assert self.replica[known != 0].all(), f"{self} lacks an update that was confirmed"
         world.views.append((self, None, self.replica.copy()))
+
+    def two_names(self):
+        return self.random.sample(self.world.names, min(2, len(self.world.names)))
 
     def owners(self, name):
         return self.shards if name == "table" else self.placements[self.ids[name]].blocks_by_shard
@@ -254,7 +262,7 @@ class Trainer(Client):
 
     def pull_table(self, after=None):
         call = Call()
-        for shard in self.shards:
+        for shard in self.shards if "table" in self.ids else ():
             ids = IDS[shard == self.world.owners]
             fields = {"tables": [self.ids["table"]], "sizes": [len(ids)], "after": after}
             self.send(shard, "pull_ids", fields, [ids], call=call)
@@ -284,9 +292,8 @@ class Saver(Client):
                 call = yield from self.ask([shard], "save_block", {"param": id, "block": block})
                 first = ROWS[placement.spec.name].start + block * ROWS_PER_BLOCK
                 saved[first : first + ROWS_PER_BLOCK] = call.news[0].tensors[0].reshape(-1, COLUMNS)
-        call = yield from self.ask(
-            self.shards, "save_rows", {"table": self.trainer.ids["table"], "cursor": 0}
-        )
+        table = {"table": self.trainer.ids.get("table"), "cursor": 0}
+        call = yield from self.ask(self.shards if table["table"] else (), "save_rows", table)
         for piece in call.news:
             saved[piece.tensors[0]] = piece.tensors[1].reshape(-1, COLUMNS)
         lifted = yield from self.ask(self.shards, "lift", {})

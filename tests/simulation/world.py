@@ -13,7 +13,15 @@ from aiops.server.job.shard import Shard
 from aiops.server.store import slices
 from aiops.server.store.memory import Memory
 from tests.simulation import audit
-from tests.simulation.clients import COLUMNS, HEIGHT, ROWS_PER_BLOCK, Saver, Trainer, owners_of_ids
+from tests.simulation.clients import (
+    COLUMNS,
+    HEIGHT,
+    ROWS,
+    ROWS_PER_BLOCK,
+    Saver,
+    Trainer,
+    owners_of_ids,
+)
 from tests.simulation.network import TIMEOUT, Wire
 from tests.simulation.restart import restarted
 
@@ -49,6 +57,7 @@ def simulate(seed, trace=lambda *_: None, kind=None):
 class World:
     option = ""  # Of the command that runs it.
     timeout = TIMEOUT
+    names = tuple(ROWS)  # Of the model's parts.
     is_noisy = reduces = False
 
     def __init__(self, seed, trace, size=3):

@@ -207,7 +207,7 @@ class Council:
     def is_lost(self, shard: int) -> bool:
         """Whether every copy is known to be gone for good, and not merely silent."""
         copies, vote = self._copies(shard), self._paxos.vote
-        if not all(self._watch.is_gone_for_good(copy) for copy in copies):
+        if self.map.ended or not all(map(self._watch.is_gone_for_good, copies)):
             return False
         if vote and {vote.value.primaries[shard], vote.value.backups[shard]} - {None, *copies}:
             return False

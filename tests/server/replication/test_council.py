@@ -459,6 +459,9 @@ def test_the_end_reaches_all():
     net.heal()
     net.run(1)
     assert all(each.council.map.ended for each in net.processes)
+    net.council(0).note_gone(1)
+    net.processes[0].held.clear()
+    assert net.council(0).standing()["lost"] == []
 
 
 def test_a_malformed_message_is_a_wire_error():

@@ -16,17 +16,19 @@ class Scripted(World):
     def __init__(self, seed, trace):
         self.script = seed % SCRIPTS
         random = Random(self.script)
-        self.is_large = random.random() < 0.03
+        self.is_large = random.random() < 0.012
         super().__init__(
-            seed, trace, random.choice((3, 4, 5) if self.is_large else (3,) * 7 + (4,))
+            seed, trace, random.choice((3, 4, 5) if self.is_large else (3,) * 11 + (4,))
         )
-        self.world_size = 3 if self.is_large else random.choice((1, 1, 1, 1, 2, 2, 2, 3))
+        self.world_size = 3 if self.is_large else random.choice((1,) * 6 + (2, 2, 2, 3))
         self.dispatcher = random.choice(("balanced", "round_robin", "hash"))
-        self.has_trainer_faults = random.random() < 0.2
-        self.reduces = not self.has_trainer_faults and random.random() < 0.25
+        if not self.is_large:
+            self.names = random.choice([("wide",)] * 4 + [("table",)] * 3 + [self.names])
+        self.has_trainer_faults = random.random() < (0.5 if self.is_large else 0.08)
+        self.reduces = not self.has_trainer_faults and random.random() < 0.15
         is_exact = isinstance(self.mode, Sync) and not self.mode.eager
         self.is_noisy = is_exact and not self.has_trainer_faults
-        self._steps = [random.choice((4, 4, 2) if self.is_large else (1, 2, 2)) for _ in range(4)]
+        self._steps = [random.choice((4, 4, 2) if self.is_large else (1, 1, 2)) for _ in range(4)]
         if not self.has_trainer_faults:
             self._faults_left, self.min_trainers, self.timeout = 0, 1, 100.0
 

@@ -35,6 +35,7 @@ class ReplicatedWorld(Scripted):
         self._faults_left = self.has_trainer_faults * random.choice((1, 1, 2, 3))
         self._saves_left = int(random.random() < 0.15)
         self._server_faults = [self.kill_server] * 6 + [self.freeze, self.isolate, self.part]
+        self._server_faults.append(self.oversleep)
         self._server_faults += [
             self.crash_host,
             self.cut_pipe,
@@ -44,9 +45,11 @@ class ReplicatedWorld(Scripted):
         self._server_faults_left = random.choice((2, 3, 5) if self.is_large else (1, 1, 1, 1, 2))
         self._is_hasty = not self.has_trainer_faults and random.random() < 0.3
         self._may_lose, self._is_protected, self._outages = False, True, 0
-        per_shard = sum(7 + 7 * self.steps_of(rank) for rank in range(self.world_size))
+        steps = sum(self.steps_of(rank) for rank in range(self.world_size))
+        per_shard = (1 + 2 * len(self.names)) * (self.world_size + steps)
         self._length = per_shard * len(self.ids)  # About so many messages will be sent.
         self._next_fault = random.randrange(self._length // self._server_faults_left)
+        self._breaks_left = 0  # Of clients' connections, soon.
         self._spare_seconds = 0.0  # That may pass while there is something else to do.
         self._tick_rate = random.choice((0.01, 0.1, 0.3)) * 0.5 / self.tick_seconds
 
@@ -71,9 +74,18 @@ class ReplicatedWorld(Scripted):
             self.start(rank)
         self.run_until_quiet()
         self._calm = True
-        if not self.is_beyond_help():
+        if (
+            self.is_large
+            or self.has_trainer_faults
+            or self._may_lose
+            or self.random.random() < 0.25
+        ):
             self.recover()
-        if self.is_beyond_help():
+        if self.map.ended:  # Its clients were kept away from the start, and would found it anew.
+            self.seen["ended unused"] += 1
+            assert not any(each.ready for each in self.trainers()), "a job in use has ended"
+            assert not self.steps, "a job that was trained has ended"
+        elif self.is_beyond_help():
             self.check_loss()
         else:
             self.check_result()
@@ -87,13 +99,16 @@ class ReplicatedWorld(Scripted):
         while self.wires or self.due:
             if self.messages >= self._next_fault and self._server_faults_left and random() < 0.2:
                 self.inject_into_servers()
+            if self._breaks_left and random() < 0.1:
+                self._breaks_left -= 1
+                self.break_connection(self.random.choice(self.processes))
             if self._spare_seconds > 0 and random() < self._tick_rate:
                 self._spare_seconds -= self.tick_seconds
             elif self.step():
                 if (self._faults_left or self._saves_left) and random() < 2 / self._length:
                     self.inject()
                 continue
-            if self._may_lose and self.is_beyond_help():
+            if self.map.ended or (self._may_lose and self.is_beyond_help()):
                 return
             assert self.now < deadline, f"a hang of {[each for each in self.clients if each.alive]}"
             self.tick()
@@ -209,7 +224,7 @@ class ReplicatedWorld(Scripted):
     def recover(self):
         """Protection and balance come back."""
         deadline, home = self.now + _RECOVERY_SECONDS, layout.home_backups(self.map.servers)
-        while not self.is_beyond_help():
+        while not (self.map.ended or self.is_beyond_help()):
             while self.step():
                 pass
             places = [copy and copy.server for copy in self.map.primaries + self.map.backups]
@@ -222,19 +237,21 @@ class ReplicatedWorld(Scripted):
 
     def check_result(self):
         self.checks.compare_copies()
-        machines = [self.machine_of(each) for each in self.map.primaries]
         if self.has_trainer_faults:  # Whatever has happened, a new trainer can take a step.
             self.outwait_sessions()
             self.enter(last := Trainer(self, 0, 1, 0))
             self.run_until_quiet()
             assert last.error is None, f"the job is of no use any more: {last.error}"
             self.recover()
-        audit.check(self, checks.weights_of(machines))
+        # A fault may still be under way, but either copy has all that a trainer has seen.
+        pairs = zip(self.map.primaries, self.map.backups, strict=True)
+        copies = [[*filter(None, map(self.machine_of, pair))] for pair in pairs]
+        audit.check(self, checks.weights_of(each[0] for each in copies))
         self.check_bits()
         for process in self.processes:
             parts = [part for *_, part in process.copies.shards()]
             assert process.memory.used_bytes == sum(part.memory.own_bytes for part in parts)
-        for machine in machines + [self.machine_of(each) for each in self.map.backups]:
+        for machine in itertools.chain(*copies):
             machine.shard.delete(machine.job)
             assert machine.memory.own_bytes == 0, "memory is still charged after the job's deletion"
 
@@ -300,7 +317,7 @@ class ReplicatedWorld(Scripted):
             self.trace(self.now, process, f"FAULT: {fault.__name__}")
             self.seen[fault.__name__] += 1
             self._may_lose |= not self._is_protected
-            self._is_protected, self._spare_seconds = False, 6.0
+            self._is_protected, self._spare_seconds = False, self.random.choice((1, 4, 7))
             fault(process)
         self._server_faults_left -= 1
         self._next_fault = self.messages + random.choice((0, random.randrange(self._length // 4)))
@@ -339,6 +356,17 @@ class ReplicatedWorld(Scripted):
     def freeze(self, process):
         process.is_frozen = True
         self.after_outage((1, 2.5, 3, 3.5, 5), lambda: setattr(process, "is_frozen", False))
+
+    def oversleep(self, process):
+        """It wakes up with its old map, and clients find it before the other servers do."""
+
+        def wake():
+            process.is_frozen, self._breaks_left = False, 6
+
+        process.is_frozen = True
+        self.after_outage((5, 6), wake)
+        self._cut_off(process, range(len(self.ids)), (8,))
+        self._spare_seconds, self._tick_rate = 7.0, 0.05
 
     def isolate(self, process):
         """Its clients may still reach it."""
