@@ -190,7 +190,7 @@ class ShardDialer(Dialer):
             raise errors.AccessDenied(f"uid {uid} has taken this port")
 
     def _ask(self, handshake: Handshake, op: str, fields: dict[str, Any]) -> Message:
-        copy = {"shard": self.shard, "uid": self._whereabouts.map.uid}
+        copy = self._whereabouts.name_copy(self.shard)
         try:
             answer = handshake.ask(op, {**fields, **copy})
         except errors.ServerUnavailable:

@@ -27,6 +27,12 @@ class Whereabouts:
         if map.epoch > self.map.epoch:
             self.map = map
 
+    def name_copy(self, shard: int) -> dict[str, object]:
+        """Returns the fields with which a greeting asks for a shard's primary."""
+        map = self.map
+        primary = map.primaries[shard].token
+        return {"shard": shard, "uid": map.uid, "epoch": map.epoch, "primary": primary}
+
     def holders(self, shard: int) -> list[str]:
         """Returns the addresses of a shard's primary, and of its backup if it has one."""
         map = self.map

@@ -181,6 +181,7 @@ def admit(primary: Primary, greeting: Message, enter: Enter) -> None:
     client, refill = primary.resume(greeting)
     fields = {"received": client.safe_received, "incarnation": primary.machine.shard.incarnation}
     answer = Message("ok", greeting.request, {**fields, "shared": False})
+    answer.fields["map"] = primary.council.map.to_fields()
     if refill is None:
         enter(ReplicatedLink(primary, client, greeting.get("received", int)), answer)
     else:

@@ -85,6 +85,7 @@ class Primary:
         gradients again, up to `refilled()`. Else `attach()` follows."""
         if not self.is_serving:
             self._require_serving()
+        self._require_not_replaced(request)
         if (client := self.clients.get(request.get("session", str))) is None:
             raise lost_session(self.machine.shard, request, GRACE_SECONDS)
         if (attempt := request.get("attempt", int)) <= client.attempt:
@@ -223,6 +224,13 @@ class Primary:
     def _require_serving(self) -> None:
         if not self.is_serving or self._is_refilling:
             raise errors.ServerUnavailable(f"shard {self.number} is changing its server")
+
+    def _require_not_replaced(self, request: Message) -> None:
+        """A client that has been with its successor would take its old counts for a failure."""
+        map = self.council.map
+        is_newer = "epoch" in request.fields and request.get("epoch", int) > map.epoch
+        if is_newer and request.get("primary", str) != map.primaries[self.number].token:
+            raise errors.ServerUnavailable(f"another server has shard {self.number} now")
 
     def _work(self) -> None:
         if not self._has_news or (job := self.machine.job) is None:
