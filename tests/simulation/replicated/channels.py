@@ -167,7 +167,7 @@ class Channel:
         self.connection = Connection(process, self)
         self.connection.up.latency = self.connection.down.latency = 0.0
         self._deadline = world.now + self._search.patience(self._address) - 1e-6
-        fields = {**self._hello.fields}
+        fields = self._hello.fields | self._whereabouts.name_copy(self.index)
         if self._greeting is None:
             self._session = fields["session"] = f"session {next(world.numbers)}"
         else:
