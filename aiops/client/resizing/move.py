@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import Any, Protocol, TypeAlias
 
-from aiops.errors import Error
-from aiops.protocol.routes import Leftover, Route, leftovers_in
+from aiops.errors import Error, JobExists
+from aiops.protocol.routes import Leftover, Route, leftovers_in, own_name
 from wire.frames import field, items
 
 Fields: TypeAlias = dict[str, Any]
@@ -30,7 +30,7 @@ class Ends(Protocol):
     async def ask_new_shards(self, op: str, fields: Fields) -> None: ...
 
     async def ask_new_servers(self, op: str, fields: Fields) -> list[Fields]:
-        """Asks the processes, whichever shards those have."""
+        """Asks the processes, whichever shards those have. Each answer gets its `address`."""
 
     async def hold(self, afresh: bool) -> None:
         """Renews the pause on all old shards. Raises `Disturbed` if it has not held, since the
@@ -62,10 +62,11 @@ class Move:
         )
         if field(begun, "busy", bool):
             raise Disturbed("another resize is under way")
+        await self._require_free_name(ours := [*leftovers_in(begun), self._old])
         still = await self._gather(None)
         await ends.hold(afresh=True)
         arrival = {"servers": self._ids, "uid": self._new.uid, "route": route, "job": still["job"]}
-        listed = [each.to_fields() for each in (*leftovers_in(begun), self._old)]
+        listed = [each.to_fields() for each in ours]
         await ends.ask_new_shards("begin_arrival", {**arrival, "leftovers": listed})
         await ends.copy()
         await self._gather(marks := field(still, "marks", list))
@@ -78,6 +79,15 @@ class Move:
             await ends.ask_old_arbiter("commit_move", {"marks": marks}), "committed", bool
         ):
             raise Disturbed(_STIRRED)
+
+    async def _require_free_name(self, ours: list[Leftover]) -> None:
+        name = own_name(self._old.job)
+        for holder in await self._ends.ask_new_servers("ask_for_name", {"job": name}):
+            if holder["uid"] not in (None, *[each.uid for each in ours]):
+                raise JobExists(
+                    f"{holder['address']} has another job of that name; delete that one, or choose "
+                    "other servers"
+                )
 
     async def _gather(self, marks: list[Any] | None) -> Fields:
         """Waits until all followers are still, or with their `marks`, are on the new shards too."""

@@ -22,7 +22,6 @@ from aiops.errors import (
     Error,
     InvalidArgument,
     InvalidType,
-    JobExists,
     JobMoved,
     JobNotFound,
     LimitExceeded,
@@ -36,7 +35,6 @@ from aiops.protocol.routes import (
     Leftover,
     Route,
     epoch_of,
-    leftovers_in,
     stored_name,
 )
 from wire import Message, WireError
@@ -128,14 +126,12 @@ class _Attempt:
         self._probe.abort("all have answered")
         await finding.reach_processes(self._processes, self._addresses)
         finding.await_restarts(self._processes, False)
-        holders = await self.ask_new_servers("ask_for_name", {"job": settings.job})
         greetings = await finding.find(old, self._route)
         self._route, ids = old.route, copying.ids_of(self._processes)
-        described = self._described(greetings)
+        _require_whole(greetings)
         if ids == copying.ids_of(old):
             return
         here = Leftover(old.route.job, _uid_in(greetings[0]), old.route.servers)
-        self._require_free_name(holders, [here, *leftovers_in(described)])
         epoch = max(epoch_of(here.job) + 1, time.time_ns() // 1000 << 8 | secrets.randbits(8))
         name = checks.name(
             "with the mark of a resize, the job's name", stored_name(here.job, epoch)
@@ -198,7 +194,7 @@ class _Attempt:
     async def ask_new_servers(self, op: str, fields: Fields) -> list[Fields]:
         processes = self._processes
         answers = await processes.ask_each(processes.channels, op, fields, _DOING)
-        return [answers[channel].fields for channel in processes.channels]
+        return [{**answers[each].fields, "address": each.address} for each in processes.channels]
 
     async def hold(self, afresh: bool) -> None:
         await self._pause.confirm(afresh)
@@ -217,22 +213,6 @@ class _Attempt:
             await self._pause.confirm(afresh=not self._is_held)
             self._held_at = now
         time.sleep(_NAP_SECONDS)
-
-    def _described(self, greetings: list[Message]) -> Fields:
-        jobs = [each.fields.get("job") for each in greetings]
-        if not jobs[0]:
-            raise JobNotFound("the servers have no such job")
-        if any(job and job.get("crash") is not None for job in jobs):
-            raise StepsLost("a crash has lost steps, so let a trainer accept that first")
-        return greetings[0].get("job", dict)
-
-    def _require_free_name(self, holders: list[Fields], ours: list[Leftover]) -> None:
-        for channel, holder in zip(self._processes.channels, holders, strict=True):
-            if holder["uid"] not in (None, *[each.uid for each in ours]):
-                raise JobExists(
-                    f"{channel.address} has another job of that name; delete that one, or choose "
-                    "other servers"
-                )
 
     async def _reach_new_shards(self, route: Route) -> Leftover:
         """With replicas, greeting them founds the job's map, which ends by itself if unused."""
@@ -258,3 +238,11 @@ class _Attempt:
 
 def _uid_in(greeting: Message) -> str:
     return field(greeting.fields.get("map") or greeting.get("job", dict), "uid", str)
+
+
+def _require_whole(greetings: list[Message]) -> None:
+    jobs = [each.fields.get("job") for each in greetings]
+    if not jobs[0]:
+        raise JobNotFound("the servers have no such job")
+    if any(job and job.get("crash") is not None for job in jobs):
+        raise StepsLost("a crash has lost steps, so let a trainer accept that first")
