@@ -213,6 +213,10 @@ class _Follower:
         finding.await_restarts(twin, True)
         old, waiting = cluster.channels, {each: each.disown() for each in cluster.channels}
         cluster.channels, twin.channels, cluster.route = twin.channels, old, route
+        # First, since an old shard may yet apply eager gradients, and send values of no step.
+        for channel in reversed(old):
+            channel.send([channel.message("leave", {"failed": False})], urgent=True)
+        twin.abort("the job has moved")
         state.parameters.follow(self._dealt)
         if state.tables is not None:
             state.tables.lookups.follow()
@@ -224,8 +228,6 @@ class _Follower:
                     fields = request.fields | ({"tickets": -1} if missed else {})
                     cluster.arbiter.request(call, request.op, fields)
                 call.pending.discard((old[0], request.request))
-        for channel in old:  # Not a failure, so it is no warning in their logs.
-            channel.send([channel.message("leave", {"failed": False})], urgent=True)
         for channel in cluster.channels if cluster.closed else ():
             channel.close(ClientClosed("this client was closed meanwhile"))
         log.info("job %r goes on at %s", cluster.settings.job, ",".join(route.servers))
