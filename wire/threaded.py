@@ -209,6 +209,7 @@ class ThreadedConnection(FrameWriter):
         """Reconnects, and queues the lost messages again. The old stream stays open meanwhile, so a
         peer that was only slow sees no break."""
         error, self._read_error, self._empty_reads = self._read_error, None, 0
+        self._decoder.close()
         self._decoder = self._new_decoder()
         with self._lock:
             self.reconnecting = not self._closed and self._outbox.ledger is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -112,7 +113,8 @@ class ShardDialer(Dialer):
                 except OSError as error:
                     if isinstance(error, errors.Error) and not isinstance(error, _PASSING):
                         raise
-                    reasons[self.address] = error
+                    # A traceback would keep a refill's tensors until the next garbage collection.
+                    reasons[self.address] = copy.copy(error)
                     self._require_hope(reasons)
             self.address = self._whereabouts.holders(self.shard)[0]
             if (now := time.monotonic()) > self._deadline:
@@ -190,9 +192,9 @@ class ShardDialer(Dialer):
             raise errors.AccessDenied(f"uid {uid} has taken this port")
 
     def _ask(self, handshake: Handshake, op: str, fields: dict[str, Any]) -> Message:
-        copy = self._whereabouts.name_copy(self.shard)
+        addressed = {**fields, **self._whereabouts.name_copy(self.shard)}
         try:
-            answer = handshake.ask(op, {**fields, **copy})
+            answer = handshake.ask(op, addressed)
         except errors.ServerUnavailable:
             if "map" in (refusal := handshake.refusal):  # Or it has merely turned this one away.
                 if refusal.get("ended") is True:
