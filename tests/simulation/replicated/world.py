@@ -249,8 +249,8 @@ class ReplicatedWorld(Scripted):
         audit.check(self, checks.weights_of(each[0] for each in copies))
         self.check_bits()
         for process in self.processes:
-            parts = [part for *_, part in process.copies.shards()]
-            assert process.memory.used_bytes == sum(part.memory.own_bytes for part in parts)
+            held = sum(part.memory.own_bytes for *_, part in process.copies.shards())
+            assert process.memory.used_bytes == held, f"{process} charges memory that no copy has"
         for machine in itertools.chain(*copies):
             machine.shard.delete(machine.job)
             assert machine.memory.own_bytes == 0, "memory is still charged after the job's deletion"
