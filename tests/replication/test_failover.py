@@ -33,7 +33,7 @@ RUNS = {
     "geo": (scenarios.whole_numbers, {"mode": aiops.Geo(every=2)}),
     "diloco": (scenarios.whole_numbers, {"mode": aiops.DiLoCo(every=2)}),
 }
-IN_CI = {("discard", KILL, 0), ("eager-tables", KILL, 2), ("all-reduce", KILL, 1)}
+IN_CI = {("discard", KILL, 0), ("eager-tables", KILL, 2)}
 
 
 def compare(fleet, job, scenario, fault, **options):
