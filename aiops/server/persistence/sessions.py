@@ -78,8 +78,8 @@ def export(shard: Shard, links: Iterable[StoredLink]) -> Any:
     return format1.STOP.encode(StopState(jobs, [_suspend(link) for link in links]))
 
 
-def resume(shard: Shard, new_link: NewLink, exported: Any, now: float) -> None:
-    """Gives jobs that have no trainers what `export()` returned."""
+def resume(shard: Shard, new_link: NewLink, exported: Any, now: float) -> list[StoredLink]:
+    """Gives jobs that have no trainers what `export()` returned, and returns its links."""
     state = format1.STOP.decode(exported)
     links = [(_resume(new_link(saved.link), saved, now), saved.member) for saved in state.clients]
     for name, job in shard.jobs.items():
@@ -89,6 +89,7 @@ def resume(shard: Shard, new_link: NewLink, exported: Any, now: float) -> None:
         for message in list(link.session.unanswered.values()):
             if message.op not in _IN_ROUNDS:
                 dispatch.handle(link.session, message, now)
+    return [link for link, _ in links]
 
 
 def to_arrays(value: Any) -> list[Array]:

@@ -45,7 +45,7 @@ class Copies:
     @property
     def problem(self) -> str | None:
         """Why a backup could not be made."""
-        problems = (primary.followers.problem for _, primary in self._primaries.values())
+        problems = (primary.problem for _, primary in self._primaries.values())
         return next(filter(None, problems), None)
 
     def start(self, council: Council) -> None:

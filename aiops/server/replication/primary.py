@@ -66,6 +66,14 @@ class Primary:
     def is_serving(self) -> bool:
         return not (self._is_closed or self._swap_position is not None or self.followers.is_stalled)
 
+    @property
+    def problem(self) -> str | None:
+        """Why it has no backup."""
+        is_overdue = (self._export_seconds or 0.0) > _BOUNDARY_SECONDS
+        if is_overdue and (obstacle := transfer.obstacle(self.machine.job)):
+            return f"shard {self.number} waits for the end of {obstacle} to make a backup"
+        return self.followers.problem
+
     def open(self, hello: Message, then: Callable[[Client, Message], None]) -> None:
         """Opens a session, and calls `then` with the answer once that may be sent."""
         self._require_serving()
@@ -318,7 +326,7 @@ class Primary:
     def _export(self) -> None:
         """Makes a new backup, or prepares a swap with the present one, if the moment suits."""
         job, is_patient = self.machine.job, (self._export_seconds or 0.0) < _BOUNDARY_SECONDS
-        if not transfer.can_export(job) or (is_patient and transfer.holds_gradients(job)):
+        if transfer.obstacle(job) or (is_patient and transfer.holds_gradients(job)):
             return
         self._export_seconds = None
         server = None if (swaps := self._wants_swap()) else self.followers.wanted_server()

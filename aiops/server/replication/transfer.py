@@ -12,16 +12,27 @@ from aiops.protocol.pieces import Piece
 from aiops.server.job.job import Job
 from aiops.server.job.shard import Shard
 from aiops.server.persistence import sessions, snapshots
+from aiops.server.requests.session import Session
 from aiops.server.store.slices import Work
 from wire import Array, Message, WireError
 
 
-def can_export(job: Job | None) -> bool:
-    """Says whether nothing is under way that a stop would break off."""
+def obstacle(job: Job | None) -> str | None:
+    """Returns what is under way that an export would break off, if anything."""
     if job is None:
-        return True
-    is_in_use = any(each.scans or each.storage.claims for each in job.store.tables.values())
-    return not (is_in_use or job.midway or any(member.staged for member in job.roster))
+        return None
+    if job.midway:
+        return "a long update"
+    if any(member.staged for member in job.roster):
+        return "a load()"
+    has_work = job.round.has_work or bool(job.backlog.tasks)  # It may free rows.
+    for table in job.store.tables.values():
+        if table.storage.claims:
+            return f"an assign_rows() of {table.name!r}"
+        # Packing would move rows behind a cursor. A save has one for as long as its pause.
+        if (table.scans or job.pauses) and (has_work or not table.is_packed):
+            return f"a scan_rows() of {table.name!r}" if table.scans else "a save()"
+    return None
 
 
 def holds_gradients(job: Job | None) -> bool:
@@ -49,18 +60,25 @@ def export(shard: Shard, links: list[sessions.StoredLink]) -> list[Array]:
         [snapshots.meta_of(job), [*map(astuple, snapshots.placements_of(job))], job.last_crash]
         for job in shard.jobs.values()
     ]
-    return [each.copy() for each in sessions.to_arrays([jobs, sessions.export(shard, links)])]
+    scans = [_scanned_by(link.session) for link in links]
+    state = [jobs, scans, sessions.export(shard, links)]
+    return [each.copy() for each in sessions.to_arrays(state)]
 
 
 def restore(shard: Shard, arrays: list[Array], new_link: sessions.NewLink, now: float) -> None:
-    jobs, exported = sessions.from_arrays({at: [each] for at, each in enumerate(arrays)})
+    jobs, scans, exported = sessions.from_arrays({at: [each] for at, each in enumerate(arrays)})
     for job, (meta, placements, last_crash) in zip([*shard.jobs.values()], jobs, strict=True):
         replacements = job.replacements
         job.clear()
         snapshots.describe(job, meta, [Entry(*each) for each in placements])
         job.last_crash, job.replacements = last_crash and Crash(*last_crash), replacements
         shard.put(job)
-    sessions.resume(shard, new_link, exported, now)
+        for table in job.store.tables.values():
+            table.scans = 0
+    for link, ids in zip(sessions.resume(shard, new_link, exported, now), scans, strict=True):
+        for id in ids:
+            assert link.session.job is not None
+            link.session.begin_scan(link.session.job.store.tables[id])
 
 
 def snapshot(job: Job | None) -> Iterator[Message]:
@@ -110,6 +128,14 @@ class Loader:
     def finish(self) -> None:
         if self._job is not None and self._entry is not None:
             snapshots.note_unfilled(self._job.store, self._entry)
+
+
+def _scanned_by(session: Session) -> list[int]:
+    """Returns a table's id for each scan, unless that table is gone."""
+    job = session.job
+    if job is None or session.shard.jobs.get(job.name) is not job or session.link not in job.links:
+        return []
+    return [each.id for each in session.scans.elements() if job.store.tables.get(each.id) is each]
 
 
 def _packed(op: str, value: Any) -> Message:

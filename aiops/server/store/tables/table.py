@@ -80,6 +80,12 @@ class Table:
             return False
         return self.count() < self.storage.index.height * _SHRUNK_SHARE
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether `pack()` would leave every row in its place."""
+        index = self.storage.index
+        return index.height == len(index) and not self._ageing.has_expired_rows()
+
     def count(self) -> int:
         """The number of rows. While expired ones linger in a large table, it is an estimate."""
         return self._ageing.estimate()
