@@ -22,7 +22,7 @@ def trusted(reports: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
         earlier = found.get(report["name"], {})
         found[report["name"]] = {
             **{key: value for key, value in report.items() if key not in ("name", "uid")},
-            "problem": report["problem"] or earlier.get("problem"),
+            "problem": _joined(earlier.get("problem"), report["problem"]),
         }
     return found
 
@@ -59,3 +59,9 @@ def _dissolve_at(settings: Settings, address: str) -> None:
         run_blocking(cluster.ask_each(cluster.channels, "dissolve", {}, "deleting"))
     finally:
         cluster.abort("it has its answer")
+
+
+def _joined(*problems: str | None) -> str | None:
+    """Each server knows only why its own shards lack backups, and all miss the same server."""
+    parts = (part for problem in problems if problem for part in problem.split("; "))
+    return "; ".join(dict.fromkeys(parts)) or None

@@ -129,10 +129,11 @@ class JobHost:
 
     def standing(self) -> dict[str, Any]:
         standing = self.council.standing()
+        problems = self._unreached(), None if standing["survives"] else self._hindrance()
         return standing | {
             "has_majority": self.council.has_majority,
             "failovers": self.failovers,
-            "problem": self._unreached() or (None if standing["survives"] else self._hindrance()),
+            "problem": "; ".join(filter(None, problems)) or None,
         }
 
     def is_lost_for_good(self, shard: int) -> bool:
