@@ -36,6 +36,7 @@ class Backup:
     ) -> None:
         self.machine, self.is_whole, self.has_failed = machine, not is_new, False
         self.bond: Bond
+        self.expected_bytes = 0  # What its primary had at the snapshot.
         self.orphaned_seconds = 0.0  # Since its pipe has closed.
         self._host, self._share, self._on_whole = host, share, on_whole
         self._loader = Loader(machine.shard) if is_new else None
@@ -43,6 +44,12 @@ class Backup:
         self._loading: Work[None] | None = None
         self._silent_seconds = self._since_ack = 0.0
         machine.relay.forward = None
+
+    @property
+    def coming_bytes(self) -> int:
+        """The memory that the rest of its snapshot will take."""
+        is_loading = not (self.is_whole or self.has_failed) and self.bond.is_open
+        return max(0, self.expected_bytes - self.machine.memory.own_bytes) * is_loading
 
     def follow(self, bond: Bond, early: Iterable[Message] = ()) -> None:
         self.bond, bond.listener = bond, self

@@ -17,6 +17,7 @@ from aiops.server.replication.council import Council
 from aiops.server.replication.machine import Machine
 from aiops.server.replication.ports import Host, Pipe, PipeEnd
 from aiops.server.replication.primary import Primary
+from aiops.server.replication.retries import Probed
 from aiops.server.store.memory import Memory
 from wire import WireError
 from wire.frames import field
@@ -79,12 +80,11 @@ class Copies:
             yield number, False, backup.machine.shard
 
     def accept_pipe(self, sender: int, fields: dict[str, Any], pipe: Pipe) -> PipeEnd:
-        """Begins a new backup."""
-        map, number, token = (
-            self.council.map,
-            field(fields, "shard", int),
-            field(fields, "token", str),
-        )
+        """Begins a new backup, or says whether there is room for one."""
+        if fields.get("probe") is True:
+            return Probed(pipe, self._refusal(field(fields, "bytes", int)) is None)
+        map, number = self.council.map, field(fields, "shard", int)
+        token = field(fields, "token", str)
         if not 0 <= number < len(map.shards) or token in self._backups:
             raise WireError(f"job {map.job!r} has no shard {number}, or that backup already")
         epoch, is_primary = (
@@ -97,7 +97,7 @@ class Copies:
             if at == number and epoch <= map.epoch and old not in self._named:
                 self._drop_backup(old)
         incarnation, position = field(fields, "incarnation", str), field(fields, "position", int)
-        needed, memory = field(fields, "bytes", int), self._host.memory
+        refusal = self._refusal(needed := field(fields, "bytes", int))
         machine = Machine(self._host, map.shards[number], incarnation, position)
 
         def keep() -> None:
@@ -106,10 +106,10 @@ class Copies:
         backup = Backup(self._host, machine, True, self._share, keep)
         backup.bond = bond = Bond(backup)
         bond.pipe, self._backups[token] = pipe, (number, backup)
-        try:
-            memory.require(needed, "it")
-        except Error as error:
-            self._host.soon(functools.partial(backup.refuse, str(error)))
+        if refusal is None:
+            backup.expected_bytes = needed
+        else:
+            self._host.soon(functools.partial(backup.refuse, refusal))
         return bond
 
     def adopt(self, map: ShardMap) -> None:
@@ -166,6 +166,15 @@ class Copies:
     def _machines(self) -> list[Machine]:
         primaries = [each.machine for _, each in self._primaries.values()]
         return primaries + [each.machine for _, each in self._backups.values()]
+
+    def _refusal(self, nbytes: int) -> str | None:
+        """Returns why a new backup does not fit, beside those that are on their way."""
+        coming = sum(each.coming_bytes for _, each in self._backups.values())
+        try:
+            self._host.memory.require(nbytes, "it", coming)
+        except Error as error:
+            return str(error)
+        return None
 
     def _share(self) -> int:
         """Returns one copy's part of the free memory. All of them grow at the same time, and each

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from aiops.protocol.shard_map import Copy
 from aiops.server.replication import transfer
@@ -12,7 +15,8 @@ from aiops.server.replication.bond import Bond
 from aiops.server.replication.council import Council
 from aiops.server.replication.logged_link import MESSAGE_BYTES
 from aiops.server.replication.machine import Machine
-from aiops.server.replication.ports import Host
+from aiops.server.replication.ports import Host, Pipe, PipeEnd
+from aiops.server.replication.retries import Retry
 from wire import Message
 from wire.outbox import payload_bytes
 
@@ -20,7 +24,6 @@ log = logging.getLogger("aiops.server")
 
 ACK, REFUSED, WHOLE = "ack", "refused", "whole"
 STALL_SECONDS = 3.0  # A little longer than the council waits for a silent server.
-_RETRY_SECONDS, _REFUSED_RETRY_SECONDS = 1.0, 5.0
 _CAUGHT_UP_BYTES = 4 << 20
 _BACKLOG_BYTES_MAX = 64 << 20  # Or the shard's own size, for a backup that is being made.
 
@@ -36,6 +39,7 @@ class Follower:
         self.is_whole = False  # It has said so.
         self.held: list[Message] | None = None  # The log, while its snapshot is on the way.
         self.behind_bytes = 0
+        self.allowed_bytes = math.inf  # Of `behind_bytes`, while it catches up.
         self.silent_seconds = 0.0
         self.room: tuple[int, int] | None = None  # Its server's limit, and what it may grow to.
         self.refusal: str | None = None
@@ -54,6 +58,11 @@ class Follower:
         else:
             self.held.append(message)
 
+    def is_too_far_behind(self, most_bytes: float) -> bool:
+        if not self.is_awaited:
+            most_bytes = min(most_bytes, self.allowed_bytes)
+        return self.behind_bytes > most_bytes and self.bond.is_open
+
     def end_snapshot(self) -> None:
         held, self.held = self.held or [], None
         for message in (Message(WHOLE, 0, {}), *held):
@@ -69,8 +78,12 @@ class Follower:
         elif message.op == ACK:
             self.acked, self.is_whole = message.get("position", int), message.get("whole", bool)
             self.room = message.get("limit", int), message.get("ceiling", int)
+            before = self.behind_bytes
             while self._sizes and self._sizes[0][0] <= self.acked:
                 self.behind_bytes -= self._sizes.popleft()[1]
+            # The log may grow half as fast as it is run, or a slower backup would never catch up.
+            allowed = min(self.allowed_bytes, before) - (before - self.behind_bytes) / 2
+            self.allowed_bytes = max(allowed, _CAUGHT_UP_BYTES / 2) if self.is_whole else math.inf
         else:
             self.early.append(message)
 
@@ -96,7 +109,7 @@ class Followers:
         self.problem: str | None = None  # Why the last backup could not be made.
         self._host, self._council, self._number, self._machine = host, council, number, machine
         self._on_change = on_change
-        self._avoided: dict[int, float] = {}  # By server: the seconds until it is tried again.
+        self._retries: dict[int, Retry] = {}  # By server.
 
     @property
     def safe_position(self) -> int:
@@ -114,7 +127,7 @@ class Followers:
     @property
     def is_backlogged(self) -> bool:
         most = max(_BACKLOG_BYTES_MAX, self._machine.memory.own_bytes)
-        return any(each.behind_bytes > most and each.bond.is_open for each in self.all)
+        return any(each.is_too_far_behind(most) for each in self.all)
 
     @property
     def only_backup(self) -> Follower | None:
@@ -137,22 +150,20 @@ class Followers:
         named = self._council.map.backups[self._number]
         if any(each.copy != named or not each.bond.is_open for each in self.all):
             return None
-        return self._council.choose_backup(self._number, self._avoided)
+        avoided = [server for server, retry in self._retries.items() if not retry.is_due]
+        return self._council.choose_backup(self._number, avoided)
 
     def add(self, server: int) -> None:
         """Sends a snapshot of the settled shard. The log from here on follows it."""
-        host, machine, map = self._host, self._machine, self._council.map
+        host, machine = self._host, self._machine
         copy = Copy(server, host.random.randbytes(12).hex())
         follower = Follower(copy, machine.position, self._on_change)
         follower.bond, follower.held = Bond(follower), []
         fields = {
-            "shard": self._number,
-            "epoch": map.epoch,
-            "primary": map.primaries[self._number].token,
+            **self._opening(),
             "token": copy.token,
             "incarnation": machine.shard.incarnation,
             "position": machine.position,
-            "bytes": machine.memory.own_bytes,
         }
         self.all.append(follower)
         follower.bond.pipe = pipe = host.open_pipe(server, fields, follower.bond)
@@ -167,7 +178,8 @@ class Followers:
         self.all.append(follower)
 
     def age(self, seconds: float) -> None:
-        self._avoided = {at: left - seconds for at, left in self._avoided.items() if left > 0}
+        for server, retry in self._retries.items():
+            retry.age(seconds, functools.partial(self._could_use, server))
         for follower in self.all:
             follower.silent_seconds += seconds
             if follower.silent_seconds > STALL_SECONDS:
@@ -193,22 +205,40 @@ class Followers:
                     follower.is_awaited, follower.awaited_from = True, self._machine.position
                 if follower.is_awaited and follower.acked >= follower.awaited_from:
                     follower.is_offered, self.problem = True, None
+                    self._retries.pop(copy.server, None)
                     council.offer_backup(number, copy)
 
     def close(self) -> None:
         while self.all:
             self.all.pop().bond.close()
+        while self._retries:
+            self._retries.popitem()[1].close()
+
+    def _opening(self) -> dict[str, Any]:
+        map = self._council.map
+        return {
+            "shard": self._number,
+            "epoch": map.epoch,
+            "primary": map.primaries[self._number].token,
+            "bytes": self._machine.memory.own_bytes,
+        }
+
+    def _open_probe(self, server: int, end: PipeEnd) -> Pipe:
+        return self._host.open_pipe(server, {**self._opening(), "probe": True}, end)
+
+    def _could_use(self, server: int) -> bool:
+        others = self._retries.keys() - {server}
+        return self._council.choose_backup(self._number, others) == server
 
     def _note_failure(self, follower: Follower) -> None:
-        server, seconds = follower.copy.server, _RETRY_SECONDS
+        server = follower.copy.server
         address = self._council.map.servers[server].address
         problem = f"shard {self._number} has no backup at {address}: "
         problem += follower.refusal or "the connection to it failed"
-        if follower.refusal is not None:
-            seconds = _REFUSED_RETRY_SECONDS
-            if problem != self.problem:
-                log.warning("job %r: %s", self._council.map.job, problem)
-        self.problem, self._avoided[server] = problem, seconds
+        if follower.refusal is not None and problem != self.problem:
+            log.warning("job %r: %s", self._council.map.job, problem)
+        self.problem, retry = problem, Retry(functools.partial(self._open_probe, server))
+        self._retries.setdefault(server, retry).note_failure()
 
     def _remove(self, follower: Follower) -> None:
         if follower in self.all:
