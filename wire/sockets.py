@@ -20,11 +20,15 @@ def tune(sock: socket.socket) -> bool:
     loopback = False
     with contextlib.suppress(OSError, AttributeError):  # Not every system has these.
         loopback = ipaddress.ip_address(sock.getpeername()[0]).is_loopback
-        unsent = _UNSENT_BYTES_MAX_ON_LOOPBACK if loopback else UNSENT_BYTES_MAX
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, unsent)
+        limit_unsent(sock, _UNSENT_BYTES_MAX_ON_LOOPBACK if loopback else UNSENT_BYTES_MAX)
         if loopback:  # It has no congestion, and BBR's pacing timers slow it by a third.
             use_reno(sock)
     return loopback
+
+
+def limit_unsent(sock: socket.socket, nbytes: int) -> None:
+    with contextlib.suppress(OSError, AttributeError):  # Not every system has it.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, nbytes)
 
 
 def use_reno(sock: socket.socket) -> None:

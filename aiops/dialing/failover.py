@@ -22,6 +22,7 @@ from aiops.dialing.search import Search, Whereabouts
 from aiops.protocol.shard_map import ShardMap
 from wire import Message
 from wire.ledger import SILENCE_SECONDS
+from wire.sockets import limit_unsent
 from wire.tls import Stream, socket_of
 
 log = logging.getLogger("aiops.client")
@@ -31,6 +32,7 @@ T = TypeVar("T")
 _PAUSE_SECONDS = 0.02  # Between two rounds of asking.
 _LONG_PAUSE_SECONDS = 0.25  # Once it has taken longer than any failover does.
 _STOP_SECONDS = 2.0
+_UNSENT_BYTES_MAX = 64 << 10
 # Something else may have taken a dead server's port, which must not end the job.
 _PASSING = errors.ServerUnavailable, errors.AccessDenied, errors.ProtocolError
 
@@ -180,6 +182,8 @@ class ShardDialer(Dialer):
     def _refill(self, handshake: Handshake, received: int, patience: float) -> None:
         """It may be gigabytes, so its time does not count while it makes progress."""
         start = time.monotonic()
+        # The wait for the answer must not begin while a slow link has megabytes left to send.
+        limit_unsent(socket_of(handshake.stream), _UNSENT_BYTES_MAX)
         handshake.allow(patience)
         with self._refilling:
             handshake.send(messages := self.journal.refill(received), patience)

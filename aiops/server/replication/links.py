@@ -160,6 +160,7 @@ class RefillLink(_Receiver):
 
     def after_read(self) -> None:
         self._primary.awaits_refill(self._client, self._attempt)
+        self._connection.listen()  # On a slow link, a whole tensor takes longer than the grace.
 
     def expel(self, error: errors.Error, why: str) -> None:
         self._say(Message("error", 0, errors.to_fields(error)))

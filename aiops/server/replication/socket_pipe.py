@@ -20,6 +20,7 @@ OWN = -1  # The request number of messages that are about a pipe, and not for it
 
 _GREETING_SECONDS = 5.0
 _FAREWELL_SECONDS = 2.0
+_LISTEN_SECONDS = 1.0
 _PROBE_SECONDS, _DEAD_SECONDS = 5, 20
 
 
@@ -36,6 +37,7 @@ class SocketPipe:
         self.on_problem: Callable[[str], None] | None = None
         self._pipes = pipes
         self._outbox = Outbox()
+        self._since_listening = 0.0
         self._call: Call | None = None
         self._connection: Connection | None = None
         pipes.add(self)
@@ -50,6 +52,11 @@ class SocketPipe:
     def age(self, seconds: float) -> None:
         if self._call is not None and self._connection is None:
             self._call.age(seconds, _GREETING_SECONDS)
+        self._since_listening += seconds
+        # A tensor that trickles in is a sign of life too.
+        if self._connection is not None and self._since_listening >= _LISTEN_SECONDS:
+            self._since_listening = 0.0
+            self._connection.listen()
 
     def send(self, message: Message) -> None:
         if self.is_open:
