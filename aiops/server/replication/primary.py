@@ -182,10 +182,10 @@ class Primary:
         self._review()
         if self.followers.is_stalled:  # Another server may have the shard by now.
             self._send_all_away()
-        if not self.is_serving:
-            return
-        self._age_clients(seconds)
-        if self._is_refilling:
+        if self.is_serving:
+            self._age_clients(seconds)  # That may begin a swap, after which nothing is logged.
+        if not self.is_serving or self._is_refilling:
+            self._stop_clock()
             return
         job, self._since_tick = self.machine.job, self._since_tick + seconds
         is_late = self._since_tick >= _IDLE_TICK_SECONDS
@@ -205,6 +205,10 @@ class Primary:
 
     def _now(self) -> float:
         return self._host.now() + self._time_shift
+
+    def _stop_clock(self) -> None:
+        """No trainer is to blame for the time in which it could not be served."""
+        self._time_shift = self.machine.now - self._host.now()
 
     def _circumstances(self) -> dict[str, Any]:
         """Returns the time, and the memory that the tightest of the copies' servers has."""

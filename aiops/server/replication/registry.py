@@ -61,8 +61,11 @@ class Registry:
         for pipe in list(self._process.pipes):
             pipe.age(seconds)
         for host in list(self._hosts.values()):
-            host.tick(seconds)
-            self._review(host)
+            try:
+                host.tick(seconds)
+                self._review(host)
+            except Exception:  # The other jobs must not miss their heartbeats.
+                log.exception("job %r: its timer has failed", host.map.job)
         self._send_readers_on()
 
     def disconnect(self) -> None:
