@@ -19,6 +19,7 @@ from wire import Message
 log = logging.getLogger("aiops.server")
 
 _SILENCE_SECONDS = 10.0  # A primary logs the time several times a second.
+_TURN_SECONDS = 0.02  # Whatever has piled up, the server's heartbeats must go on.
 _ACK_SECONDS = 0.5  # A sign of life, while a long message or a snapshot comes.
 
 
@@ -42,6 +43,7 @@ class Backup:
         self._loader = Loader(machine.shard) if is_new else None
         self._inbox: deque[Message] = deque()
         self._loading: Work[None] | None = None
+        self._is_scheduled = False
         self._silent_seconds = self._since_ack = 0.0
         machine.relay.forward = None
 
@@ -63,7 +65,7 @@ class Backup:
 
     def after_read(self) -> None:
         self._silent_seconds = 0.0
-        if self._inbox and self._loading is None:
+        if self._inbox and not self._is_scheduled:
             self._catch_up()
 
     def closed(self) -> None:
@@ -107,21 +109,23 @@ class Backup:
         self.machine.note()
         self._acknowledge()
         if not is_done:
+            self._is_scheduled = True
             self._host.soon(self._go_on)
 
     def _go_on(self) -> None:
-        if self._loading is not None:
+        self._is_scheduled = False
+        if self._inbox or self._loading is not None:
             self._catch_up()
 
     def _run_inbox(self) -> bool:
-        """Says whether it is through, or else has done one slice of long work."""
-        machine = self.machine
+        """Says whether it is through, or else has done enough for one turn."""
+        machine, stop = self.machine, self._host.now() + _TURN_SECONDS
         while True:
             for _ in self._loading or ():
                 return False
             self._loading = None
-            if not self._inbox:
-                return True
+            if not self._inbox or self._host.now() > stop:
+                return not self._inbox
             message = self._inbox.popleft()
             if self._loader is not None and message.op == WHOLE:
                 self._loader.finish()
