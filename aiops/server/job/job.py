@@ -230,7 +230,8 @@ class Job:
         self.backlog.start(tidying())
 
     def tidy_shrunken_tables(self) -> None:
-        for table in self.store.tables.values():
+        """It waits for a pause to end, as it would move rows behind the cursor of a save."""
+        for table in () if self.pauses else self.store.tables.values():
             if not self.backlog.tasks and table.has_shrunk:
                 self.tidy(table)
 
