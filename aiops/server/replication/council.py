@@ -304,7 +304,11 @@ class Council:
             for shard, copy in self._offers.items()
             if map.primaries[shard] == old.primaries[shard] and map.backups[shard] != copy
         }
-        self._drops = {(shard, copy) for shard, copy in self._drops if map.backups[shard] == copy}
+        self._drops = {
+            (shard, copy)
+            for shard, copy in self._drops
+            if map.primaries[shard] == old.primaries[shard] and map.backups[shard] == copy
+        }
         self._revivals = {
             shard: pair for shard, pair in self._revivals.items() if pair[0] in self._copies(shard)
         }

@@ -451,6 +451,28 @@ def test_a_server_that_has_missed_a_restart_does_not_bring_the_old_voter_back():
     assert [id for id, _ in itertools.groupby(ids)] == ["id2", net.processes[2].id]
 
 
+def test_a_replaced_primary_forgets_that_it_wanted_its_backup_dropped():
+    net = settled()
+    before, net.is_tending = net.map, False
+    net.council(0).offer_swap(0)
+    net.run(1)
+    # The new primary is cut off, and next hears of a map with the same backup.
+    net.isolate(1)
+    net.council(1).drop_backup(0, before.primaries[0])
+    net.run(3)
+    assert net.map.primaries[0] == before.primaries[0]
+    net.council(0).offer_backup(0, net.new_copy(2, 0))
+    net.run(1)
+    net.council(0).offer_swap(0)
+    net.run(1)
+    assert net.map.backups[0] == before.primaries[0]
+    net.heal()
+    net.run(1)
+    net.council(2).offer_backup(1, net.new_copy(1, 1))
+    net.run(1)
+    assert net.council(1).standing()["survives"]
+
+
 def test_the_end_reaches_all():
     net = settled()
     net.freeze(2)

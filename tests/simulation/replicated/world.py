@@ -49,6 +49,7 @@ class ReplicatedWorld(Scripted):
         per_shard = (1 + 2 * len(self.names)) * (self.world_size + steps)
         self._length = per_shard * len(self.ids)  # About so many messages will be sent.
         self._next_fault = random.randrange(self._length // self._server_faults_left)
+        self._ever_lost = set()
         self._breaks_left = 0  # Of clients' connections, soon.
         self._spare_seconds = 0.0  # That may pass while there is something else to do.
         self._tick_rate = random.choice((0.01, 0.1, 0.3)) * 0.5 / self.tick_seconds
@@ -206,6 +207,7 @@ class ReplicatedWorld(Scripted):
         has_majority = 2 * sum(bool(self.disks) or each.is_alive for each in left) > len(voters)
         if has_majority and not self.lost_shards():
             return False
+        self._ever_lost.update(self.lost_shards())
         assert self._may_lose, f"one fault has cost shards {self.lost_shards()}, or the majority"
         return True
 
@@ -276,6 +278,8 @@ class ReplicatedWorld(Scripted):
             self.tick()
             while self.step():
                 pass
+            if not self.is_beyond_help():  # A vote that nobody knew to be chosen has saved it.
+                break
             councils = [each.council for each in self.processes if each.council and each.is_alive]
             told = {shard for each in councils for shard in each.standing()["lost"]}
             if not (self.due or any(each.standing()["survives"] for each in councils)) and (
@@ -291,7 +295,8 @@ class ReplicatedWorld(Scripted):
     def stopped(self, client):
         if client.error is not None and client.error["code"] == "lost":
             self.seen["told of a loss"] += 1
-            assert client.error["shard"] in self.lost_shards(), "a shard that lives is called lost"
+            self.is_beyond_help()
+            assert client.error["shard"] in self._ever_lost, "a shard that lives is called lost"
         elif not (client.error and self._may_lose and self.is_beyond_help()):
             super().stopped(client)
 
