@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from aiops.protocol.shard_map import ShardMap
@@ -41,32 +42,37 @@ class Whereabouts:
 
 
 class Search:
-    """One search for a shard's primary. A server that does not answer is left out for as long as it
-    was waited for, and is then given twice the time, since it may only be far away or busy."""
+    """One search for a shard's primary. A holder that does not answer is left out for as long as it
+    was waited for, and is given ever more time, since it may only be far away or busy."""
 
     def __init__(self, whereabouts: Whereabouts, shard: int) -> None:
         self._whereabouts, self._shard = whereabouts, shard
-        self._patience: dict[str, float] = {}
-        self._left_out_until: dict[str, float] = {}
+        self._silences: Counter[str] = Counter()
+        self._silent_at: dict[str, float] = {}
         self._turn = shard
 
     def next_round(self, now: float) -> list[str]:
         """Returns whom to ask now: the shard's holders, and in turn one of the other servers, which
         may know a newer map."""
+
+        def has_rested(address: str, seconds: float) -> bool:
+            return address not in self._silent_at or now - self._silent_at[address] >= seconds
+
         holders = self._whereabouts.holders(self._shard)
-        due = [
+        # Waiting for a silent server that has lost the shard would only hold up its successor.
+        others = [
             address
             for address in self._whereabouts.all_addresses
-            if self._left_out_until.get(address, now) <= now
+            if address not in holders and has_rested(address, SILENCE_SECONDS)
         ]
-        others = [address for address in due if address not in holders]
         self._turn += 1
         other = [others[self._turn % len(others)]] if others else []
-        return [address for address in holders if address in due] + other
+        return [each for each in holders if has_rested(each, self.patience(each))] + other
 
     def patience(self, address: str) -> float:
-        return self._patience.get(address, _PATIENCE_SECONDS_MIN)
+        doublings = min(max(self._silences[address] - 1, 0), 8)
+        return min(_PATIENCE_SECONDS_MIN * (1 << doublings), SILENCE_SECONDS)
 
     def note_silent(self, address: str, now: float) -> None:
-        self._left_out_until[address] = now + (waited := self.patience(address))
-        self._patience[address] = min(2 * waited, SILENCE_SECONDS)
+        self._silences[address] += 1
+        self._silent_at[address] = now
