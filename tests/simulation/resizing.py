@@ -64,6 +64,8 @@ class Line(MemoryLink):
         return self.requests[number]
 
     def carry_up(self):
+        if not self.upward:  # Its sender has hung up since this event was chosen.
+            return
         message, session = as_received(self.upward.popleft()), self.session
         self.actor.world.trace(self.actor, "to", self.address, message.op, message.fields)
         if self.open and message.tensors:
