@@ -13,6 +13,7 @@ from aiops.errors import (
     Dropped,
     Error,
     JobDeleted,
+    JobMoved,
     Mismatch,
     ServerUnavailable,
     job_exists,
@@ -213,7 +214,10 @@ class Shard:
         job.delete(
             error or JobDeleted(f"job {job.name!r} was deleted by another client"), but=asker
         )
-        log.info("job %r deleted", job.name)
+        if job.residence.arriving or isinstance(error, JobMoved):
+            log.info("job %r: the part that a resize has left over is freed", job.name)
+        else:
+            log.info("job %r deleted", job.name)
 
     def sweep(self) -> None:
         """Deletes the groups whose members have all gone, however they went, and the jobs whose

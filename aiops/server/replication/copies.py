@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from aiops.errors import Error, ServerUnavailable
+from aiops.protocol.routes import own_name
 from aiops.protocol.shard_map import Copy, ShardMap, founding_token
 from aiops.server.job.job import Job
 from aiops.server.job.shard import Shard
@@ -92,7 +93,9 @@ class Copies:
             map.primaries[number].token == fields.get("primary"),
         )
         if map.ended or (epoch <= map.epoch and not is_primary):
-            raise ServerUnavailable(f"another server has shard {number} of job {map.job!r} now")
+            raise ServerUnavailable(
+                f"another server has shard {number} of job {own_name(map.job)!r} now"
+            )
         for old, (at, _) in [*self._backups.items()]:  # Their primary has given them up.
             if at == number and epoch <= map.epoch and old not in self._named:
                 self._drop_backup(old)
@@ -195,17 +198,17 @@ class Copies:
         backup.stop()
         primary = self._lead(number, token, backup.machine)
         if (former := map.backups[number]) is None:
-            log.warning("job %r: this server has taken over shard %d", map.job, number)
+            log.warning("job %r: this server has taken over shard %d", own_name(map.job), number)
             backup.bond.close()
         else:
-            log.info("job %r: shard %d has moved to this server", map.job, number)
+            log.info("job %r: shard %d has moved to this server", own_name(map.job), number)
             primary.followers.take_over(former, backup.bond)
 
     def _step_down(self, map: ShardMap, number: int, token: str, primary: Primary) -> None:
         del self._primaries[token]
         successor = [each for each in primary.followers.all if each.copy == map.primaries[number]]
         if map.backups[number] != Copy(self._index, token) or not successor:
-            log.warning("job %r: another server has taken over shard %d", map.job, number)
+            log.warning("job %r: another server has taken over shard %d", own_name(map.job), number)
             primary.close()
             _close(primary.machine, discard=True)
             return
@@ -223,7 +226,7 @@ class Copies:
             if (job := read(machine.memory)) is not None:
                 machine.shard.put(job)
         except Error as error:
-            log.error("job %r: shard %d cannot be restored: %s", map.job, number, error)
+            log.error("job %r: shard %d cannot be restored: %s", own_name(map.job), number, error)
             machine.close()
             return
         machine.keeper = self._host.keep(number, token, machine.shard)

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from aiops.protocol.routes import own_name
 from aiops.protocol.shard_map import Copy
 from aiops.server.replication import transfer
 from aiops.server.replication.bond import Bond
@@ -236,7 +237,7 @@ class Followers:
         problem = f"shard {self._number} has no backup at {address}: "
         problem += follower.refusal or "the connection to it failed"
         if follower.refusal is not None and problem != self.problem:
-            log.warning("job %r: %s", self._council.map.job, problem)
+            log.warning("job %r: %s", own_name(self._council.map.job), problem)
         self.problem, retry = problem, Retry(functools.partial(self._open_probe, server))
         self._retries.setdefault(server, retry).note_failure()
 

@@ -36,6 +36,9 @@ class Jobs(Protocol):
     def hear(self, message: Message) -> bool:
         """Takes a council's message. Returns False if its job has ended."""
 
+    def introduction(self, map: ShardMap) -> dict[str, Any]:
+        """Returns the fields that tell of a job, for a server that may not know it."""
+
     def accept_pipe(self, opening: Message, pipe: SocketPipe) -> None: ...
 
     def note_gone(self, address: str) -> None: ...
@@ -66,7 +69,7 @@ class Line:
         elif connection.outbox.queued_bytes < _QUEUED_BYTES_MAX:
             if map.uid not in self._introduced:
                 self._introduced.add(map.uid)
-                fields = {**fields, "map": map.to_fields()}
+                fields = fields | self._jobs.introduction(map)
             _say(connection, "council", fields)
 
     def forget(self, uid: str) -> None:

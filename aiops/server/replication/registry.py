@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiops import checks, errors
+from aiops.protocol.routes import own_name, route_in
 from aiops.protocol.shard_map import Server, ShardMap
 from aiops.server.job.job import Job
+from aiops.server.job.residence import Forward
 from aiops.server.links import Links
 from aiops.server.persistence.folder import StateFolder
 from aiops.server.policy import Policy
@@ -134,11 +136,20 @@ class Registry:
         visitor = Visitor(self.endpoint, self, self._visitors, self._process.pipes)
         return visitor, Message("ok", greeting.request, answer)
 
+    def introduction(self, map: ShardMap) -> dict[str, Any]:
+        """Only a forward leads to a resized job, and a server without a folder loses that."""
+        fields, known = {"map": map.to_fields()}, self._links.shard.forwards.by_name
+        forward = known.get(own_name(map.job))
+        if forward is not None and forward.attempt is None and forward.route.job == map.job:
+            fields["route"] = forward.route.to_fields()
+        return fields
+
     def hear(self, message: Message) -> bool:
         if (host := self._host_for(message)) is None:
             return False
         # Else the sender's address for another server leads here, and that one seems silent.
         if message.get("to", int) == host.index:
+            self._learn_route(message, host.map)
             host.council.hear(message.get("from", int), message.get("body", dict))
             self._review(host)
         return True
@@ -161,6 +172,16 @@ class Registry:
     def note_ended(self, uid: str) -> None:
         if (host := self._hosts.get(uid)) is not None:
             self._retire(host)
+
+    def _learn_route(self, message: Message, map: ShardMap) -> None:
+        if (route := route_in(message.fields, "route")) is None or route.job != map.job:
+            return
+        shard, name = self._links.shard, own_name(map.job)
+        if name not in shard.jobs and not self._named(name):  # Else it would hide that job.
+            try:
+                shard.forwards.keep(Forward(route))
+            except errors.StorageError as error:
+                log.error("job %r: %s", name, error)
 
     def _named(self, name: str) -> list[JobHost]:
         return [host for host in self._hosts.values() if host.map.job == name]
@@ -213,7 +234,9 @@ class Registry:
     def _start(self, host: JobHost) -> None:
         self._hosts[host.map.uid] = host
         places = host.index + 1, len(host.map.servers)
-        log.info("job %r has replicas, and this is its server %d of %d", host.map.job, *places)
+        log.info(
+            "job %r has replicas, and this is its server %d of %d", own_name(host.map.job), *places
+        )
         host.start()
 
     def _review(self, host: JobHost) -> None:
@@ -233,9 +256,13 @@ class Registry:
             if self._stored is not None:
                 self._stored.write_ended(self._ended)
         except errors.StorageError as error:
-            log.error("job %r: %s", host.map.job, error)
+            log.error("job %r: %s", own_name(host.map.job), error)
         for line in self._lines.values():
             line.forget(uid)
         host.close()
         self._links.collector.note_ending()
-        log.info("job %r has ended", host.map.job)
+        name, forwards = host.map.job, self._links.shard.forwards
+        if forwards.route_for(name) or own_name(name) in map(own_name, self.names()):
+            log.info("job %r: the shards that a resize has left over are freed", own_name(name))
+        else:
+            log.info("job %r has ended", own_name(name))
