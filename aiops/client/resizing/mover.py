@@ -56,6 +56,8 @@ async def resize_for(state: ClientState, servers: str | Sequence[str]) -> None:
     state.require_writer(_DOING, idle=True)
     if servers is None:
         raise InvalidType(f"{_DOING} takes a string or a list of HOST:PORT, got None")
+    if isinstance(servers, str | list | tuple) and not servers:
+        raise InvalidArgument(f"{_DOING} got no server; name all that the job is to be on")
     addresses, cluster = named_servers(servers), state.cluster
     if state.settings.dry:
         raise InvalidArgument(f'with transport="null" there is no job on servers for {_DOING}')
@@ -180,7 +182,8 @@ class _Attempt:
             else "It stays where it is"
         )
         where = ",".join(self._addresses)
-        return kind(f"job {self._settings.job!r} could not be moved to {where}: {error}. {outcome}")
+        why = f"{error}{'' if str(error).endswith('?') else '.'}"
+        return kind(f"job {self._settings.job!r} could not be moved to {where}: {why} {outcome}")
 
     async def ask_old_arbiter(self, op: str, fields: Fields) -> Fields:
         self._is_in_doubt = op == "commit_move"
