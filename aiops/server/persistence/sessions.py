@@ -130,12 +130,14 @@ def _resume_job(job: Job, state: JobState, links: dict[int, StoredLink], now: fl
 def _suspend(link: StoredLink) -> ClientState:
     session, ledger = link.session, link.ledger
     job = session.job if session.shard.jobs.get(session.job_name) is session.job else None
+    if job is not None and link not in job.links:  # It has left, perhaps with replies unconfirmed.
+        job = None
     pause = job.pauses.by_link.get(link) if job else None
     queued = [_pack(job, message) for message in link.outbox.take_all()]
     return ClientState(
         link.export(),
         session.export(),
-        has_job=job is not None and link in job.links,
+        has_job=job is not None,
         member=session.member.id if session.member and session.member.present else None,
         pause=pause.round if pause else None,
         received=ledger.received,
