@@ -15,7 +15,8 @@ from aiops.server.replication.sums import LogRelay
 from tests.simulation.replicated.world import ReplicatedWorld
 from tests.simulation.world import MODES, simulate
 
-BATCHES = [range(first, first + 50) for first in range(0, 150, 50)]
+RARE_ORDERS = (7399, 7737)
+BATCHES = [range(first, first + 50) for first in range(0, 150, 50)] + [RARE_ORDERS]
 
 
 @functools.cache
