@@ -78,4 +78,6 @@ def local_servers(count: int) -> Iterator[LocalServers]:
             stack.enter_context(ServerProcess(args, token=token, shielded=True))
             for _ in range(count)
         ]
+        for server in processes:  # All at once, or with replicas they warn of each other.
+            stack.callback(server.process.kill)
         yield LocalServers([process.wait_until_ready() for process in processes], token)
