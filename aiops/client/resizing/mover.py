@@ -210,7 +210,7 @@ class _Attempt:
         now, timeout = time.monotonic(), self._settings.timeout
         self._waiting_since = self._waiting_since if since else now
         if now > self._waiting_since + timeout:
-            raise Timeout(f"it waited {timeout:g} s for {awaited}")
+            raise Timeout(f"it waited {timeout:g} s for {awaited}; a longer timeout allows more")
         self._new.check()
         if now > self._held_at + timeout / 4:  # Until all are still, the job may well change.
             await self._pause.confirm(afresh=not self._is_held)
