@@ -16,7 +16,7 @@ from aiops.server.links import Links, ResumableLink
 from aiops.server.policy import GREETING_BYTES_MAX, GREETING_SECONDS, GREETINGS_MAX, Policy
 from aiops.server.replication.links import admit
 from aiops.server.replication.registry import Registry
-from aiops.server.requests.joining import require_version
+from aiops.server.requests.joining import lost_session, require_version
 from wire import Array, Connection, Message, Receiver, TlsConnection, WireError
 from wire.connection import TlsExpected
 from wire.frames import Descriptor
@@ -204,28 +204,12 @@ class Peer:
     def _resume(self, request: Message) -> None:
         require_version(request)
         links = self._peers.links
-        link, incarnation = (
-            links.resumable.get(request.get("session", str)),
-            links.shard.incarnation,
-        )
-        if link is None and request.get("incarnation", str) != incarnation:
-            name = request.fields.get("job")
-            job = links.shard.jobs.get(name) if type(name) is str else None
-            if job is not None and job.last_crash is not None:
-                raise job.last_crash.error(job.name)
-            raise errors.ConnectionLost(
-                "the server restarted, and has lost this session; connect again"
-            )
-        if link is None:
-            raise errors.Dropped(
-                "the connection was down for longer than the server keeps a session "
-                f"({links.grace_seconds:g} s after a break, or `timeout` of silence), "
-                "and the job went on; connect again"
-            )
+        if (link := links.resumable.get(request.get("session", str))) is None:
+            raise lost_session(links.shard, request, links.grace_seconds)
         received = link.rewind(request.get("attempt", int), request.get("received", int))
         log.info("%s resumed its session", self.connection.peer)
         shared = link.share(request.fields.get("memory"), self.connection.peer)
-        answer = {"received": received, "incarnation": incarnation, **shared}
+        answer = {"received": received, "incarnation": links.shard.incarnation, **shared}
         self._enter(link, Message("ok", request.request, answer))
 
     def _reach_copy(self, greeting: Message) -> None:

@@ -1,6 +1,6 @@
 """What only the shard with the lowest server id does for a job.
 
-Shards never talk to each other. Whatever they must agree on is decided here, once, and carried
+Whatever the shards must agree on about a round or its members is decided here, once, and carried
 to the others by the trainers: any one survivor is enough.
 """
 
