@@ -160,6 +160,11 @@ class Connection(asyncio.BufferedProtocol):
         self._held = held
         self._apply_back_pressure()
 
+    def weigh(self, weight: int) -> None:
+        """Lets it send up to so many times as fast as each other connection on a busy link."""
+        if self._flow is not None:
+            self._flow.weigh(weight)
+
     def detach(self, memory: Array) -> None:
         """Copies what is still being sent from `memory`, so that the caller may change it."""
         if self._frame is not None:

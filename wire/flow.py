@@ -58,6 +58,7 @@ class BoundFinder:
 
     def __init__(self) -> None:
         self.bytes_per_second: float | None = None
+        self.weight = 1  # Connections share a busy link in proportion to this.
         self._last = Progress(0, 0.0, 0.0)
         self._rates: deque[float] = deque(maxlen=_SAMPLES_KEPT)
 
@@ -74,6 +75,7 @@ class BoundFinder:
         self.bytes_per_second = rate
         unsent = _SPARE_BYTES + int(rate * _SLACK_SECONDS)
         in_flight = int(rate * (_QUEUE_SECONDS + _ROUND_TRIPS * now.round_trip_seconds))
+        in_flight += (self.weight - 1) * _SPARE_BYTES
         return Bound(min(unsent, UNSENT_BYTES_MAX), unsent + in_flight)
 
 
@@ -95,6 +97,9 @@ class FlowControl:
     def is_too_slow_to_lend(self) -> bool:
         rate = self._finder.bytes_per_second
         return rate is not None and rate < _LENDING_BYTES_PER_SECOND_MIN
+
+    def weigh(self, weight: int) -> None:
+        self._finder.weight = weight
 
     def adjust(self) -> None:
         """Moves the bound if it is time to. Call it after each write."""

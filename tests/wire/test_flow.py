@@ -64,6 +64,14 @@ def test_a_latecomer_gets_an_even_share() -> None:
     assert share(280 * MBIT, [early, late], 6)[0] == [pytest.approx(140 * MBIT, rel=0.02)] * 2
 
 
+def test_a_link_is_shared_by_weight() -> None:
+    senders = [Sender(0.001, window=64 << 10) for _ in range(5)]
+    senders[0].finder.weight = 8
+    (weighted, *others), wait = share(280 * MBIT, senders, 10)
+    assert others == [pytest.approx(weighted / 8, rel=0.05)] * 4
+    assert wait < 0.06
+
+
 def test_heartbeats_and_one_stall_leave_the_bound_alone() -> None:
     sender = Sender(0.01)
     share(1000 * MBIT, [sender], 2)

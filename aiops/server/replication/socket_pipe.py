@@ -22,6 +22,8 @@ _GREETING_SECONDS = 5.0
 _FAREWELL_SECONDS = 2.0
 _LISTEN_SECONDS = 1.0
 _PROBE_SECONDS, _DEAD_SECONDS = 5, 20
+# Every reply waits for the log, which with an even share would fall behind the gradients.
+_WEIGHT = 8
 
 
 class SocketPipe:
@@ -96,6 +98,7 @@ class SocketPipe:
         self._connection = connection
         connection.on_drained = self._changed
         connection.queued_bytes_max = math.inf  # Acknowledgements must be read meanwhile.
+        connection.weigh(_WEIGHT)
         if (sock := connection.raw_socket) is not None:
             _notice_dead_peer(sock)
         connection.adopt(self._outbox)
