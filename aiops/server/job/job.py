@@ -103,6 +103,12 @@ class Job:
         return self.backlog.midway or self.round.long_work is not None
 
     @property
+    def may_read_later(self) -> bool:
+        """Whether it is a backup, and has no long work that would change rows between turns."""
+        is_backup = self.store.relay is not None and not self.store.relay.is_primary
+        return is_backup and not self.backlog.tasks and self.round.long_work is None
+
+    @property
     def is_between_steps(self) -> bool:
         """Whether the weights are all of one step, or as near to one as they will get."""
         in_round = self.round.begun and (bool(self.roster) or self.round.has_work)

@@ -71,11 +71,13 @@ class Machine:
         return self._handlers[entry.op](entry)
 
     def entries_for(
-        self, link: LoggedLink, message: Message, now: float
+        self, link: LoggedLink, message: Message, now: float, receipt: int | None
     ) -> tuple[Message, Message]:
         """Returns the entry that a primary runs for a client's message, and the one that it
         forwards. That lacks the values of a gradient which is to be summed with others."""
         fields = {"link": link.id, "op": message.op, "fields": message.fields, "now": now}
+        if receipt is not None:
+            fields["receipt"] = receipt
         entry = Message("request", message.request, fields, message.tensors)
         if message.op in _PUSHES:
             is_term = link.session.job is not None and link.session.job.has_rounds
@@ -119,6 +121,8 @@ class Machine:
         link, self.now = self._link(entry), entry.get("now", float)
         message = Message(entry.get("op", str), entry.request, entry.get("fields", dict))
         link.ledger.received += 1
+        if "receipt" in entry.fields:
+            link.ledger.confirm(entry.get("receipt", int))
         if not link.is_open:
             return
         try:

@@ -60,6 +60,8 @@ class Primary:
         self._since_tick = 0.0
         self._empty_seconds = 0.0 if machine.position else _EMPTY_SECONDS - _UNUSED_SECONDS
         machine.relay.forward = self.followers.forward
+        if machine.job is not None:
+            machine.job.store.finish_reading()
         self._await_refills()
 
     @property
@@ -91,7 +93,7 @@ class Primary:
     def resume(self, request: Message) -> tuple[Client, Refill | None]:
         """Gives up a session's connection for a new one. With a `Refill`, that is for sending
         gradients again, up to `refilled()`. Else `attach()` follows."""
-        if not self.is_serving:
+        if not self.is_serving:  # One that awaits refills lets them in.
             self._require_serving()
         self._require_not_replaced(request)
         if (client := self.clients.get(request.get("session", str))) is None:
@@ -145,7 +147,8 @@ class Primary:
         if message.op == "goodbye":
             self.end(client, "closed its connection")
         else:
-            self._enter(*self.machine.entries_for(client.link, message, self._now()))
+            receipt, client.receipt = client.receipt, None
+            self._enter(*self.machine.entries_for(client.link, message, self._now(), receipt))
             nbytes = MESSAGE_BYTES + payload_bytes(message)
             client.note(self.machine.position, received_bytes=nbytes)
             self._waiting[client], self._has_news = None, True

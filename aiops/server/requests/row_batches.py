@@ -71,6 +71,8 @@ def pull_ids(session: Session, message: Message) -> None:
             tensors = batch.gather_changed(*checksums)
         elif shared is not None and link.may_touch():
             batch.gather(shared)
+        elif job.may_read_later:
+            tensors = [job.store.read_later(batch, np.empty(batch.size, FLOAT32))]
         else:
             tensors = [batch.gather(np.empty(batch.size, FLOAT32))]
         if member is not None and member.present:

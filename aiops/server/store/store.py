@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Protocol, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
 
 from aiops.optim import Optimizer
 from aiops.protocol.pieces import Piece
@@ -17,7 +18,7 @@ from aiops.server.store.memory import Memory
 from aiops.server.store.parameter import Parameter
 from aiops.server.store.plan import StepPlan
 from aiops.server.store.relay import Relay
-from aiops.server.store.tables import Table
+from aiops.server.store.tables import RowBatch, Table
 from wire import Array
 
 T = TypeVar("T")
@@ -50,9 +51,11 @@ class Store:
         self.relay: Relay | None = None  # In a copy of a replicated shard.
         self._readers = readers  # A live view, as clients come and go.
         self._charged_bytes: dict[int, int] = {}  # By parameter. A table charges for itself.
+        self._unread: WeakValueDictionary[tuple[RowBatch, int], Array] = WeakValueDictionary()
 
     def apply(self, change: Change[T]) -> T:
         """Makes a change, once no reply can be torn by it, and tells the mirrors' feeds."""
+        self.finish_reading()
         for feed in self.feeds:
             feed.note(change)
         if (memory := change.overwrites()) is not None:
@@ -61,6 +64,17 @@ class Store:
                     reader.freeze(memory)
                 reader.detach(memory)
         return change.write()
+
+    def read_later(self, batch: RowBatch, target: Array) -> Array:
+        """Gathers the rows only before the next change, and only if `target` is still in use then.
+        A backup's replies are mostly confirmed and dropped before that."""
+        self._unread[batch, id(target)] = target
+        return target
+
+    def finish_reading(self) -> None:
+        while self._unread:
+            (batch, _), target = self._unread.popitem()
+            batch.gather(target)
 
     def holds(self, target: Target) -> bool:
         return target is self.tables.get(target.id) or target is self.parameters.get(target.id)
@@ -98,6 +112,7 @@ class Store:
 
     def remove(self, id: int) -> None:
         """Removes a parameter or table, if this shard has it, and gives its memory back."""
+        self.finish_reading()
         for feed in self.feeds:
             feed.lose(id)
         if self.parameters.pop(id, None) is not None:
@@ -132,6 +147,7 @@ class Store:
 
     def release(self) -> None:
         """Removes everything, and gives its memory back."""
+        self.finish_reading()
         for feed in list(self.feeds):
             feed.close()
         self.parameters.clear()

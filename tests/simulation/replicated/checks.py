@@ -96,6 +96,8 @@ def _weights(machine):
 
 
 def _replies(machine):
+    if machine.job is not None:
+        machine.job.store.finish_reading()
     return {
         id: [_counts(link), link.outbox.queued_bytes]
         + [

@@ -108,8 +108,9 @@ class Sums:
     def restored(
         cls, tables: Sequence[Table], sizes: Sequence[int], ids: Array, values: Array, counts: Array
     ) -> Sums:
-        """Takes what `packed()` or `of_table()` gave."""
+        """Takes over what `packed()` or `of_table()` gave."""
         sums = cls(tables, sizes)
-        sums.batch.ids[:], sums.values[:], sums.counts[:] = ids, values.reshape(-1), counts
+        sums.batch.ids[:], sums.counts[:] = ids, counts
+        sums.values = np.require(values.reshape(sums.values.shape), np.float32, "CAW")
         sums.batch.pieces[:, SIZE] = sizes
         return sums
