@@ -51,6 +51,7 @@ class Progress(NamedTuple):
 class Bound(NamedTuple):
     unsent_bytes: int
     total_bytes: int  # Unsent or unacknowledged.
+    extra_bytes: int  # On top of that, for its weight.
 
 
 class BoundFinder:
@@ -75,8 +76,8 @@ class BoundFinder:
         self.bytes_per_second = rate
         unsent = _SPARE_BYTES + int(rate * _SLACK_SECONDS)
         in_flight = int(rate * (_QUEUE_SECONDS + _ROUND_TRIPS * now.round_trip_seconds))
-        in_flight += (self.weight - 1) * _SPARE_BYTES
-        return Bound(min(unsent, UNSENT_BYTES_MAX), unsent + in_flight)
+        extra = (self.weight - 1) * _SPARE_BYTES
+        return Bound(min(unsent, UNSENT_BYTES_MAX), unsent + in_flight, extra)
 
 
 class FlowControl:
@@ -122,7 +123,8 @@ class FlowControl:
             return
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, bound.unsent_bytes)
         if bound.total_bytes <= (most := settable_buffer_bytes()):
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, bound.total_bytes // 2)  # Doubled.
+            nbytes = min(bound.total_bytes + bound.extra_bytes, most)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, nbytes // 2)  # It is doubled.
         elif most:  # The kernel may grow the buffer further than a process may set it.
             sock.setsockopt(socket.SOL_SOCKET, _SO_BUF_LOCK, 0)
 

@@ -28,7 +28,7 @@ class Sender:
         self.acked += nbytes
         self.seconds += seconds
         bound = self.finder.update(Progress(int(self.acked), self.seconds, self.round_trip))
-        self.window = self.window if bound is None else bound.total_bytes
+        self.window = self.window if bound is None else bound.total_bytes + bound.extra_bytes
         return bound
 
 
@@ -131,6 +131,17 @@ def test_a_bound_too_large_to_set_is_left_to_the_kernel(
     control.follow(Progress(3_000_000_000, 2, 0.001))
     assert not sock.getsockopt(socket.SOL_SOCKET, flow._SO_BUF_LOCK)
     assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT) == 1 << 20
+
+
+@linux_only
+def test_a_weight_adds_only_what_can_be_set(
+    pair: tuple[socket.socket, socket.socket], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(flow, "settable_buffer_bytes", lambda: 400_000)
+    control = FlowControl(pair[0])
+    control.weigh(8)
+    control.follow(Progress(4_000_000, 1, 0.001))
+    assert pair[0].getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF) == 400_000
 
 
 @linux_only
