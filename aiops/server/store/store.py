@@ -72,9 +72,10 @@ class Store:
         return target
 
     def finish_reading(self) -> None:
-        while self._unread:
-            (batch, _), target = self._unread.popitem()
-            batch.gather(target)
+        if self._unread:
+            for (batch, _), target in [*self._unread.items()]:
+                batch.gather(target)
+            self._unread.clear()
 
     def holds(self, target: Target) -> bool:
         return target is self.tables.get(target.id) or target is self.parameters.get(target.id)
