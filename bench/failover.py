@@ -1,7 +1,8 @@
 """Measures how long training pauses when a server of a replicated job is killed, frozen or cut off.
 
-The pause is the longest step around the fault, less the usual one. Each server has a network
-namespace of its own, and the result is compared with an unbroken run. Needs unshare and iproute2.
+The pause is the time lost in the steps after the fault that take over twice as long as usual. Each
+server has a network namespace of its own, and the result is compared with an unbroken run. Needs
+unshare and iproute2.
 """
 
 from __future__ import annotations
@@ -69,9 +70,10 @@ def _pause(stage: Stage, fault: str, victim: str, rng: random.Random) -> float:
     time.sleep(rng.uniform(0, usual))
     fleet.strike(index, fault)
     job.wait_for_steps(_STEPS_AROUND)
-    longest = max(job.step_seconds[first : job.steps])
+    # One step may wait for the victim as a backup, and the next for it as a primary.
+    slow = [seconds for seconds in job.step_seconds[first : job.steps] if seconds > 2 * usual]
     fleet.heal(index)
-    return round(float(longest - usual), 3)
+    return round(float(sum(slow) - len(slow) * usual), 3)
 
 
 def _settled(stage: Stage) -> dict[str, Any]:
