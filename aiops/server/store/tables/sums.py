@@ -111,6 +111,6 @@ class Sums:
         """Takes over what `packed()` or `of_table()` gave."""
         sums = cls(tables, sizes)
         sums.batch.ids[:], sums.counts[:] = ids, counts
-        sums.values = np.require(values.reshape(sums.values.shape), np.float32, "CAW")
+        sums.values = np.require(values.reshape(sums.values.shape), np.float32, ["C", "A", "W"])
         sums.batch.pieces[:, SIZE] = sizes
         return sums
