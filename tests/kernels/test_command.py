@@ -23,6 +23,7 @@ def test_a_server_with_an_empty_cache_says_that_it_compiles(tmp_path, monkeypatc
         assert b"compiling the kernels for this CPU" in log.readline()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_after_compiling_ahead_a_server_compiles_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(folder := tmp_path / "cache"))
