@@ -8,6 +8,7 @@ import ctypes
 import functools
 import importlib
 import logging
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -173,7 +174,8 @@ def pin(device: int, memory: Array) -> bool:
         with on(device):
             runtime.hostRegister(address, memory.nbytes, _PORTABLE)
     except runtime.CUDARuntimeError as error:
-        _log_refusal(str(error))
+        with _refusal_lock:  # The cache alone would let two threads through together.
+            _log_refusal(str(error))
         return False
     _pinned_bytes[address] = memory.nbytes
     # Finalizers run newest first, so this one comes before the pages are given back.
@@ -190,6 +192,9 @@ def _unpin(runtime: Any, device: int, address: int) -> None:
     del _pinned_bytes[address]
     with _on(runtime, device):
         runtime.hostUnregister(address)
+
+
+_refusal_lock = threading.Lock()
 
 
 @functools.cache  # Says each reason once.
