@@ -107,11 +107,12 @@ class Relay:
 
 def _write(messages: Iterator[Message], sock: socket.socket) -> None:
     outbox = Outbox()
-    for message in chain(messages, [Message("end", OWN, {})]):
-        outbox.put(message)
-        while (frame := outbox.next_frame()) is not None:
-            while not frame.advance(sock.sendmsg(frame.views)):
-                pass
+    with contextlib.suppress(ConnectionError):  # The server has been killed.
+        for message in chain(messages, [Message("end", OWN, {})]):
+            outbox.put(message)
+            while (frame := outbox.next_frame()) is not None:
+                while not frame.advance(sock.sendmsg(frame.views)):
+                    pass
 
 
 def _reap(pid: int) -> None:

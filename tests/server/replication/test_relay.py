@@ -9,7 +9,8 @@ import types
 import numpy as np
 import pytest
 
-from aiops.server.replication.relay import Relay
+from aiops.server.persistence import forking
+from aiops.server.replication.relay import Relay, _write
 from aiops.server.replication.socket_pipe import SocketPipe
 from tests.launch.processes import descendants
 from tests.support import MIB, eventually
@@ -90,3 +91,12 @@ async def test_a_pipe_that_closes_ends_the_child(ends):
     await eventually(lambda: far.end.sums)
     far.connection.abort()
     await eventually(lambda: child not in descendants(os.getpid()))
+
+
+def test_a_child_whose_server_is_gone_ends_without_an_error():
+    ours, theirs = socket.socketpair()
+    ours.close()  # A killed server's sockets close before its children get their signal.
+    with theirs:
+        blocks = itertools.repeat(Message("block", 0, {}, [np.ones(1 << 16)]))
+        child = forking.fork(lambda: _write(blocks, theirs), "a job", theirs.fileno())
+    assert os.waitpid(child, 0)[1] == 0
