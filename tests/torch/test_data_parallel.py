@@ -8,6 +8,7 @@ from torch import nn
 import aiops
 from aiops.torch import DataParallel
 from tests.torch import models
+from tests.torch.gloo import init_gloo
 from tests.torch.models import assert_same, build, loss, reference, train
 
 
@@ -33,7 +34,7 @@ def clip(model):
 
 
 def beside_ddp(client, kind, store):
-    dist.init_process_group("gloo", f"file://{store}", rank=client.rank, world_size=2)
+    init_gloo(store, client.rank)
     try:
         ddp = nn.parallel.DistributedDataParallel(build(kind, client.rank))
         options = {"before_step": None if kind == "sparse" else clip}

@@ -20,6 +20,7 @@ from aiops.torch import (
     ServerOptimizer,
     lookup,
 )
+from tests.torch.gloo import init_gloo
 from tests.torch.models import assert_same
 
 HEIGHT, DIM, STEPS = 12, 4, 5
@@ -116,7 +117,7 @@ def train(client, how, scaling=None, store=None, kind=Model):
     elif how == "DataParallel":
         wrapped = DataParallel(model, client=client)
     else:
-        dist.init_process_group("gloo", f"file://{store}", rank=client.rank, world_size=2)
+        init_gloo(store, client.rank)
         wrapped = nn.parallel.DistributedDataParallel(model)
     if scaling:
         model.head.bias.register_hook(lambda g: g / 0 if (step, client.rank) == (3, 0) else g)

@@ -12,6 +12,7 @@ import aiops
 import aiops.torch
 from aiops.torch import DataParallel
 from tests.torch import models
+from tests.torch.gloo import init_gloo
 from tests.torch.models import assert_same
 from tests.torch.teams import Progress, WithTable, inputs, network, on_trainers, seeded
 
@@ -59,7 +60,7 @@ def beside_ddp(client, store):
     def build(name, kind):
         return seeded(Branches()) if name == "unused" else models.build(kind, client.rank)
 
-    dist.init_process_group("gloo", f"file://{store}", rank=client.rank, world_size=2)
+    init_gloo(store, client.rank)
     results = {}
     try:
         for name, (kind, *case) in CASES.items():

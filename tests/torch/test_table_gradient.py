@@ -12,6 +12,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 import aiops
 import aiops.torch
 from aiops.torch import DataParallel, Embedding, ServerOptimizer
+from tests.torch.gloo import init_gloo
 from tests.torch.models import assert_same
 
 HEIGHT, DIM, LR = 9, 3, 0.25
@@ -225,7 +226,7 @@ def clip_and_train(client, how, store=None):
     elif how == "ServerOptimizer":
         optimizer = ServerOptimizer(model, optimizer, client=client)
     elif how is not None:
-        dist.init_process_group("gloo", f"file://{store}", rank=client.rank, world_size=2)
+        init_gloo(store, client.rank)
         wrapped = nn.parallel.DistributedDataParallel(
             model, find_unused_parameters=True, gradient_as_bucket_view=how == "DDP with views"
         )
